@@ -1,0 +1,41 @@
+"""The ``mlic-fast`` command.
+
+A command is a function in a file of its own, listed in ``COMMANDS``. It imports the library
+inside its body, so that ``--help`` stays quick, and raises where the user made a mistake.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+import typer
+
+from mlic_fast.cli import console
+
+COMMANDS: list[str] = []
+"""Each name is a module of this package, and the function in it. ``--help`` keeps this order."""
+
+app = typer.Typer(
+    help="Train, evaluate and ship multi-label image classifiers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.callback()(lambda: None)  # a group even while it has one command
+for _name in COMMANDS:
+    app.command()(getattr(import_module(f"{__name__}.{_name}"), _name))
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run one command and exit. A user's mistake exits 2 with one message."""
+    try:
+        app(arguments, prog_name="mlic-fast")
+    except (ValueError, TypeError, OSError) as error:
+        if os.environ.get("MLIC_FAST_DEBUG"):
+            raise
+        console.error(str(error))
+        sys.exit(2)
+    sys.exit(0)

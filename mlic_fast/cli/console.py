@@ -1,0 +1,105 @@
+"""What commands print: results on standard output, all else on standard error.
+
+Everything that passes through here may hold a user's label or file name, so none of it is read as
+markup, and control characters are shown rather than obeyed.
+"""
+
+import math
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mlic_fast._json import to_json
+
+T = TypeVar("T")
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+# C0 and C1 controls, direction overrides, and the surrogates of undecodable file names.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def literal(text: object) -> str:
+    """``text`` on one line, with each control character spelled as its escape."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], str(text))
+
+
+def _lines(text: str) -> str:
+    return "\n".join(map(literal, text.split("\n")))
+
+
+def result(text: str = "", *, style: str | None = None) -> None:
+    """Print lines of a command's result."""
+    out.print(_lines(text), style=style, soft_wrap=True)
+
+
+def note(text: str) -> None:
+    """Tell the user something that is not part of the result."""
+    err.print(_lines(text), soft_wrap=True)
+
+
+def error(text: str) -> None:
+    """Report a fault."""
+    err.print(Text.assemble(("Error: ", "bold red"), _lines(text)), soft_wrap=True)
+
+
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None
+) -> None:
+    """Print a table. Numbers align right, floats get three decimals, and NaN or None is a dash."""
+    cells = [list(row) for row in rows]
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column, header in enumerate(headers):
+        numeric = any(isinstance(row[column], int | float) for row in cells)
+        grid.add_column(
+            Text(literal(header)), justify="right" if numeric else "left", overflow="fold"
+        )
+    for row in cells:
+        grid.add_row(*(Text(cell(value)) for value in row))
+    if title:
+        result(title, style="bold")
+    # A file or a pipe has no width to fit into.
+    (out if out.is_terminal else Console(width=10_000)).print(grid)
+
+
+def cell(value: object) -> str:
+    """One value as ``table`` shows it."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return f"{value:,}" if type(value) is int else literal(value)
+
+
+def print_json(value: Any) -> None:
+    """Print strict JSON: tensors and arrays become lists, paths strings, and NaN ``null``."""
+    sys.stdout.write(to_json(value, indent=2) + "\n")
+
+
+def csv_cell(text: object) -> str:
+    """``text`` as a CSV field that a spreadsheet will not run as a formula."""
+    field = literal(text)
+    return f"'{field}" if field.lstrip().startswith(("=", "+", "-", "@")) else field
+
+
+def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+    """Yield ``items`` under a progress bar, which only a terminal sees and which then vanishes."""
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=err,
+        transient=True,
+        redirect_stdout=False,
+        disable=not err.is_terminal,
+    )
+    with bar:
+        yield from bar.track(items, total=total, description=literal(description))
