@@ -1,0 +1,224 @@
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics as sk
+
+from mlic_fast import UNKNOWN, metrics
+
+
+def sample(images=200, labels=7, *, ties=False, unknown=0.0, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    targets = (torch.rand(images, labels, generator=generator) < 0.3).to(torch.int8)
+    logits = torch.randn(images, labels, generator=generator) + 1.5 * targets - 1
+    targets[torch.rand(images, labels, generator=generator) < unknown] = UNKNOWN
+    return (logits.round() if ties else logits), targets
+
+
+def by_label(function, values, targets):
+    known = targets != UNKNOWN
+    return [
+        function(targets[known[:, c], c].numpy(), values[known[:, c], c].numpy())
+        for c in range(targets.shape[1])
+    ]
+
+
+def column(*values):
+    return torch.tensor(values)[:, None]
+
+
+@pytest.fixture(params=["one block", "many blocks"])
+def blocks(request, monkeypatch):
+    if request.param == "many blocks":
+        monkeypatch.setattr(metrics, "_BLOCK", 100)
+        monkeypatch.setattr(metrics, "_TILE", 1)
+
+
+@pytest.mark.parametrize("ties", [False, True])
+@pytest.mark.parametrize("unknown", [0.0, 0.2])
+def test_average_precision_equals_scikit_learn(blocks, ties, unknown):
+    logits, targets = sample(labels=35, ties=ties, unknown=unknown)
+    expected = by_label(sk.average_precision_score, logits, targets)
+    assert metrics.average_precision(logits, targets).tolist() == pytest.approx(expected, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"), [("step", 29 / 36), ("11-point", 37 / 44), ("envelope", 5 / 6)]
+)
+def test_methods_on_a_worked_example(method, expected):
+    result = metrics.average_precision(column(4.0, 3, 2, 1), column(1, 0, 1, 1), method=method)
+    assert result.item() == pytest.approx(expected)
+
+
+def test_eleven_point_counts_a_recall_of_exactly_three_tenths():
+    targets = column(*[1] * 3, *[0] * 10, *[1] * 7)
+    result = metrics.average_precision(-torch.arange(20.0)[:, None], targets, method="11-point")
+    assert result.item() == pytest.approx((4 * 1 + 7 * 0.5) / 11)
+
+
+def test_large_and_infinite_scores_keep_their_order():
+    scores = column(math.inf, 50, 40, -math.inf, -math.inf)
+    result = metrics.average_precision(scores, column(0, 1, 0, 1, UNKNOWN))
+    assert result.item() == pytest.approx((1 / 2 + 2 / 4) / 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.int64])
+@pytest.mark.parametrize("target_dtype", [torch.bool, torch.uint8, torch.int64, torch.bfloat16])
+def test_dtypes(dtype, target_dtype):
+    logits, targets = sample(ties=True)
+    result = metrics.evaluate(logits.to(dtype), targets.to(target_dtype))
+    assert result == metrics.evaluate(logits, targets)
+
+
+def test_layouts_and_arrays_give_one_result_and_are_not_written():
+    logits, targets = sample()
+    expected = metrics.evaluate(logits, targets)
+    transposed = logits.T.contiguous().T.requires_grad_()
+    assert metrics.evaluate(transposed, targets) == expected
+    assert torch.equal(transposed, logits)
+    assert metrics.evaluate(logits.numpy()[::-1], targets.numpy()[::-1]) == expected
+
+
+def test_curve_points_lie_on_scikit_learns_curve():
+    logits, targets = sample(ties=True, unknown=0.1)
+    curves = metrics.precision_recall_curve(logits, targets)
+    expected = by_label(sk.precision_recall_curve, logits, targets)
+    for (precision, recall), (all_precision, all_recall, _) in zip(curves, expected, strict=True):
+        points = set(zip(precision.tolist(), recall.tolist(), strict=True))
+        assert points <= set(zip(all_precision, all_recall, strict=True))
+        assert recall[-1] == 1
+
+
+def test_decision_metrics_equal_scikit_learn(blocks):
+    logits, targets = sample(unknown=0.2)
+    threshold = torch.linspace(0.2, 0.8, 7)
+    said, known = logits.sigmoid() > threshold, targets != UNKNOWN
+    precision = np.mean(by_label(sk.precision_score, said, targets))
+    recall = np.mean(by_label(sk.recall_score, said, targets))
+    pooled = targets[known].numpy(), said[known].numpy()
+    result = metrics.evaluate(logits, targets, threshold=threshold)
+    assert result.pop("labels_without_positives") == []
+    assert result == pytest.approx(
+        {
+            "mAP": np.mean(by_label(sk.average_precision_score, logits, targets)),
+            "CP": precision,
+            "CR": recall,
+            "CF1": 2 * precision * recall / (precision + recall),
+            "OP": sk.precision_score(*pooled),
+            "OR": sk.recall_score(*pooled),
+            "OF1": sk.f1_score(*pooled),
+            "accuracy": sk.accuracy_score(*pooled),
+            "N+": 7,
+        }
+    )
+    f1 = metrics.per_label(logits, targets, threshold=threshold)["F1"]
+    assert f1.tolist() == pytest.approx(by_label(sk.f1_score, said, targets))
+
+
+def test_labels_without_positives_or_predictions():
+    logits = torch.tensor([[2.0, -1, 3], [-2, -3, 3]])
+    result = metrics.evaluate(logits, torch.tensor([[1, 1, 0], [0, 0, 0]]))
+    assert (result["mAP"], result["CP"], result["CR"], result["N+"]) == (1, 0.5, 0.5, 1)
+    assert result["OP"] == pytest.approx(1 / 3)
+    assert result["labels_without_positives"] == [2]
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (2, 3)])
+def test_nothing_known_is_nan(shape):
+    logits, targets = torch.zeros(shape), torch.full(shape, UNKNOWN)
+    result = metrics.evaluate(logits, targets, top_k=2)
+    assert all(math.isnan(result[key]) for key in ("mAP", "CF1", "OP", "OF1", "accuracy"))
+    assert metrics.tune_thresholds(logits, targets).tolist() == [0.5] * shape[1]
+
+
+def test_thresholds_are_probabilities_and_strict():
+    logits = torch.tensor([[0.2, 0.0, -200, 200]])
+    assert metrics.decide(logits).tolist() == [[True, False, False, True]]
+    assert metrics.decide(logits, threshold=0).all()
+    assert not metrics.decide(logits, threshold=1).any()
+
+
+def test_top_k_breaks_ties_toward_the_lower_index(blocks):
+    logits, _ = sample(ties=True)
+    order = logits.argsort(dim=1, descending=True, stable=True)
+    expected = torch.zeros_like(logits, dtype=torch.bool).scatter(1, order[:, :3], True)
+    assert torch.equal(metrics.decide(logits, threshold=None, top_k=3), expected)
+    assert torch.equal(metrics.decide(logits, top_k=3), expected & (logits > 0))
+    assert metrics.decide(logits, threshold=None, top_k=99).all()
+
+
+def test_top_k_drops_unknown_labels_afterwards():
+    logits, targets = torch.tensor([[3.0, 2, 1]]), torch.tensor([[UNKNOWN, 1, 1]])
+    result = metrics.evaluate(logits, targets, threshold=None, top_k=2)
+    assert (result["OP"], result["OR"]) == (1, 0.5)
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_tuned_thresholds_reach_the_best_f1(ties):
+    logits, targets = sample(ties=ties, unknown=0.1)
+    logits += torch.linspace(-4, 4, 7)
+    best = [
+        (2 * p * r / np.maximum(p + r, 1e-12)).max()
+        for p, r, _ in by_label(sk.precision_recall_curve, logits, targets)
+    ]
+    thresholds = metrics.tune_thresholds(logits, targets)
+    f1 = metrics.per_label(logits, targets, threshold=thresholds)["F1"]
+    assert f1.tolist() == pytest.approx(best)
+
+
+def test_rare_labels_share_a_threshold_that_ignores_their_outliers():
+    logits, targets = sample(400)
+    logits -= 3
+    targets[:, :2] = 0
+    targets[0, 0], logits[0, 0] = 1, 9.0
+    targets[:, 2] = 1
+    thresholds = metrics.tune_thresholds(logits, targets)
+    assert thresholds[0] == thresholds[1] == thresholds[2]
+    assert -4 < thresholds[0].logit() < -2
+
+
+def test_a_handful_of_positives_keeps_one_half():
+    assert metrics.tune_thresholds(column(-3.0, -4, -5), column(1, 0, 0)).tolist() == [0.5]
+
+
+def test_memory_is_a_few_blocks_at_ten_thousand_labels(monkeypatch):
+    monkeypatch.setattr(metrics, "_BLOCK", 1 << 16)
+    logits, targets = sample(300, 10_000)
+    tracemalloc.start()  # sees numpy's allocations, which are the ranking's
+    metrics.average_precision(logits, targets)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < logits.nbytes / 4
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"logits": torch.tensor([[0, 0], [math.nan, 0]])}, ValueError, r"logits\[1, 0\] is NaN"),
+        ({"logits": torch.zeros(2)}, ValueError, r"logits must be \[images, labels\]"),
+        ({"logits": "high"}, TypeError, "logits must be a tensor"),
+        ({"targets": torch.zeros(2, 3)}, ValueError, r"targets is \[2, 3\]"),
+        ({"targets": torch.tensor([[0, -1], [0, 0]])}, ValueError, r"targets\[0, 1\] is -1"),
+        ({"targets": torch.full((2, 2), 0.5)}, ValueError, "0, 1 or UNKNOWN"),
+        ({"targets": torch.eye(2).to_sparse()}, TypeError, "targets must be dense"),
+        ({"threshold": 50}, ValueError, "threshold is a probability"),
+        ({"threshold": math.nan}, ValueError, "threshold is a probability"),
+        ({"threshold": [0.5] * 3}, ValueError, r"threshold must be a number or \[2\]"),
+        ({"threshold": "half"}, TypeError, "threshold must be a number"),
+        ({"threshold": None}, ValueError, "both None"),
+        ({"top_k": 0}, ValueError, "top_k"),
+        ({"top_k": 1.5}, TypeError, "top_k"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, message):
+    with pytest.raises(error, match=message):
+        metrics.evaluate(**{"logits": torch.zeros(2, 2), "targets": torch.eye(2), **change})
+
+
+def test_average_precision_refuses_nan_and_unknown_methods():
+    with pytest.raises(ValueError, match=r"scores\[1, 0\] is NaN"):
+        metrics.average_precision(column(0, math.nan), column(1, 0))
+    with pytest.raises(ValueError, match="step, envelope, 11-point"):
+        metrics.average_precision(column(0.0), column(1), method="voc")
