@@ -1,0 +1,110 @@
+"""Graph attention (Veličković et al., 2018), edge by edge."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mlic_fast._checks import check_flag, check_number, check_tensor
+from mlic_fast.graph import Graph
+
+_MAX_FLOAT32 = torch.finfo(torch.float32).max
+
+
+def check_options(negative_slope: float, dropout: float, concat: bool) -> None:
+    check_number("negative_slope", negative_slope, -_MAX_FLOAT32, _MAX_FLOAT32)
+    check_number("dropout", dropout, 0.0, 1.0)
+    check_flag("concat", concat)
+
+
+def check_tensors(
+    values: Tensor,
+    source_score: Tensor,
+    target_score: Tensor,
+    graph: Graph,
+    edge_bias: Tensor | None,
+) -> None:
+    check_tensor("values", values)
+    if not isinstance(graph, Graph):
+        raise TypeError(f"graph must be a mlic_fast.Graph, got {type(graph).__name__}")
+    shape, device = values.shape, values.device
+    if len(shape) not in (3, 4) or shape[-3] != graph.num_nodes:
+        raise ValueError(
+            f"values must have shape [N, H, F] or [B, N, H, F] with the graph's "
+            f"N = {graph.num_nodes}, got {list(shape)}"
+        )
+    if graph.device != device:
+        raise ValueError(f"graph is on {graph.device}, but values is on {device}")
+    dtypes = (torch.float32,) if values.dtype == torch.float32 else (values.dtype, torch.float32)
+    check_tensor("source_score", source_score, dtypes, shape[:-1], device)
+    check_tensor("target_score", target_score, dtypes, shape[:-1], device)
+    if edge_bias is not None:
+        check_tensor("edge_bias", edge_bias, dtypes, (graph.num_edges,), device)
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """One 32-bit seed from torch's generator, left on the device so that nothing waits for it."""
+    return torch.randint(2**32, (), dtype=torch.int64, device=device)
+
+
+def drop_threshold(dropout: float) -> int:
+    """An edge is dropped when the top 24 bits of its hash are below this."""
+    return int(dropout * 2**24)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A bijection of 32-bit words. Both multipliers are below 2³¹, so int64 cannot overflow."""
+    x = x & 0xFFFFFFFF
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
+    return x ^ (x >> 15)
+
+
+def keep_mask(seed: Tensor, batch: int, edges: int, heads: int, dropout: float) -> Tensor:
+    """[B, E, H] bool: the dropout mask that every back end derives from ``seed``."""
+    sample = torch.arange(batch, device=seed.device)[:, None, None]
+    edge = torch.arange(edges, device=seed.device)[:, None]
+    head = torch.arange(heads, device=seed.device)
+    key = _mix(_mix(_mix(seed) + sample) + head)
+    return _mix(key ^ _mix(edge)) >> 8 >= drop_threshold(dropout)
+
+
+def graph_attention(
+    values: Tensor,
+    source_score: Tensor,
+    target_score: Tensor,
+    graph: Graph,
+    *,
+    edge_bias: Tensor | None = None,
+    negative_slope: float = 0.2,
+    dropout: float = 0.0,
+    concat: bool = False,
+) -> Tensor:
+    """See :func:`mlic_fast.ops.graph_attention`. This form holds [E, H, F] messages."""
+    check_tensors(values, source_score, target_score, graph, edge_bias)
+    check_options(negative_slope, dropout, concat)
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    source, target = graph.edge_index[0], graph.edge_index[1]
+
+    score = target_score.to(dtype).index_select(-2, target)  # [..., E, H]
+    score = F.leaky_relu(score + source_score.to(dtype).index_select(-2, source), negative_slope)
+    if edge_bias is not None:
+        score = score + edge_bias.to(dtype)[:, None]
+
+    row = target[:, None].expand_as(score)
+    zeros = score.new_zeros(source_score.shape)
+    peak = (zeros - math.inf).scatter_reduce(-2, row, score.detach(), "amax")
+    share = torch.exp(score - torch.where(peak == -math.inf, 0, peak).index_select(-2, target))
+    total = zeros.scatter_add(-2, row, share)
+    share = share / torch.where(total == 0, 1, total).index_select(-2, target)
+    if dropout > 0:
+        batch = values.shape[0] if values.dim() == 4 else 1
+        keep = keep_mask(draw_seed(values.device), batch, *share.shape[-2:], dropout)
+        share = share * keep.reshape(share.shape) / (1 - dropout)
+
+    messages = share[..., None] * values.to(dtype).index_select(-3, source)  # [..., E, H, F]
+    out = messages.new_zeros(values.shape)
+    out = out.scatter_add(-3, row[..., None].expand_as(messages), messages)
+    out = out.flatten(-2) if concat else out.sum(-2) / max(values.shape[-2], 1)
+    return out.to(values.dtype)
