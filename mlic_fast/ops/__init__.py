@@ -1,0 +1,1 @@
+from mlic_fast.reference import *
