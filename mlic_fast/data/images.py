@@ -1,0 +1,124 @@
+"""Opening, checking and finding image files."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+# In order of preference, for a name that comes without one.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),
+    *(".bmp", ".gif", ".jp2", ".ppm", ".pgm", ".pbm", ".heic"),
+)
+_CHECK_BATCH = 256
+
+StrPath = str | os.PathLike[str]
+
+
+def load_image(path: StrPath) -> Image.Image:
+    """Open an image as upright 8-bit RGB, with transparent parts white.
+
+    Raises:
+        ValueError: The file is missing, broken or past Pillow's pixel limit.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a file name, not {type(path).__name__}")
+    try:
+        with _without_size_warning():
+            return _decode(path)
+    except Exception as error:  # Pillow's decoders raise many types
+        raise ValueError(f"{os.fspath(path)}: {_reason(error)}") from error
+
+
+def check_images(
+    paths: Sequence[StrPath], progress: Callable[[int], object] | None = None
+) -> dict[int, str]:
+    """Decode every image, and return the reason for each that fails, by its index.
+
+    Args:
+        paths: The image files.
+        progress: Called from time to time with the number of images checked since the last call.
+    """
+    problems = {}
+    with _without_size_warning(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for start in range(0, len(paths), _CHECK_BATCH):
+            reasons = list(pool.map(_problem, paths[start : start + _CHECK_BATCH]))
+            problems.update({index: why for index, why in enumerate(reasons, start) if why})
+            if progress:
+                progress(len(reasons))
+    return problems
+
+
+def find_images(sources: StrPath | Iterable[StrPath]) -> list[Path]:
+    """Replace each folder by the images at any depth in it, sorted, and without hidden ones.
+
+    Anything that is not a folder is kept, so that loading it can say what is wrong with it.
+    """
+    found = []
+    for source in map(Path, [sources] if isinstance(sources, str | os.PathLike) else sources):
+        if not source.is_dir():
+            found.append(source)
+            continue
+        inside = []
+        for folder, children, files in os.walk(source):
+            children[:] = [name for name in children if not name.startswith(".")]
+            inside += [
+                Path(folder, name)
+                for name in files
+                if name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith(".")
+            ]
+        if not inside:
+            raise ValueError(f"{source}: no images in this folder")
+        found += sorted(inside)
+    return found
+
+
+def _decode(path: StrPath, *, small: bool = False) -> Image.Image:
+    with Image.open(path) as image:
+        if small:  # a JPEG is then decoded at an eighth of its size, but still to its last byte
+            image.draft(None, (1, 1))
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
+        pixels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+        low = min(float(pixels.min()), 0)
+        high = max(float(pixels.max()), 1 if image.mode == "F" else 65535)
+        image = Image.fromarray(np.rint((pixels - low) * (255 / (high - low))).astype(np.uint8))
+    elif image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _problem(path: StrPath) -> str | None:
+    try:
+        _decode(path, small=True)
+    except Exception as error:
+        return _reason(error)
+    return None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "file not found"
+    if isinstance(error, UnidentifiedImageError):
+        return "not an image that Pillow can read"
+    if isinstance(error, Image.DecompressionBombError):
+        return f"more than the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.lower()
+    return f"broken image: {error}"
+
+
+def _without_size_warning() -> warnings.catch_warnings:
+    # Pillow warns from half its limit on, which a 108-megapixel phone passes.
+    return warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)

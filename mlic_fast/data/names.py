@@ -1,0 +1,71 @@
+"""Label names: when two spellings are one label, and how names appear in notes."""
+
+import unicodedata
+from collections.abc import Iterable
+
+MAX_LABELS = 100_000
+
+_TYPOGRAPHY = str.maketrans("‘’“”–", "''\"\"-", "\ufeff\u200b")
+
+
+def tidy(text: str) -> str:
+    """The text with composed accents, single spaces and none at either end."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def fold(text: str) -> str:
+    """The key under which spellings that differ in case, spacing or typography are equal."""
+    return tidy(unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY).casefold())
+
+
+def listing(names: Iterable[str], limit: int = 8) -> str:
+    """Quote the first few names for a message, and count the rest."""
+    names = list(names)
+    shown = ", ".join(repr(name if len(name) <= 60 else name[:59] + "…") for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    """``1 image`` or ``1,200 images``."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Vocabulary(dict[str, int]):
+    """Maps each spelling to its label's index, and blank text to -1. New labels add themselves.
+
+    A spelling is folded only when first seen, so a look-up costs what a plain dict's does.
+    """
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self._by_key: dict[str, int] = {"": -1}
+        self._respelled: dict[str, str] = {}
+
+    def __missing__(self, spelling: str) -> int:
+        name = tidy(spelling)
+        index = self._by_key.setdefault(fold(name), len(self.names))
+        if index == len(self.names):
+            if index == MAX_LABELS:
+                raise ValueError(
+                    f"more than {MAX_LABELS:,} different labels, which is the limit; "
+                    "in a table, check --label-column and --delimiter"
+                )
+            self.names.append(name)
+        elif index >= 0 and name != self.names[index]:
+            self._respelled[name] = self.names[index]
+        self[spelling] = index
+        return index
+
+    def notes(self) -> list[str]:
+        """Say which spellings were merged."""
+        if not self._respelled:
+            return []
+        kept = dict.fromkeys(self._respelled.values())
+        return [f"Merged spellings of one label: {listing(self._respelled)} into {listing(kept)}."]
+
+    def alphabetical(self) -> list[int]:
+        """The labels' indices in the order of their names; numbers sort by value."""
+        keys = [fold(name) for name in self.names]
+        if all(key.isdecimal() for key in keys):
+            return sorted(range(len(keys)), key=lambda index: int(keys[index]))
+        return sorted(range(len(keys)), key=keys.__getitem__)

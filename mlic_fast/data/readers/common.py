@@ -1,0 +1,147 @@
+"""What all readers share: their options, the row limit, and the last step to a `LabelSet`."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mlic_fast._labels import UNKNOWN
+from mlic_fast.data.labelset import NEGATIVE, POSITIVE, UNSURE, LabelSet, mark_matrix
+from mlic_fast.data.locate import locate
+from mlic_fast.data.names import Vocabulary, counted, listing
+
+MAX_ROWS = 50_000_000
+
+MEANINGS = {"negative": NEGATIVE, "unknown": UNSURE, "positive": POSITIVE}
+_NUMBERS = {"0": "negative", str(UNKNOWN): "unknown", "1": "positive"}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `read_labels`."""
+
+    split: str | None
+    images: Path | None
+    image_column: str | None
+    label_column: str | None
+    delimiter: str | None
+    encoding: str
+    blank: str | int | None
+    minus_one: str | int | None
+
+    def __post_init__(self) -> None:
+        for name in ("split", "image_column", "label_column", "delimiter"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+        for name in ("blank", "minus_one"):
+            self.mark_for(name)
+
+    def mark_for(self, name: str) -> int | None:
+        """The mark that the option `blank` or `minus_one` asks for, if it is set."""
+        if (value := getattr(self, name)) is None:
+            return None
+        word = str(value).lower()
+        if (mark := MEANINGS.get(_NUMBERS.get(word, word))) is None:
+            raise ValueError(f"{_flag(name)} must be negative, positive or unknown, not {value!r}")
+        return mark
+
+    def table_flags(self) -> list[str]:
+        """The flags that are set although only tables have a use for them."""
+        names = ("image_column", "label_column", "delimiter", "blank", "minus_one")
+        return [_flag(name) for name in names if getattr(self, name) is not None]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_row_count(count: int) -> None:
+    if count > MAX_ROWS:
+        raise ValueError(f"more than {MAX_ROWS:,} rows, which is the limit")
+
+
+def no_such_split(split: str | None, splits: Iterable[str]) -> ValueError:
+    if not (splits := sorted(splits)):
+        return ValueError(f"it has no splits, so --split {split} selects nothing")
+    problem = f"no split {split!r}" if split else "it has several splits"
+    return ValueError(f"{problem}; --split can be {listing(splits)}")
+
+
+def named_for_split(files: Iterable[Path], split: str | None) -> list[Path]:
+    """The files with the split as a word of their name, such as val in instances_val2014.json."""
+    if split is None:
+        return []
+    word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
+    return [file for file in files if word.search(file.stem)]
+
+
+def visible_files(folder: Path, *suffixes: str) -> list[Path]:
+    """A folder's files of these types, without hidden ones and Excel's lock files."""
+    if not folder.is_dir():
+        return []
+    return sorted(
+        file
+        for file in folder.iterdir()
+        if file.name.lower().endswith(suffixes) and not file.name.startswith((".", "~$"))
+    )
+
+
+def read_lines(path: Path, encoding: str) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, each with its number."""
+    with path.open(encoding=encoding) as file:
+        return [(number, text) for number, line in enumerate(file, 1) if (text := line.strip())]
+
+
+def assemble(
+    source: Path,
+    images: list[str],
+    vocabulary: Vocabulary,
+    triples: tuple[ArrayLike, ArrayLike, ArrayLike],
+    notes: list[str],
+    *,
+    folder: Path | None,
+    sort: bool = True,
+    unmarked: ArrayLike = 0,
+    unnamed: int = 0,
+) -> LabelSet:
+    """Build the `LabelSet`.
+
+    Args:
+        source: The label file, near which the images are sought unless `folder` is given.
+        images: The N image names.
+        vocabulary: The C labels.
+        triples: Image indices, label indices and marks; one mark may stand for all.
+        notes: How the file was read.
+        folder: Where the images are.
+        sort: Put the labels in alphabetical order, for a file that has no order of its own.
+        unmarked: The target of pairs that are not among the triples: one value, or [C].
+        unnamed: The target of labels that are not in the vocabulary.
+    """
+    check_row_count(len(images))
+    if not images:
+        raise ValueError("it lists no images")
+    if not vocabulary.names:
+        raise ValueError("it names no labels")
+    rows, labels, marks = triples
+    order = vocabulary.alphabetical() if sort else list(range(len(vocabulary.names)))
+    position = np.argsort(order).astype(np.int32)
+    matrix = mark_matrix(
+        rows, position[np.asarray(labels, dtype=np.int32)], marks, (len(images), len(order))
+    )
+    paths, where = locate(images, source, folder)
+    data = LabelSet(
+        [vocabulary.names[index] for index in order],
+        paths,
+        [*notes, *vocabulary.notes(), where],
+        matrix,
+        np.broadcast_to(np.asarray(unmarked, dtype=np.int8), len(order))[order],
+        unnamed,
+    )
+    if bare := np.count_nonzero(np.diff((matrix == POSITIVE).indptr) == 0):
+        data.notes.append(f"Kept {counted(int(bare), 'image')} with no positive label.")
+    if never := [data.names[index] for index in np.flatnonzero(data.counts.numpy() == 0)]:
+        data.notes.append(f"Never positive: {listing(never)}.")
+    return data

@@ -1,0 +1,88 @@
+"""From a Pillow image to a model's input, for evaluation and for training."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+
+Transform = Callable[[Image.Image], torch.Tensor]
+
+AUGMENTATIONS = ("none", "flip", "crop_flip", "randaugment", "affine_noise")
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic")
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Squash to size x size with Pillow's `resize`, divide by 255, subtract mean, divide by std.
+
+    ``Preprocessing(**fields)`` restores what `dataclasses.asdict` and JSON made of one.
+    """
+
+    size: int = 224
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    interpolation: str = "bicubic"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.size, int) or self.size < 1:
+            raise ValueError(f"size must be a positive integer, not {self.size!r}")
+        for name in ("mean", "std"):
+            values = tuple(map(float, getattr(self, name)))
+            if len(values) != 3:
+                raise ValueError(f"{name} must have 3 values, one per channel, not {len(values)}")
+            object.__setattr__(self, name, values)
+        if min(self.std) <= 0:
+            raise ValueError(f"std must be positive, not {self.std}")
+        if self.interpolation not in _INTERPOLATIONS:
+            raise ValueError(
+                f"interpolation must be one of {_INTERPOLATIONS}, not {self.interpolation!r}"
+            )
+
+
+def eval_transform(preprocessing: Preprocessing) -> Transform:
+    """The function from an RGB Pillow image to float32 [3, size, size]."""
+    return train_transform(preprocessing, "none")
+
+
+def train_transform(preprocessing: Preprocessing, augment: str) -> Transform:
+    """As `eval_transform`, with one of `AUGMENTATIONS`, which draw from torch's generator."""
+    from torchvision.transforms import v2  # takes seconds, and reading labels does not need it
+
+    if augment not in AUGMENTATIONS:
+        raise ValueError(f"augment must be one of {AUGMENTATIONS}, not {augment!r}")
+    size = preprocessing.size
+    mode = v2.InterpolationMode(preprocessing.interpolation)
+    smooth = v2.InterpolationMode.BILINEAR
+    grey = [round(255 * value) for value in preprocessing.mean]
+
+    on_image: list[Any] = [v2.Resize((size, size), mode)]
+    on_tensor: list[Any] = []
+    if augment == "crop_flip":
+        # Squashed first, so that crops have the proportions that evaluation will show.
+        larger = size * 8 // 7
+        on_image = [
+            v2.Resize((larger, larger), mode),
+            v2.RandomResizedCrop(size, scale=(0.25, 1.0), interpolation=mode),
+        ]
+    elif augment == "randaugment":
+        on_image.append(v2.RandAugment(interpolation=smooth, fill=grey))
+    elif augment == "affine_noise":
+        on_image += [
+            v2.RandomAffine(25, translate=(0.1, 0.1), interpolation=smooth, fill=grey),
+            v2.ColorJitter(brightness=0.2, contrast=0.2),
+        ]
+        on_tensor.append(v2.GaussianNoise(sigma=0.02))
+    if augment != "none":
+        on_image.append(v2.RandomHorizontalFlip())
+
+    return v2.Compose(
+        [
+            *on_image,
+            v2.PILToTensor(),
+            v2.ToDtype(torch.float32, scale=True),
+            *on_tensor,
+            v2.Normalize(preprocessing.mean, preprocessing.std),
+        ]
+    )
