@@ -1,0 +1,63 @@
+"""What the graph models know of the labels before training: pair counts and vectors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlic_fast._checks import check_flag
+from mlic_fast.models.base import Spec
+
+DEFAULT_VECTOR_NORM = 6.0
+MAX_ONE_HOT_LABELS = 10_000
+
+
+def pair_counts(spec: Spec) -> Tensor:
+    """The counts [C, C] on the CPU, dense or sparse. With none given, no two labels meet."""
+    size = len(spec.labels)
+    if spec.cooccurrence is None:
+        diagonal, ones = torch.arange(size).expand(2, size), torch.ones(size, dtype=torch.int64)
+        return torch.sparse_coo_tensor(diagonal, ones, (size, size), check_invariants=True)
+    counts = _as_tensor("cooccurrence", spec.cooccurrence)
+    if counts.shape != (size, size):
+        raise ValueError(
+            f"cooccurrence must be [{size}, {size}] for {size} labels, got {list(counts.shape)}"
+        )
+    return counts
+
+
+def label_vectors(spec: Spec, default_width: int, one_hot: bool) -> Tensor:
+    """The vectors [C, E] in float32: the given ones, one-hot ones, or distinct fixed ones."""
+    check_flag("one_hot", one_hot)
+    size = len(spec.labels)
+    if one_hot and size > MAX_ONE_HOT_LABELS:
+        raise ValueError(f"one_hot takes at most {MAX_ONE_HOT_LABELS:,} labels, got {size:,}")
+    if spec.embeddings is None:
+        return torch.eye(size) if one_hot else _distinct_vectors(size, default_width)
+    if one_hot:
+        raise ValueError("give either embeddings or one_hot, not both")
+
+    vectors = _as_tensor("embeddings", spec.embeddings)
+    if vectors.ndim != 2 or len(vectors) != size or vectors.shape[1] == 0:
+        raise ValueError(
+            f"embeddings must be [{size}, width] for {size} labels, got {list(vectors.shape)}"
+        )
+    vectors = vectors.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    if broken := (~vectors.isfinite().all(1)).nonzero().flatten().tolist():
+        raise ValueError(f"embeddings of label {spec.labels[broken[0]]!r} are not finite")
+    return vectors
+
+
+def _distinct_vectors(size: int, width: int) -> Tensor:
+    """Random directions, the same on every call, and orthogonal while there is room."""
+    vectors = torch.randn(size, width, generator=torch.Generator().manual_seed(0))
+    if size <= width:
+        vectors = torch.linalg.qr(vectors.T).Q.T
+    return (DEFAULT_VECTOR_NORM * torch.nn.functional.normalize(vectors)).contiguous()
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value).detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor or array, got {type(value).__name__}") from error

@@ -1,0 +1,233 @@
+"""The contract that every model meets."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlic_fast._checks import check_count
+from mlic_fast.graph import Graph
+from mlic_fast.models import backbones
+
+POOLINGS = ("avg", "max")
+
+Features = Any
+"""One [B, D, h, w] map, or a list of them for a model that taps several stages."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The arguments of `create_model`, with every default filled in."""
+
+    labels: list[str]
+    backbone: str
+    pretrained: bool
+    cooccurrence: Any
+    embeddings: Any
+    options: dict[str, Any]
+
+
+def hidden_widths(hidden: int | Sequence[int]) -> list[int]:
+    """The option ``hidden`` as one width per layer. A single number is one layer."""
+    widths: list[Any] = list(hidden) if isinstance(hidden, list | tuple) else [hidden]
+    for width in widths:
+        check_count("hidden", width, 1)
+    return widths
+
+
+class Head(nn.Module):
+    """Everything behind the backbone: features, as they are or compacted, to logits [B, C]."""
+
+    form: ClassVar[str]
+    """Which equations it computes: the name of its twin in ``reference.twins``."""
+
+    @property
+    def signature(self) -> str:
+        """Equal for heads whose `compact` gives the same tensor from the same backbone."""
+        return "map"
+
+    def compact(self, features: Features) -> Tensor:
+        """Apply the leading steps that have no parameters; `forward` also takes the result."""
+        return features
+
+    def embed(self, features: Features) -> Tensor:
+        """The vector [B, D] that describes each image."""
+        raise NotImplementedError
+
+    def classifiers(self) -> Tensor:
+        """Each label's weight vector, [C, D]."""
+        raise NotImplementedError
+
+    def fold(self) -> "Head":
+        """An independent head with the same eval-mode logits, as cheap as they can be had."""
+        device = next(self.parameters()).device
+        with backbones.evaluating(self), torch.autocast(device.type, enabled=False):
+            return self._folded().eval().requires_grad_(False)
+
+    def _folded(self) -> "Head":
+        return copy.deepcopy(self)
+
+
+class PooledHead(Head):
+    """A head that starts with global pooling, and so needs one vector of each image."""
+
+    def __init__(self, pooling: str) -> None:
+        super().__init__()
+        self.pooling = pooling
+
+    @property
+    def signature(self) -> str:
+        return self.pooling
+
+    def compact(self, features: Tensor) -> Tensor:
+        if features.ndim == 2:
+            return features
+        if self.pooling == "max":
+            return F.max_pool2d(features, features.shape[2:]).flatten(1)
+        return features.mean((2, 3))
+
+    def embed(self, features: Tensor) -> Tensor:
+        return self.compact(features)
+
+    def extra_repr(self) -> str:
+        return f"pooling={self.pooling!r}"
+
+
+class LinearHead(PooledHead):
+    """Pooling and one matrix [C, D]: the baseline, and what the graph heads fold into."""
+
+    form = "linear"
+
+    def __init__(self, pooling: str, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__(pooling)
+        self.weight = nn.Parameter(weight.detach())
+        self.bias = None if bias is None else nn.Parameter(bias.detach())
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(self.compact(features), self.weight, self.bias)
+
+    def classifiers(self) -> Tensor:
+        return self.weight
+
+
+class Model(nn.Module):
+    """A backbone and a head that map normalised images [B, 3, H, W] to logits [B, C].
+
+    A subclass takes a `Spec` and its options, as keywords with defaults, and sets ``backbone``
+    and ``head``. It checks its options before it allocates anything.
+    """
+
+    name: ClassVar[str]
+    default_backbone: ClassVar[str] = "resnet101"
+    """Empty for a model that is its own network."""
+    uses_graph: ClassVar[bool] = False
+    """Whether the model reads ``cooccurrence`` and ``embeddings``."""
+    max_labels: ClassVar[int | None] = None
+
+    backbone: nn.Module
+    head: Head
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.labels = spec.labels
+        self.min_image_size = 1
+        self._backbone_name = spec.backbone
+        self._options = spec.options
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(images))
+
+    def forward_features(self, images: Tensor) -> Features:
+        """The backbone's map [B, D, h, w], or a list of maps if the head taps several."""
+        if images.ndim != 4 or images.shape[1] != 3:
+            raise ValueError(f"images must have shape [B, 3, H, W], got {list(images.shape)}")
+        self._check_sides(*images.shape[2:])
+        return self.run_backbone(self.backbone, images)
+
+    @staticmethod
+    def run_backbone(backbone: nn.Module, images: Tensor) -> Features:
+        """How this model calls its backbone. The twin does the same with its own copy."""
+        return backbones.feature_maps(backbone, images)[0]
+
+    def forward_head(self, features: Features) -> Tensor:
+        return self.head(features)
+
+    def frozen_features(self, images: Tensor) -> Tensor:
+        """One tensor [B, ...] to cache while the backbone is frozen, for `forward_frozen`."""
+        return self.head.compact(self.forward_features(images))
+
+    def forward_frozen(self, cached: Tensor) -> Tensor:
+        return self.head(cached)
+
+    def embed(self, images: Tensor) -> Tensor:
+        """A vector [B, D] for each image, to search for similar ones."""
+        return self.head.embed(self.forward_features(images))
+
+    def classifiers(self) -> Tensor:
+        """Each label's weight vector as it is now, [C, D], detached."""
+        with backbones.evaluating(self.head):
+            return self.head.classifiers().clone()
+
+    def for_inference(self) -> "Model":
+        """An eval-mode copy, with the head folded into one matrix where it folds.
+
+        The model itself never keeps a folded head, so none can fall behind its weights. The copy
+        shares no memory with it: take a new one after more training.
+        """
+        head = self.head.fold()
+        # The memo makes the copy take the folded head in place of this one.
+        return copy.deepcopy(self, {id(self.head): head}).eval().requires_grad_(False)
+
+    def check_image_size(self, size: int) -> None:
+        """Raise ValueError unless the model can take square images of this side."""
+        self._check_sides(size, size)
+        images = next(self.parameters()).new_zeros(1, 3, size, size)
+        try:
+            with backbones.evaluating(self):
+                self.forward_features(images)
+        except backbones.SIZE_ERRORS as error:
+            raise ValueError(
+                f"{self._backbone_name or self.name} cannot take image size {size} "
+                f"({self.data_config['image_size']} works): {error}"
+            ) from error
+
+    def _check_sides(self, height: int, width: int) -> None:
+        if min(height, width) < self.min_image_size:
+            raise ValueError(
+                f"images of {height} × {width} are too small for this {self.name}: "
+                f"the smallest image size that works is {self.min_image_size}"
+            )
+
+    @property
+    def frozen_signature(self) -> str:
+        """Models with equal backbones and equal signatures can share `frozen_features`."""
+        return self.head.signature
+
+    @property
+    def can_freeze(self) -> bool:
+        """Whether there is a pretrained backbone that could be held fixed."""
+        return bool(self.default_backbone)
+
+    @property
+    def label_graph(self) -> Graph | None:
+        """The graph that the head passes messages over, if it has one."""
+        return None
+
+    @property
+    def data_config(self) -> dict[str, Any]:
+        """The ``mean``, ``std``, ``interpolation`` and ``image_size`` that suit the backbone."""
+        return backbones.data_config(self.backbone)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """What `restore_model` needs besides the state dict, as JSON values."""
+        return {
+            "name": self.name,
+            "labels": list(self.labels),
+            "backbone": self._backbone_name or None,
+            "options": copy.deepcopy(self._options),
+        }

@@ -1,0 +1,158 @@
+"""DFA: self-attention over the image, then over the image and the labels together.
+
+Qiu and Feng's dual feature attention.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlic_fast._checks import check_count, check_number
+from mlic_fast.models.backbones import create_backbone
+from mlic_fast.models.base import Head, Model, Spec
+from mlic_fast.models.registry import register
+
+
+def sine_positions(height: int, width: int, dim: int, like: Tensor) -> Tensor:
+    """[height·width, dim]: the sines and cosines of the row, then those of the column.
+
+    Positions run to 2π on a map of any size, so a model can be used at another image size.
+    """
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    quarter = math.ceil(dim / 4)
+    rates = 10_000 ** -(torch.arange(quarter, dtype=dtype, device=like.device) / quarter)
+
+    def waves(count: int) -> Tensor:
+        steps = torch.arange(1, count + 1, dtype=dtype, device=like.device)
+        angles = (steps * (2 * math.pi / count))[:, None] * rates
+        return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+    rows = waves(height)[:, None].expand(-1, width, -1)
+    columns = waves(width)[None].expand(height, -1, -1)
+    return torch.cat([rows, columns], dim=2).flatten(0, 1)[:, :dim].to(like.dtype)
+
+
+class EncoderLayer(nn.Module):
+    """A post-norm transformer encoder layer that can leave out the outputs nobody reads."""
+
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.dropout = dropout
+        self.query = nn.Linear(dim, dim)
+        self.key_value = nn.Linear(dim, 2 * dim)
+        self.output = nn.Linear(dim, dim)
+        self.attention_norm = nn.LayerNorm(dim)
+        self.feed_forward = nn.Sequential(
+            nn.Linear(dim, dim), nn.ReLU(), nn.Dropout(dropout), nn.Linear(dim, dim)
+        )
+        self.feed_forward_norm = nn.LayerNorm(dim)
+
+    def forward(self, tokens: Tensor, start: int = 0) -> Tensor:
+        """[B, T, dim] to the new tokens from ``start`` on, each of which attends to all T."""
+        dropout = self.dropout if self.training else 0.0
+        x = tokens[:, start:]
+        query = self.query(x).unflatten(2, (self.heads, -1)).transpose(1, 2)  # [B, heads, T, F]
+        pairs = self.key_value(tokens).unflatten(2, (2, self.heads, -1))
+        key, value = pairs.permute(2, 0, 3, 1, 4).unbind()
+        attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout)
+        x = x + F.dropout(self.output(attended.transpose(1, 2).flatten(2)), dropout)
+        x = self.attention_norm(x)
+        return self.feed_forward_norm(x + F.dropout(self.feed_forward(x), dropout))
+
+
+class DualAttentionHead(Head):
+    form = "dfa"
+
+    def __init__(
+        self,
+        labels: int,
+        channels: int,
+        *,
+        dim: int | None,
+        heads: int,
+        image_layers: int,
+        joint_layers: int,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.projection = nn.Identity() if dim is None else nn.Linear(channels, dim)
+        dim = dim or channels
+        self.image_layers = nn.Sequential(
+            *(EncoderLayer(dim, heads, dropout) for _ in range(image_layers))
+        )
+        self.label_tokens = nn.Parameter(torch.randn(labels, dim))
+        self.joint_norm = nn.LayerNorm(dim)
+        self.joint_layers = nn.ModuleList(
+            EncoderLayer(dim, heads, dropout) for _ in range(joint_layers)
+        )
+        self.weight = nn.Parameter(torch.empty(labels, dim).uniform_(-(dim**-0.5), dim**-0.5))
+        self.bias = nn.Parameter(torch.zeros(labels))
+
+    def forward(self, features: Tensor) -> Tensor:
+        image = self._image_tokens(features)
+        labels = self.label_tokens.expand(image.shape[0], -1, -1)
+        tokens = self.joint_norm(torch.cat([image, labels], dim=1))
+        *inner, last = self.joint_layers
+        for layer in inner:
+            tokens = layer(tokens)
+        return (last(tokens, image.shape[1]) * self.weight).sum(2) + self.bias
+
+    def embed(self, features: Tensor) -> Tensor:
+        return self._image_tokens(features).mean(1)
+
+    def classifiers(self) -> Tensor:
+        return self.weight
+
+    def _image_tokens(self, features: Tensor) -> Tensor:
+        """[B, D, h, w] to [B, h·w, dim]."""
+        tokens = self.projection(features.flatten(2).transpose(1, 2))
+        height, width = features.shape[2:]
+        return self.image_layers(tokens + sine_positions(height, width, tokens.shape[2], tokens))
+
+
+@register
+class DFA(Model):
+    name = "dfa"
+    max_labels = 10_000  # every label is a token, and attention is quadratic in tokens
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        dim: int | None = None,
+        image_layers: int = 3,
+        joint_layers: int = 3,
+        heads: int = 4,
+        dropout: float = 0.1,
+        stage: int = -1,
+    ) -> None:
+        super().__init__(spec)
+        check_count("image_layers", image_layers)
+        check_count("joint_layers", joint_layers, 1)
+        check_count("heads", heads, 1)
+        check_number("dropout", dropout, 0.0, 1.0)
+        if type(stage) is not int:
+            raise TypeError(f"stage must be an integer, got {stage!r}")
+        if dim is not None:
+            check_count("dim", dim, 1)
+            if dim % heads:
+                raise ValueError(f"dim must be a multiple of heads ({heads}), got {dim}")
+        stages = None if stage == -1 else [stage]
+        self.backbone, (channels,) = create_backbone(spec.backbone, spec.pretrained, stages)
+        if dim is None and channels % heads:
+            raise ValueError(
+                f"the {channels} channels of {spec.backbone} do not split into {heads} heads; "
+                "set dim to a multiple of heads"
+            )
+        self.head = DualAttentionHead(
+            len(spec.labels),
+            channels,
+            dim=dim,
+            heads=heads,
+            image_layers=image_layers,
+            joint_layers=joint_layers,
+            dropout=dropout,
+        )

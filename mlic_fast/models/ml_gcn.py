@@ -1,0 +1,123 @@
+"""ML-GCN: graph convolutions turn label vectors into the classifier.
+
+Chen, Wei, Wang, Guo: Multi-Label Image Recognition with Graph Convolutional Networks, CVPR 2019.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlic_fast._checks import check_choice
+from mlic_fast.graph import Graph
+from mlic_fast.models._label_inputs import label_vectors, pair_counts
+from mlic_fast.models.backbones import create_backbone
+from mlic_fast.models.base import POOLINGS, LinearHead, Model, PooledHead, Spec, hidden_widths
+from mlic_fast.models.registry import register
+from mlic_fast.nn import GraphBuffer, GraphConv
+from mlic_fast.ops import reweight_adjacency
+
+NEGATIVE_SLOPE = 0.2
+
+
+class GCNHead(PooledHead):
+    """logits = x·Wᵀ, where W = Â·H·W_lastᵀ and H is the label vectors after the other layers.
+
+    Args:
+        graph: The normalised adjacency Â.
+        embeddings: The label vectors E, [C, E].
+        widths: Each layer's output width. The last is the width D of the image features.
+    """
+
+    form = "ml_gcn"
+    embeddings: Tensor
+    propagated: Tensor
+
+    def __init__(
+        self, graph: Graph, embeddings: Tensor, widths: Sequence[int], pooling: str
+    ) -> None:
+        super().__init__(pooling)
+        self.adjacency = GraphBuffer(graph)
+        self.register_buffer("embeddings", embeddings)
+        # Â·E is constant. It is derived again after a load or a cast, and never saved.
+        self.register_buffer("propagated", graph @ embeddings, persistent=False)
+        self.register_load_state_dict_post_hook(_propagate)
+        sizes = pairwise([embeddings.shape[1], *widths])
+        self.layers: Any = nn.ModuleList(GraphConv(*size) for size in sizes)
+
+    def forward(self, features: Tensor) -> Tensor:
+        x = self.compact(features)
+        last = self.layers[-1].weight
+        if not self._images_first(x.shape[0]):
+            return F.linear(x, self.classifiers())
+        # ((x·W_last)·Hᵀ)·Âᵀ: no [C, D] classifier is formed, and Â mixes B columns, not D.
+        if len(self.layers) == 1:
+            return F.linear(x @ last, self.propagated)
+        return (self.adjacency.graph @ F.linear(self._hidden(), x @ last)).T.contiguous()
+
+    def classifiers(self) -> Tensor:
+        if len(self.layers) == 1:
+            return F.linear(self.propagated, self.layers[0].weight)
+        return self.layers[-1](self._hidden(), self.adjacency.graph)
+
+    def _folded(self) -> LinearHead:
+        return LinearHead(self.pooling, self.classifiers())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        dtype = self.embeddings.dtype
+        super()._apply(fn, recurse)
+        if self.embeddings.dtype != dtype:
+            _propagate(self)
+        return self
+
+    def _hidden(self) -> Tensor:
+        """H, [C, hidden]. The activations are in place: at many labels H outgrows the cache."""
+        hidden = F.leaky_relu_(F.linear(self.propagated, self.layers[0].weight), NEGATIVE_SLOPE)
+        for index in range(1, len(self.layers) - 1):
+            hidden = F.leaky_relu(self.layers[index](hidden, self.adjacency.graph), NEGATIVE_SLOPE)
+        return hidden
+
+    def _images_first(self, batch: int) -> bool:
+        """Whether taking the images through the last layer needs fewer multiplications."""
+        if torch.compiler.is_exporting():  # a comparison would pin the batch size
+            return False
+        labels, (width, hidden) = len(self.embeddings), self.layers[-1].weight.shape
+        return batch * hidden * (width + labels) < labels * width * (hidden + batch)
+
+
+def _propagate(head: GCNHead, _incompatible_keys: object = None) -> None:
+    with torch.autocast(head.embeddings.device.type, enabled=False):
+        head.propagated = head.adjacency.graph @ head.embeddings
+
+
+@register
+class MLGCN(Model):
+    name = "ml_gcn"
+    uses_graph = True
+    head: GCNHead
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        tau: float = 0.4,
+        p: float = 0.2,
+        scheme: str = "reweighted",
+        hidden: int | Sequence[int] = (1024,),
+        pooling: str = "avg",
+        one_hot: bool = False,
+    ) -> None:
+        super().__init__(spec)
+        check_choice("pooling", pooling, POOLINGS)
+        widths = hidden_widths(hidden)
+        graph = reweight_adjacency(pair_counts(spec), tau=tau, p=p, scheme=scheme)
+        embeddings = label_vectors(spec, 300, one_hot)
+        self.backbone, channels = create_backbone(spec.backbone, spec.pretrained)
+        self.head = GCNHead(graph, embeddings, widths + channels, pooling)
+
+    @property
+    def label_graph(self) -> Graph | None:
+        return self.head.adjacency.graph

@@ -1,0 +1,138 @@
+"""ML-M-GAT: graph attention over the labels gives a matrix that mixes the label scores."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlic_fast._checks import check_choice, check_count, check_flag
+from mlic_fast.graph import Graph
+from mlic_fast.models._label_inputs import label_vectors, pair_counts
+from mlic_fast.models.backbones import create_backbone
+from mlic_fast.models.base import POOLINGS, LinearHead, Model, PooledHead, Spec
+from mlic_fast.models.registry import register
+from mlic_fast.nn import GraphAttention, GraphBuffer
+from mlic_fast.reference.reweight_adjacency import BAD_COUNT, NO_DIAGONAL
+
+
+def conditional_graph(counts: Tensor) -> Graph:
+    """P(j | i) at row i, column j, wherever it is above 0, and 1 on the whole diagonal."""
+    pairs = counts.to_dense().double()
+    own = pairs.diagonal()[:, None]
+    if not (pairs.isfinite() & (pairs >= 0)).all():
+        raise ValueError(BAD_COUNT)
+    if ((pairs > 0) & (own == 0)).any():
+        raise ValueError(NO_DIAGONAL)
+    return Graph.from_dense(torch.where(pairs > 0, pairs / own, 0).fill_diagonal_(1))
+
+
+class GATHead(PooledHead):
+    """logits = classifier(Z·x), for an image's C scores x and Z = ELU(attention over the labels).
+
+    With ``residual``, I + Z takes the place of Z. With ``edge_prior``, the log of each edge's
+    weight is added to its attention score.
+    """
+
+    form = "ml_m_gat"
+    embeddings: Tensor
+
+    def __init__(
+        self,
+        graph: Graph,
+        embeddings: Tensor,
+        channels: int,
+        *,
+        hidden: int,
+        label_dim: int,
+        heads: int,
+        residual: bool,
+        edge_prior: bool,
+        pooling: str,
+    ) -> None:
+        super().__init__(pooling)
+        labels = len(embeddings)
+        self.residual = residual
+        self.edge_prior = edge_prior
+        self.adjacency = GraphBuffer(graph)
+        self.register_buffer("embeddings", embeddings)
+        self.hidden = nn.Linear(channels, hidden)
+        self.scores = nn.Linear(hidden, labels)  # the paper's 1×1 convolution, on a 1×1 map
+        self.projection = nn.Linear(embeddings.shape[1], label_dim)
+        self.attention = GraphAttention(label_dim, labels, heads=heads, bias=False)
+        self.classifier = nn.Linear(labels, labels)
+        if residual:  # start close to a linear model, and let the graph correct it
+            nn.init.eye_(self.classifier.weight)
+            nn.init.zeros_(self.classifier.bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        scores = self.scores(self.hidden(self.compact(features)))
+        return self.classifier(self._mix(scores, self._relations()))
+
+    def classifiers(self) -> Tensor:
+        return self._affine()[0]
+
+    def _folded(self) -> LinearHead:
+        return LinearHead(self.pooling, *self._affine())
+
+    def _relations(self) -> Tensor:
+        """Z, [C, C]."""
+        graph = self.adjacency.graph
+        edge_bias = graph.weight.log() if self.edge_prior else None
+        return F.elu(self.attention(self.projection(self.embeddings), graph, edge_bias))
+
+    def _mix(self, scores: Tensor, relations: Tensor) -> Tensor:
+        mixed = F.linear(scores, relations)
+        return scores + mixed if self.residual else mixed
+
+    def _affine(self) -> tuple[Tensor, Tensor]:
+        """The weight [C, D] and bias [C] of the whole head, which is affine in the image."""
+        relations = self._relations()
+        columns = self._mix((self.scores.weight @ self.hidden.weight).T, relations)
+        bias = self.classifier(self._mix(self.scores(self.hidden.bias), relations))
+        return F.linear(self.classifier.weight, columns), bias
+
+
+@register
+class MLMGAT(Model):
+    name = "ml_m_gat"
+    uses_graph = True
+    max_labels = 4096  # the attention values are [C, heads, C]: 512 MiB there
+    head: GATHead
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        residual: bool = True,
+        edge_prior: bool = False,
+        heads: int = 8,
+        hidden: int | None = None,
+        label_dim: int = 256,
+        pooling: str = "avg",
+        one_hot: bool = False,
+    ) -> None:
+        super().__init__(spec)
+        check_flag("residual", residual)
+        check_flag("edge_prior", edge_prior)
+        check_count("heads", heads, 1)
+        check_count("label_dim", label_dim, 1)
+        check_choice("pooling", pooling, POOLINGS)
+        if hidden is not None:
+            check_count("hidden", hidden, 1)
+        graph = conditional_graph(pair_counts(spec))
+        embeddings = label_vectors(spec, 1024, one_hot)
+        self.backbone, (channels,) = create_backbone(spec.backbone, spec.pretrained)
+        self.head = GATHead(
+            graph,
+            embeddings,
+            channels,
+            hidden=hidden or channels,
+            label_dim=label_dim,
+            heads=heads,
+            residual=residual,
+            edge_prior=edge_prior,
+            pooling=pooling,
+        )
+
+    @property
+    def label_graph(self) -> Graph | None:
+        return self.head.adjacency.graph

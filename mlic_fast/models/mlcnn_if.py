@@ -1,0 +1,74 @@
+"""MLCNN-IF: a small convolutional network, and a classifier over products of its features.
+
+Wang and Zhu's CNN with interaction features.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from mlic_fast._checks import check_count, check_flag
+from mlic_fast.models.base import Model, PooledHead, Spec
+from mlic_fast.models.registry import register
+from mlic_fast.nn import InteractionLinear
+
+STAGES = ((32,), (64, 64), (128, 128))
+"""The channels of each block, by stage."""
+STAGE_COUNTS = {1: 1, 3: 2, 5: 3}
+
+
+def _network(stages: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    channels = 3
+    for widths in STAGES[:stages]:
+        if layers:
+            layers += [nn.MaxPool2d(2), nn.Dropout(0.25)]
+        for width in widths:
+            convolution = nn.Conv2d(channels, width, 3, padding=1)
+            layers += [convolution, nn.ReLU(inplace=True), nn.BatchNorm2d(width)]
+            channels = width
+    return nn.Sequential(*layers)
+
+
+class InteractionHead(PooledHead):
+    form = "mlcnn_if"
+
+    def __init__(self, labels: int, channels: int, hidden: int, interactions: bool) -> None:
+        super().__init__("max")
+        self.interactions = interactions
+        self.hidden = (InteractionLinear if interactions else nn.Linear)(channels, hidden)
+        self.dropout = nn.Dropout(0.5)
+        self.classifier = nn.Linear(hidden, labels)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.classifier(self.dropout(self.hidden(self.compact(features)).relu()))
+
+    def classifiers(self) -> Tensor:
+        return self.classifier.weight
+
+
+@register
+class MLCNNIF(Model):
+    name = "mlcnn_if"
+    default_backbone = ""
+
+    def __init__(
+        self, spec: Spec, *, interactions: bool = True, blocks: int = 5, hidden: int = 1024
+    ) -> None:
+        super().__init__(spec)
+        check_flag("interactions", interactions)
+        check_count("hidden", hidden, 1)
+        if type(blocks) is not int or blocks not in STAGE_COUNTS:
+            raise ValueError(f"blocks must be one of 1, 3, 5; got {blocks!r}")
+        stages = STAGE_COUNTS[blocks]
+        self.min_image_size = 2 ** (stages - 1)
+        self.backbone = _network(stages)
+        self.head = InteractionHead(len(spec.labels), STAGES[stages - 1][-1], hidden, interactions)
+
+    @staticmethod
+    def run_backbone(backbone: nn.Module, images: Tensor) -> Tensor:
+        return backbone(images)
+
+    @property
+    def data_config(self) -> dict[str, Any]:
+        return {"mean": [0.5] * 3, "std": [0.5] * 3, "interpolation": "bilinear", "image_size": 96}

@@ -1,0 +1,161 @@
+"""SK fusion: three stages of the backbone, pooled to three sizes and fused by channel attention.
+
+She, Che and Dong's image annotation by feature fusion and cost-sensitive learning.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlic_fast._checks import check_count, check_number
+from mlic_fast.models import backbones
+from mlic_fast.models.base import Features, Head, Model, Spec, hidden_widths
+from mlic_fast.models.registry import register
+
+TAPS = 3
+GRIDS = (1, 2, 4)
+
+
+def grid_max_pool(feature_map: Tensor, grid: int) -> Tensor:
+    """[B, D, h, w] to [B, D, grid, grid], with the paper's windows: one size and one stride."""
+    sides = feature_map.shape[2:]
+    stride = [side // grid for side in sides]
+    kernel = [side - (grid - 1) * (side // grid) for side in sides]
+    return F.max_pool2d(feature_map, kernel, stride)
+
+
+class SelectiveFusion(nn.Module):
+    """[B, taps, D, g, g] to [B, D, g, g]: each channel is its own weighted mean of the taps."""
+
+    def __init__(self, width: int, reduction_dim: int) -> None:
+        super().__init__()
+        self.reduce = nn.Linear(width, reduction_dim)
+        self.select = nn.Linear(reduction_dim, TAPS * width)  # the taps' layers, side by side
+
+    def forward(self, taps: Tensor) -> Tensor:
+        summary = self.reduce(taps.sum(1).mean((2, 3))).relu()
+        shares = self.select(summary).unflatten(1, (TAPS, -1)).softmax(1)
+        return (shares[..., None, None] * taps).sum(1)
+
+
+class FusionHead(Head):
+    form = "sk_fusion"
+
+    def __init__(
+        self,
+        labels: int,
+        channels: Sequence[int],
+        *,
+        width: int,
+        reduction_dim: int,
+        hidden: Sequence[int],
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.channels = list(channels)
+        self.projections = nn.ModuleList(nn.Conv2d(count, width, 1) for count in channels)
+        self.fusions = nn.ModuleList(SelectiveFusion(width, reduction_dim) for _ in GRIDS)
+        # A unit vector's entries are about width^-½, too small for the layers that follow.
+        self.scales = nn.Parameter(torch.full((len(GRIDS),), math.sqrt(width)))
+        widths = [width * sum(grid**2 for grid in GRIDS), *hidden]
+        self.hidden = nn.Sequential()
+        for sizes in pairwise(widths):
+            self.hidden.extend([nn.Linear(*sizes), nn.ReLU(), nn.Dropout(dropout)])
+        self.classifier = nn.Linear(widths[-1], labels)
+
+    @property
+    def signature(self) -> str:
+        return "taps"
+
+    def forward(self, features: Features) -> Tensor:
+        return self.classifier(self.embed(features))
+
+    def embed(self, features: Features) -> Tensor:
+        maps = self._unpacked(features) if isinstance(features, Tensor) else features
+        taps = [_unit(project(tap)) for project, tap in zip(self.projections, maps, strict=True)]
+        parts = []
+        for index, (grid, fuse) in enumerate(zip(GRIDS, self.fusions, strict=True)):
+            fused = fuse(torch.stack([grid_max_pool(tap, grid) for tap in taps], dim=1))
+            parts.append(self.scales[index] * fused.flatten(1))
+        return self.hidden(torch.cat(parts, dim=1))
+
+    def classifiers(self) -> Tensor:
+        return self.classifier.weight
+
+    def compact(self, features: Features) -> Tensor:
+        """[B, n]: the height and width of each tap, then their values, channels last."""
+        rows = [tap.permute(0, 2, 3, 1).flatten(1) for tap in features]
+        sides = torch.tensor([side for tap in features for side in tap.shape[2:]])
+        sides = sides.to(rows[0].device, torch.float32).expand(len(rows[0]), -1)
+        return torch.cat([sides, *rows], dim=1)
+
+    def _unpacked(self, packed: Tensor) -> list[Tensor]:
+        sides = packed[0, : 2 * TAPS].int().view(TAPS, 2).tolist()
+        shapes = [(*pair, count) for pair, count in zip(sides, self.channels, strict=True)]
+        rows = packed[:, 2 * TAPS :].split([math.prod(shape) for shape in shapes], dim=1)
+        return [
+            row.unflatten(1, shape).permute(0, 3, 1, 2)
+            for row, shape in zip(rows, shapes, strict=True)
+        ]
+
+
+def _unit(tap: Tensor) -> Tensor:
+    """L2 normalisation over channels. Its epsilon would be 0 in float16."""
+    return F.normalize(tap.to(torch.promote_types(tap.dtype, torch.float32))).to(tap.dtype)
+
+
+def _smallest_image(backbone: nn.Module) -> int:
+    """The least side at which every tap fills the finest grid. Padding makes it vary by family."""
+
+    def fits(size: int) -> bool:
+        try:
+            with backbones.evaluating(backbone):
+                maps = backbones.feature_maps(backbone, torch.zeros(1, 3, size, size))
+        except backbones.SIZE_ERRORS:
+            return False
+        return all(min(tap.shape[2:]) >= max(GRIDS) for tap in maps)
+
+    enough = backbones.data_config(backbone)["image_size"]
+    return bisect_left(range(enough), True, lo=1, key=fits)
+
+
+@register
+class SKFusion(Model):
+    name = "sk_fusion"
+    default_backbone = "vgg16"
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        reduction_dim: int = 32,
+        width: int = 512,
+        hidden: int | Sequence[int] = (4096, 4096),
+        dropout: float = 0.5,
+    ) -> None:
+        super().__init__(spec)
+        check_count("reduction_dim", reduction_dim, 1)
+        check_count("width", width, 1)
+        check_number("dropout", dropout, 0.0, 1.0)
+        widths = hidden_widths(hidden)
+        # timm counts VGG's fifth pooling as a stage of its own, which the paper leaves out.
+        stages = (2, 3, 4) if spec.backbone.startswith("vgg") else (-3, -2, -1)
+        self.backbone, channels = backbones.create_backbone(spec.backbone, spec.pretrained, stages)
+        self.min_image_size = _smallest_image(self.backbone)
+        self.head = FusionHead(
+            len(spec.labels),
+            channels,
+            width=width,
+            reduction_dim=reduction_dim,
+            hidden=widths,
+            dropout=dropout,
+        )
+
+    @staticmethod
+    def run_backbone(backbone: nn.Module, images: Tensor) -> list[Tensor]:
+        return backbones.feature_maps(backbone, images)
