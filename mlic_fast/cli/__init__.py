@@ -14,7 +14,15 @@ import typer
 
 from mlic_fast.cli import console
 
-COMMANDS: list[str] = []
+COMMANDS: list[str] = [
+    "train",
+    "evaluate",
+    "predict",
+    "report",
+    "similar",
+    "compare",
+    "demo",
+]
 """Each name is a module of this package, and the function in it. ``--help`` keeps this order."""
 
 app = typer.Typer(

@@ -1,0 +1,50 @@
+"""``mlic-fast report``."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mlic_fast.cli import console
+from mlic_fast.cli.label_options import LabelReader, with_label_options
+from mlic_fast.cli.run_options import BatchSize, FeatureCache, RunFolder, SkipBroken
+
+
+@with_label_options
+def report(
+    folder: RunFolder,
+    data: Annotated[
+        Path | None, Argument(help="Labelled images to score, in place of the run's own.")
+    ] = None,
+    split: Annotated[str | None, Option(help="The split of DATA to score.")] = None,
+    out: Annotated[Path | None, Option(help="The page (default RUN/report.html).")] = None,
+    batch_size: BatchSize = 32,
+    feature_cache: FeatureCache = None,
+    skip_broken: SkipBroken = False,
+    *,
+    read: LabelReader,
+) -> None:
+    """Write one HTML page with a run's curves, labels, heat maps and mistakes."""
+    if data is None and split is not None:
+        raise ValueError("--split needs DATA: mlic-fast report RUN DATA --split S")
+    from mlic_fast.report.page import checked_destination, write_report
+    from mlic_fast.training import load
+    from mlic_fast.training.splits import readable
+
+    run = load(folder)
+    out = checked_destination(run, out)
+    labelled = None
+    if data is not None:
+        labelled = read(data, split=split).aligned(run.labels)
+        for text in labelled.notes:
+            console.note(text)
+        (labelled,) = readable(labelled, skip=skip_broken, track=console.track, note=console.note)
+    page = write_report(
+        run,
+        out,
+        data=labelled,
+        batch_size=batch_size,
+        feature_cache=feature_cache,
+        track=console.track,
+    )
+    console.result(str(page))

@@ -1,0 +1,138 @@
+"""Whether one model is better than another, by paired t-tests."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlic_fast import metrics
+from mlic_fast._labels import UNKNOWN
+from mlic_fast.data import LabelSet
+from mlic_fast.data.names import fold, listing
+from mlic_fast.training import Run
+from mlic_fast.training.progress import Track, untracked
+
+MEASURES = ("accuracy", "AP")
+
+
+@dataclass(frozen=True)
+class PairedTest:
+    """A two-sided paired t-test. ``t``, ``p`` and ``interval`` are NaN where it is undefined."""
+
+    pairs: int
+    difference: float
+    """The mean of first minus second."""
+    interval: tuple[float, float] = (math.nan, math.nan)
+    """The difference's 95% confidence interval."""
+    t: float = math.nan
+    p: float = math.nan
+    note: str | None = None
+    """What is special about the pairs, if anything."""
+
+
+def paired_t_test(first: Tensor, second: Tensor) -> PairedTest:
+    """Test two models' scores [n] on the same items. A pair that holds a NaN is left out."""
+    from scipy import stats
+
+    if first.ndim != 1 or first.shape != second.shape:
+        raise ValueError(
+            f"first and second must both be [n]; got {list(first.shape)} and {list(second.shape)}"
+        )
+    differences = (first.double() - second.double()).detach().cpu()
+    differences = differences[~differences.isnan()]
+    pairs, mean = len(differences), float(differences.mean())
+    if pairs < 2:
+        return PairedTest(pairs, mean, note="too few pairs to test")
+    if differences.abs().max() < 1e-12:
+        return PairedTest(pairs, 0.0, (0.0, 0.0), 0.0, 1.0, "equal on every pair")
+    if differences.max() - differences.min() < 1e-12:  # t would be infinite, even for two pairs
+        return PairedTest(pairs, mean, note="the same difference on every pair")
+    test = stats.ttest_1samp(differences.numpy(), 0)
+    low, high = map(float, test.confidence_interval())
+    return PairedTest(pairs, mean, (low, high), float(test.statistic), float(test.pvalue))
+
+
+def compare_runs(
+    runs: Sequence[Run],
+    data: LabelSet,
+    *,
+    threshold: float | None = None,
+    batch_size: int = 32,
+    feature_cache: str | os.PathLike[str] | None = None,
+    track: Track = untracked,
+) -> dict[str, Any]:
+    """Score ``runs`` on the labels that they share, and test every pair of them.
+
+    Each run decides at its own thresholds, unless a ``threshold`` is given for all. The result
+    is what ``mlic-fast compare --json`` prints; ``docs/metrics.md`` lists its keys.
+    """
+    if len(runs) < 2:
+        raise ValueError(f"a comparison needs at least two runs; got {len(runs)}")
+    columns = _shared_columns(runs)
+    names = [runs[0].labels[column] for column in columns[0]]
+    shared = set(map(fold, names))
+    unshared = {fold(name): name for run in runs for name in run.labels if fold(name) not in shared}
+    notes = [f"Left out, as not every run has them: {listing(unshared.values())}."] * bool(unshared)
+    aligned = data.aligned(names)
+    notes += aligned.notes[len(data.notes) :]
+    runs[0].decision_rule(threshold)  # refused before any image is read
+
+    rows, paired = [], []
+    for run, own in zip(runs, columns, strict=True):
+        logits = run.logits(
+            data.paths, batch_size=batch_size, feature_cache=feature_cache, track=track
+        )[:, own]
+        cuts = run.thresholds[own] if threshold is None else threshold
+        scores = metrics.evaluate(logits, aligned.targets, threshold=cuts)
+        del scores["labels_without_positives"]
+        used = threshold if threshold is not None else "tuned" if run.thresholds_tuned else 0.5
+        rows.append({"run": str(run.folder), "model": run.model.name, "thresholds": used, **scores})
+        paired.append(paired_scores(logits, aligned.targets, threshold=cuts))
+
+    pairs = list(combinations(range(len(runs)), 2))
+    tests = []
+    for measure in MEASURES:
+        results = [paired_t_test(paired[a][measure], paired[b][measure]) for a, b in pairs]
+        adjusted = _holm([result.p for result in results])
+        for (a, b), result, p in zip(pairs, results, adjusted, strict=True):
+            between = {"measure": measure, "first": rows[a]["run"], "second": rows[b]["run"]}
+            tests.append(between | asdict(result) | {"p_holm": p})
+    return {"images": len(data), "labels": len(names), "runs": rows, "tests": tests, "notes": notes}
+
+
+def _shared_columns(runs: Sequence[Run]) -> list[list[int]]:
+    """Where each run has the labels that all of them have, in one order."""
+    places = [{fold(name): column for column, name in enumerate(run.labels)} for run in runs]
+    shared = [key for key in places[0] if all(key in others for others in places)]
+    if not shared:
+        each = "; ".join(f"{run.folder} has {listing(run.labels, 3)}" for run in runs)
+        raise ValueError(f"the runs have no label in common: {each}")
+    return [[own[key] for key in shared] for own in places]
+
+
+def _holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's step-down adjustment for making several tests. NaN stays, and is not counted."""
+    adjusted = np.array(p_values)
+    order = adjusted.argsort()[: np.isfinite(adjusted).sum()]
+    adjusted[order] = np.maximum.accumulate(adjusted[order] * np.arange(len(order), 0, -1))
+    return adjusted.clip(max=1).tolist()
+
+
+def paired_scores(
+    logits: Tensor, targets: Tensor, *, threshold: metrics.Threshold = 0.5
+) -> dict[str, Tensor]:
+    """What the tests pair: ``accuracy`` of each image [N], and ``AP`` of each label [C].
+
+    An image's accuracy is the share of its known labels that were decided rightly.
+    """
+    precisions = metrics.average_precision(logits, targets)
+    right = metrics.decide(logits, threshold=threshold).numpy() == targets.cpu().numpy()
+    known = targets.cpu().numpy() != UNKNOWN
+    hits, counts = (torch.from_numpy(mask.sum(1)).double() for mask in (right, known))
+    return {"accuracy": hits / counts, "AP": precisions}

@@ -1,0 +1,35 @@
+"""Where a model looked for a label: Grad-CAM (Selvaraju et al., ICCV 2017)."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def heat_map(model: Any, image: Tensor, label: int) -> Tensor:
+    """The evidence for ``label`` in one preprocessed ``image`` [3, H, W], as [H, W] from 0 to 1.
+
+    Each channel of the maps that the head reads is weighted by its mean gradient. For a head that
+    pools and is linear, that is the class activation map. The model is left as it was.
+    """
+    if image.ndim != 3:
+        raise ValueError(f"image must be [3, H, W]; got {list(image.shape)}")
+    if not 0 <= label < len(model.labels):
+        raise ValueError(f"label must be an index below {len(model.labels)}; got {label}")
+    if model.training:
+        raise ValueError("model is in training mode; call model.eval() first")
+    with torch.inference_mode(False):
+        with torch.no_grad():
+            features = model.forward_features(image[None].to(next(model.parameters())))
+        single = isinstance(features, Tensor)
+        maps = [each.detach().requires_grad_() for each in ([features] if single else features)]
+        with torch.enable_grad():
+            logit = model.forward_head(maps[0] if single else maps)[0, label]
+            gradients = torch.autograd.grad(logit, maps)
+    heat = torch.zeros(image.shape[1:])
+    for each, gradient in zip(maps, gradients, strict=True):
+        evidence = (each.detach() * gradient.mean((2, 3), keepdim=True)).sum(1, keepdim=True)
+        heat += F.interpolate(evidence.float().cpu(), heat.shape, mode="bicubic")[0, 0]
+    heat = heat.clamp(min=0)
+    return heat / heat.max() if heat.any() else heat

@@ -1,0 +1,232 @@
+"""The HTML report: what goes on the page. ``report.html`` lays it out."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import torch
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+from rich.cells import cell_len, set_cell_size
+
+from mlic_fast import metrics
+from mlic_fast.data import LabelSet
+from mlic_fast.data.names import counted
+from mlic_fast.report import curves, examples, label_graph, pictures, tsne
+from mlic_fast.training import Evaluation, Run
+from mlic_fast.training.progress import Track, untracked
+
+FILE_NAME = "report.html"
+_PAGE_SIZE = 25
+_CARDS = 12  # in each gallery
+_ANNOTATION_TOP_K = 5
+_COLOURS = colormaps["viridis"].with_extremes(bad="#b6bcc3")
+
+
+def write_report(
+    run: Run,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    data: LabelSet | None = None,
+    batch_size: int = 32,
+    feature_cache: str | os.PathLike[str] | None = None,
+    track: Track = untracked,
+) -> Path:
+    """Write one self-contained page about ``run``, and return its path.
+
+    Args:
+        run: What ``load`` or ``train`` returned.
+        out: An HTML file, which is replaced; by default ``report.html`` in the run folder.
+        data: Labelled images to score, in place of those whose scores the run has stored.
+        batch_size: For scoring ``data``.
+        feature_cache: A folder that keeps the backbone's features of ``data``.
+        track: Draws progress bars.
+    """
+    if not isinstance(run, Run):
+        raise TypeError(f"run must be what mlic_fast.load returns, not {type(run).__name__}")
+    path = checked_destination(run, out)
+    if data is None:
+        scored = run.evaluation
+    else:
+        data = data.aligned(run.labels)
+        logits = run.logits(
+            data.paths, batch_size=batch_size, feature_cache=feature_cache, track=track
+        )
+        scored = Evaluation(logits, data.targets, list(data.paths), held_out=False)
+
+    page = _template().render(_content(run, scored, data is None, track))
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A file name that is not valid text holds surrogates, which UTF-8 cannot.
+        partial.write_text(page, "utf-8", "backslashreplace")
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+    return path
+
+
+def checked_destination(run: Run, out: str | os.PathLike[str] | None) -> Path:
+    """Only a page is ever replaced, never a label file or a part of the run."""
+    path = run.folder / FILE_NAME if out is None else Path(out)
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise ValueError(f"out must name an .html file, not {path}")
+    return path
+
+
+def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) -> dict[str, Any]:
+    count = len(run.labels)
+    positives, precisions = np.zeros(count, np.int64), np.full(count, np.nan)
+    content: dict[str, Any] = {"labels": [], "notices": []}
+    if not run.summary["finished"]:
+        content["notices"].append("Training has not finished: this is its best checkpoint so far.")
+    if scored is None:
+        content["notices"].append(f"The run folder holds no scores. {_advice(run, 'For them')}")
+    else:
+        columns = metrics.per_label(scored.logits, scored.targets, threshold=run.thresholds)
+        positives, precisions = columns["positives"].numpy(), columns["AP"].numpy()
+    order = np.argsort(-positives, kind="stable").tolist()
+    if scored is not None:
+        galleries = _galleries(run, scored, order, track)
+        content |= galleries | _scores(run, scored)
+        content["labels"] = _rows(columns | {"threshold": run.thresholds}, scored)
+        content["basis"] = _basis(run, scored, stored)
+        if stored and not scored.held_out:
+            content["notices"].append(
+                "These scores come from training images, and flatter the model. "
+                + _advice(run, "To score it on other images")
+            )
+        if any(card.picture is None for cards in galleries.values() for card in cards):
+            content["notices"].append(
+                f"Some pictures cannot be read. {_advice(run, 'If they have moved')}"
+            )
+
+    backbone = run.model.config["backbone"]
+    frozen = "a frozen " if run.recipe["freeze_backbone"] else ""
+    return content | {
+        "title": run.folder.resolve().name,
+        "model": run.model.name + (f" on {frozen}{backbone}" if backbone else ""),
+        "names": run.labels,
+        "summary": run.summary,
+        "order": order,
+        "page_size": _PAGE_SIZE,
+        "charts": curves.charts(run.history, run.summary["epoch"], precisions),
+        "colours": [to_hex(colour) for colour in _COLOURS(precisions)],
+        "key": [to_hex(colour) for colour in _COLOURS(np.linspace(0, 1, 6))],
+        "settings": _settings(run),
+        **_relations(run, scored, positives, order),
+    }
+
+
+def _advice(run: Run, purpose: str) -> str:
+    return f"{purpose}, run: mlic-fast report {run.folder} DATA"
+
+
+def _basis(run: Run, scored: Evaluation, stored: bool) -> str:
+    kind = "given" if not stored else "validation" if scored.held_out else "training"
+    text = f"Scored on {counted(len(scored.paths), f'{kind} image')}"
+    if not run.thresholds_tuned:
+        return f"{text}, at threshold 0.5."
+    if stored:
+        return f"{text}, at thresholds tuned on the same images: expect a lower F1 on new ones."
+    return f"{text}, at the thresholds that were tuned on the run's validation set."
+
+
+def _scores(run: Run, scored: Evaluation) -> dict[str, Any]:
+    logits, targets = scored.logits, scored.targets
+    scores = metrics.evaluate(logits, targets, threshold=run.thresholds)
+    annotation = None
+    if len(run.labels) > _ANNOTATION_TOP_K:
+        annotation = metrics.evaluate(logits, targets, threshold=None, top_k=_ANNOTATION_TOP_K)
+    return {
+        "scores": scores,
+        "scored": len(run.labels) - len(scores["labels_without_positives"]),
+        "annotation": annotation,
+        "top_k": _ANNOTATION_TOP_K,
+    }
+
+
+def _rows(columns: dict[str, torch.Tensor], scored: Evaluation) -> list[dict[str, Any]]:
+    steps = 100 if scored.logits.shape[1] <= 1000 else 25  # curves are most of a large page
+    values = {key: column.tolist() for key, column in columns.items()}
+    values["curve"] = [
+        curves.precision_recall_path(precision, recall, steps) if len(recall) else None
+        for precision, recall in metrics.precision_recall_curve(scored.logits, scored.targets)
+    ]
+    return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+
+
+def _galleries(
+    run: Run, scored: Evaluation, order: list[int], track: Track
+) -> dict[str, list[pictures.Card]]:
+    logits, targets = scored.logits, scored.targets
+    decisions = metrics.decide(logits, threshold=run.thresholds)
+    false_alarms, misses = (
+        examples.worst_mistakes(logits, targets, decisions, truth=truth, count=_CARDS)
+        for truth in (0, 1)
+    )
+    best = examples.best_positives(logits, targets, order, count=_CARDS)
+    chosen = {
+        "heat_maps": best + false_alarms[: _CARDS // 2],
+        "false_alarms": false_alarms,
+        "misses": misses,
+    }
+    jobs = [(name, example) for name, gallery in chosen.items() for example in gallery]
+    cards: dict[str, list[pictures.Card]] = {name: [] for name in chosen}
+    for name, example in track(jobs, "Report", len(jobs)):
+        cards[name].append(pictures.card(run, scored, example, heat=name == "heat_maps"))
+    return cards
+
+
+def _relations(
+    run: Run, scored: Evaluation | None, positives: np.ndarray, order: list[int]
+) -> dict[str, Any]:
+    graph, ring = run.model.label_graph, None
+    if graph is not None:
+        ring = label_graph.of_model(graph, positives)
+    elif scored is not None:
+        ring = label_graph.of_targets(scored.targets, positives)
+    shown = order[: tsne.MAX_LABELS]
+    points = tsne.classifier_tsne(run.model.classifiers()[shown])
+    dots = tsne.scatter(points, [_short(run.labels[label]) for label in shown])
+    return {
+        "has_graph": graph is not None,
+        "ring": ring,
+        "radius": label_graph.RADIUS,
+        "dots": dict(zip(shown, dots, strict=True)),
+        "size": (tsne.WIDTH, tsne.HEIGHT),
+    }
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    recipe = dict(run.recipe)
+    settings = {"recipe": recipe.pop("name"), **recipe.pop("options"), **recipe}
+    settings["embeddings"] = run.summary.get("embeddings")
+    return {name: value for name, value in settings.items() if value not in (None, "")}
+
+
+def _figure(value: float | int) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "–" if math.isnan(value) else f"{value:.3f}"
+
+
+def _short(name: str) -> str:
+    return name if cell_len(name) <= 16 else set_cell_size(name, 15).rstrip() + "…"
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("mlic_fast.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters.update(figure=_figure, counted=counted, short=_short)
+    return environment.get_template("report.html")

@@ -1,0 +1,60 @@
+"""The report's pictures: thumbnails, some under a heat map."""
+
+import base64
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib import colormaps
+from PIL import Image, ImageOps
+
+from mlic_fast.data import eval_transform, load_image
+from mlic_fast.report.examples import Example
+from mlic_fast.report.heat_maps import heat_map
+from mlic_fast.training import Evaluation, Run
+
+_SIDE = 256
+
+
+@dataclass(frozen=True)
+class Card:
+    label: int
+    probability: float
+    file: str
+    remark: str
+    picture: str | None
+    """A data URI, or None if the file cannot be read."""
+
+
+def card(run: Run, scored: Evaluation, example: Example, *, heat: bool) -> Card:
+    path = scored.paths[example.image]
+    probability = float(scored.logits[example].sigmoid())
+    present = (scored.targets[example.image] == 1).nonzero().flatten().tolist()
+    remark = _labelled([run.labels[label] for label in present])
+    try:
+        image = load_image(path)
+    except ValueError:
+        return Card(example.label, probability, path.name, remark, None)
+    scale = _SIDE / max(image.size)
+    small = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)))
+    if heat:
+        pixels = eval_transform(run.preprocessing)(image)
+        small = _under_heat(small, heat_map(run.model, pixels, example.label).numpy())
+    buffer = io.BytesIO()
+    small.save(buffer, "JPEG", quality=80, comment=b"")  # the original's comment would be copied
+    picture = "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return Card(example.label, probability, path.name, remark, picture)
+
+
+def _labelled(names: list[str]) -> str:
+    if not names:
+        return "has no labels"
+    more = f" and {len(names) - 4:,} more" if len(names) > 4 else ""
+    return f"labelled {', '.join(names[:4])}{more}"
+
+
+def _under_heat(image: Image.Image, heat: np.ndarray) -> Image.Image:
+    """The picture in grey, so that all colour is heat. The map is stretched back to its shape."""
+    heat = np.asarray(Image.fromarray(heat).resize(image.size, Image.Resampling.BILINEAR))
+    colours = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
+    return Image.blend(ImageOps.grayscale(image).convert("RGB"), colours, 0.55)

@@ -1,0 +1,79 @@
+"""The parts of the page: curves, the choice of examples, heat maps, the graph and the t-SNE."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mlic_fast import UNKNOWN, Graph, create_model, metrics
+from mlic_fast.report import classifier_tsne, curves, examples, heat_map, label_graph, tsne
+
+
+def test_the_area_under_a_drawn_curve_is_the_average_precision():
+    torch.manual_seed(0)
+    targets = (torch.rand(900, 1) < 0.3).long()
+    logits = torch.randn(900, 1) + targets
+    path = curves.precision_recall_path(*metrics.precision_recall_curve(logits, targets)[0], 100)
+    numbers = np.array(re.findall(r"\d+", path), float)  # x, y, x, y, ..., x
+    area = np.diff(numbers[::2]) @ (100 - numbers[1::2]) / 100**2
+    assert area == pytest.approx(metrics.average_precision(logits, targets).item(), abs=0.005)
+
+
+def test_worst_mistakes_come_surest_first_and_skip_unknown_targets():
+    logits = torch.tensor([[1.0, -4], [9, 2], [3, 5], [-1, -2]])
+    targets = torch.tensor([[0, 1], [UNKNOWN, 1], [0, 0], [1, 0]])
+    found = [examples.worst_mistakes(logits, targets, logits > 0, truth=t, count=9) for t in (0, 1)]
+    assert found == [[(2, 1), (0, 0)], [(0, 1), (3, 0)]]
+
+
+def test_one_label_does_not_fill_the_gallery():
+    logits = torch.tensor([[9.0, -1]] * 5 + [[-1, 1]])
+    found = examples.worst_mistakes(logits, torch.zeros(6, 2), logits > 0, truth=0, count=4)
+    assert [example.label for example in found] == [0, 0, 0, 1]
+
+
+def test_a_linear_heads_heat_map_is_its_class_activation_map():
+    torch.manual_seed(0)
+    model = create_model("linear", 3, backbone="test_resnet", pretrained=False).eval()
+    image = torch.randn(3, 96, 128)
+    with torch.inference_mode():
+        model.head.weight[1].abs_()
+        activation = F.conv2d(
+            model.forward_features(image[None]), model.head.weight[..., None, None]
+        )
+        heat = heat_map(model, image, 1)
+    expected = F.interpolate(activation, (96, 128), mode="bicubic")[0, 1].clamp(min=0)
+    torch.testing.assert_close(heat, expected / expected.max())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    with pytest.raises(ValueError, match="label must be an index below 3"):
+        heat_map(model, image, 3)
+
+
+def test_both_graphs_point_from_a_label_to_its_usual_company():
+    targets = torch.tensor([[1, 1]] * 2 + [[0, 1]] * 18)  # surfboard, person
+    positives = targets.sum(0).numpy()
+    graph = Graph.from_dense(torch.tensor([[0.8, 0.2], [0, 1]]))
+    for ring in label_graph.of_model(graph, positives), label_graph.of_targets(targets, positives):
+        assert [link[:2] for link in ring.links] == [(0, 1)]
+
+
+def test_a_large_graph_is_cut_down_to_its_frequent_labels():
+    torch.manual_seed(0)
+    ring = label_graph.of_model(Graph.from_dense(torch.rand(200, 200) + 1), np.arange(200))
+    assert ring.total_links == 200 * 199 and len(ring.links) == label_graph.MAX_LINKS
+    assert min(label for label, _ in ring.nodes) >= 200 - label_graph.MAX_LABELS
+
+
+def test_tsne_keeps_like_classifiers_together():
+    torch.manual_seed(0)
+    groups = torch.arange(12) % 3
+    points = classifier_tsne((torch.eye(8)[groups] + 0.05 * torch.randn(12, 8)) * torch.rand(12, 1))
+    nearest = torch.cdist(points, points).fill_diagonal_(torch.inf).argmin(1)
+    assert torch.equal(groups[nearest], groups)
+
+
+def test_names_that_would_overlap_are_left_out():
+    dots = tsne.scatter(classifier_tsne(torch.ones(3, 4)), ["a", "b", "c"])
+    assert dots[0].anchor and not dots[2].anchor
