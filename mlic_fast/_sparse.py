@@ -24,3 +24,53 @@ def make_csr(ptr: Tensor, index: Tensor, values: Tensor, shape: tuple[int, int])
 def to_csr(matrix: Tensor) -> Tensor:
     with _quiet():
         return matrix.to_sparse_csr()
+
+
+def checked_csr(name: str, matrix: Tensor) -> Tensor:
+    """A sparse matrix of any layout as CSR with sorted, distinct columns that are in range.
+
+    Torch builds sparse tensors without looking at their indices, and trusts them from then on.
+    """
+    if matrix.dense_dim():
+        raise ValueError(f"{name} must be sparse in both dimensions")
+    shape, layout = matrix.shape, matrix.layout
+    try:
+        if layout == torch.sparse_coo:
+            indices, values = matrix._indices(), matrix._values()
+        elif layout in (torch.sparse_csr, torch.sparse_csc):
+            by_row = layout == torch.sparse_csr
+            ptr = matrix.crow_indices() if by_row else matrix.ccol_indices()
+            index = matrix.col_indices() if by_row else matrix.row_indices()
+            values = matrix.values()
+            if by_row and _is_canonical(ptr, index, values, shape):
+                return matrix
+            lengths = ptr.diff()
+            if len(lengths) != shape[not by_row] or ptr[0] != 0 or ptr[-1] != len(index):
+                raise RuntimeError("its pointers do not match its shape and entries")
+            owner = torch.repeat_interleave(lengths)
+            indices = torch.stack([owner, index] if by_row else [index, owner]).long()
+        else:
+            raise ValueError(f"{name} must be dense, COO, CSR or CSC, got {layout}")
+        return to_csr(torch.sparse_coo_tensor(indices, values, shape, check_invariants=True))
+    except RuntimeError as error:
+        raise ValueError(f"{name} is not a valid sparse matrix: {error}") from None
+
+
+def _is_canonical(ptr: Tensor, index: Tensor, values: Tensor, shape: torch.Size) -> bool:
+    try:  # on the host: on a GPU torch's check is a device assertion, which ends the process
+        with _quiet():
+            stand_in = values.new_empty((), device="cpu").expand(values.shape)
+            torch._validate_sparse_csr_tensor_args(
+                ptr.cpu().contiguous(), index.cpu().contiguous(), stand_in, shape
+            )
+    except RuntimeError:
+        return False
+    return True
+
+
+def gram(row: Tensor, column: Tensor, rows: int, columns: int) -> Tensor:
+    """MᵀM as int64 CSR, for the matrix M that has ones at these distinct places."""
+    ones = torch.ones(len(row), dtype=torch.float64, device="cpu")  # exact up to 2⁵³
+    with _quiet():
+        matrix = torch.sparse_coo_tensor(torch.stack([row, column]), ones, (rows, columns))
+        return torch.sparse.mm(matrix.t(), matrix).long().to_sparse_csr()

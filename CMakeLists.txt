@@ -1,0 +1,25 @@
+# The native modules. Neither links torch, so they build in isolation and outlive its upgrades.
+cmake_minimum_required(VERSION 3.25)
+project(mlic_fast LANGUAGES CXX)
+
+option(MLIC_FAST_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+set(MLIC_FAST_WARNINGS -Wall -Wextra)
+if(MLIC_FAST_WERROR)
+  list(APPEND MLIC_FAST_WARNINGS -Werror)
+endif()
+
+include_directories(csrc)
+add_subdirectory(csrc/cpu)
+add_subdirectory(csrc/cuda)

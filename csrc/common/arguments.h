@@ -1,0 +1,134 @@
+// One plain struct per kernel. mlic_fast/kernels/contracts.py has the same names, and gives each
+// field's shape and meaning. A null pointer stands for None.
+#pragma once
+
+#include "common/types.h"
+
+namespace mlic {
+
+constexpr float kUnknown = -100.0f;  // mlic_fast.UNKNOWN
+constexpr int64_t kSegment = 128;    // mlic_fast.graph.SEGMENT
+
+struct Loss {
+  Array logits, targets;
+  const float* weight;
+  int64_t rows, labels;
+  float gamma_pos, gamma_neg, clip;
+  bool detach_focus;
+  double scale;
+  bool mean;
+  const float* upstream;
+  int64_t upstream_step;
+  float *elements, *total, *pending;
+  Array grad;
+};
+
+struct Rescale {
+  Array grad;
+  const float *upstream, *pending;
+  int64_t size;
+};
+
+struct Csr {
+  const int64_t *ptr, *index, *edge, *segments;
+  int64_t num_segments;
+};
+
+struct Attention {
+  Array values;
+  const float *source_score, *target_score, *edge_bias;
+  const int64_t* seed;
+  Csr rows, columns;
+  int64_t batch, nodes, heads, features, edges;
+  float negative_slope;
+  uint32_t drop_threshold;
+  float keep_scale;
+  bool concat;
+};
+
+struct AttentionForward {
+  Attention inputs;
+  Array out;
+  float *peak, *inverse_sum;
+};
+
+struct AttentionBackward {
+  Attention inputs;
+  const float *peak, *inverse_sum;
+  Array grad_out, grad_values;
+  float *grad_source, *grad_target, *grad_bias;
+};
+
+enum class Scheme { reweighted, paper, binary };
+
+struct Reweight {
+  Array counts;
+  const int64_t *ptr, *index;
+  int64_t labels, stored;
+  double tau, p;
+  Scheme scheme;
+};
+
+struct CountEdges {
+  Reweight inputs;
+  int64_t *row_degree, *column_degree, *faults;
+};
+
+struct WeighEdges {
+  Reweight inputs;
+  const int64_t *row_degree, *column_degree, *start;
+  int64_t edges;
+  int64_t *row, *column;
+  float* weight;
+};
+
+struct ExpandForward {
+  Array x;
+  int64_t rows, features;
+  Array out;
+};
+
+struct ExpandBackward {
+  Array x;
+  int64_t rows, features;
+  Array grad_out, grad_x;
+};
+
+struct Linear {
+  Array x, weight;
+  int64_t rows, features, outputs;
+};
+
+struct LinearForward {
+  Linear inputs;
+  Array bias, out;
+};
+
+struct LinearBackward {
+  Linear inputs;
+  Array grad_out, grad_x, grad_weight, grad_bias;
+};
+
+// Memory from torch's allocator, on the call's device and uninitialised. Only the thread that
+// entered the kernel may ask for it.
+class Memory {
+ public:
+  // Lives until the call returns, and on a GPU until the stream has passed that point.
+  template <class T>
+  T* scratch(int64_t count) {
+    return static_cast<T*>(allocate(count * int64_t{sizeof(T)}, DType::uint8, false));
+  }
+  // These become the tensors that the call returns, in order.
+  int64_t* result_indices(int64_t count) {
+    return static_cast<int64_t*>(allocate(count, DType::int64, true));
+  }
+  float* result_floats(int64_t count) {
+    return static_cast<float*>(allocate(count, DType::float32, true));
+  }
+
+ protected:
+  ~Memory() = default;
+  virtual void* allocate(int64_t count, DType dtype, bool is_result) = 0;
+};
+
+}  // namespace mlic

@@ -1,0 +1,1 @@
+# mlic_fast._cuda

@@ -1,0 +1,186 @@
+"""What each kernel is given. ``csrc/common/arguments.h`` holds the same structs in C++.
+
+The ops check and allocate, so a kernel may rely on this: every tensor is contiguous, of the stated
+size and on one device, and no size is 0. An address is aligned to one element and no more. Outputs
+arrive uninitialised and must be written in full; an output of ``None`` is not wanted. "Real" is
+float32, bfloat16 or float16, the same for all such tensors of a call.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlic_fast.graph import Csr
+
+TARGET_DTYPES = (torch.float32, torch.int64, torch.int8, torch.uint8, torch.bool)
+"""What the loss reads without a copy, besides the logits' own dtype."""
+
+COUNT_DTYPES = (torch.int64, torch.int32, torch.float32, torch.float64)
+"""What reweighting reads without a copy."""
+
+
+class Loss(NamedTuple):
+    """The asymmetric loss, its gradient, or both in one pass.
+
+    A target outside [0, 1] that is not UNKNOWN raises ``BAD_TARGET`` from the ``cpu`` back end. The
+    others make that element's loss and gradient NaN.
+    """
+
+    logits: Tensor  # [rows, labels] real
+    targets: Tensor  # [rows, labels], see TARGET_DTYPES
+    weight: Tensor | None  # [labels] float32
+    rows: int
+    labels: int
+    gamma_pos: float
+    gamma_neg: float
+    clip: float
+    detach_focus: bool
+    scale: float  # multiplies `total` and `grad`
+    mean: bool = False  # whether `pending` is 1 / max(known elements, 1) instead of 1
+    upstream: Tensor | None = None  # float32; multiplies `grad` of the known elements
+    upstream_step: int = 0  # 0: one value for all. 1: [rows, labels]
+    elements: Tensor | None = None  # out: [rows, labels] float32. Never with `total` or `grad`
+    total: Tensor | None = None  # out: [] float32, the sum · scale · pending
+    pending: Tensor | None = None  # out, along with `total`: [] float32, what `grad` still lacks
+    grad: Tensor | None = None  # out: like `logits`. Never with both `total` and `upstream`
+
+
+class Rescale(NamedTuple):
+    """``grad *= upstream * pending`` in place, without touching memory when that factor is 1."""
+
+    grad: Tensor  # [size] real
+    upstream: Tensor  # [] float32
+    pending: Tensor  # [] float32
+    size: int
+
+
+class Attention(NamedTuple):
+    """What both passes of graph attention read."""
+
+    values: Tensor  # [batch, nodes, heads, features] real
+    source_score: Tensor  # [batch, nodes, heads] float32
+    target_score: Tensor  # [batch, nodes, heads] float32
+    edge_bias: Tensor | None  # [edges] float32, indexed by `Csr.edge`
+    seed: Tensor | None  # [] int64; None without dropout. `reference.keep_mask` defines the mask
+    rows: Csr
+    columns: Csr
+    batch: int
+    nodes: int
+    heads: int
+    features: int
+    edges: int
+    negative_slope: float
+    drop_threshold: int
+    keep_scale: float  # 1 / (1 - dropout)
+    concat: bool
+
+
+class AttentionForward(NamedTuple):
+    """An edge's share is ``exp(score - peak) * inverse_sum``. Both are 0 in a row with no edge."""
+
+    inputs: Attention
+    out: Tensor  # out: [batch, nodes, heads if concat else 1, features] real
+    peak: Tensor  # out: [batch, nodes, heads] float32
+    inverse_sum: Tensor  # out: [batch, nodes, heads] float32
+
+
+class AttentionBackward(NamedTuple):
+    inputs: Attention
+    peak: Tensor
+    inverse_sum: Tensor
+    grad_out: Tensor  # like `out`
+    grad_values: Tensor  # out: like `values`
+    grad_source: Tensor  # out: like `source_score`
+    grad_target: Tensor  # out: like `target_score`
+    grad_bias: Tensor | None  # out: like `edge_bias`
+
+
+class Reweight(NamedTuple):
+    """The whole of ``reweight_adjacency``, for ``Backend.reweight``."""
+
+    counts: Tensor  # [labels, labels], or the values of a CSR matrix; see COUNT_DTYPES
+    ptr: Tensor | None  # [labels + 1] int64 when sparse
+    index: Tensor | None  # int64 when sparse: columns, strictly ascending within a row
+    labels: int
+    stored: int  # elements of `counts`: the one size that may be 0
+    tau: float
+    p: float
+    scheme: int  # its place in `reference.reweight_adjacency.SCHEMES`
+
+
+class CountEdges(NamedTuple):
+    """The first GPU step of reweighting: how many entries B has in each row and column."""
+
+    inputs: Reweight
+    row_degree: Tensor  # out: [labels] int64
+    column_degree: Tensor  # [labels] int64 zeros, to add to
+    faults: Tensor  # [2] int64 zeros: set the first for BAD_COUNT, the second for NO_DIAGONAL
+
+
+class WeighEdges(NamedTuple):
+    """The second: the entries of D^-½ A D^-½, by row. A row starts with its diagonal entry."""
+
+    inputs: Reweight
+    row_degree: Tensor
+    column_degree: Tensor
+    start: Tensor  # [labels] int64: where each row's `row_degree + 1` entries begin
+    edges: int
+    row: Tensor  # out: [edges] int64
+    column: Tensor  # out: [edges] int64
+    weight: Tensor  # out: [edges] float32, computed in float64
+
+
+class ExpandForward(NamedTuple):
+    """``interaction_features``. Its width is ``features + features * (features + 1) / 2``."""
+
+    x: Tensor  # [rows, features] real
+    rows: int
+    features: int
+    out: Tensor  # out: [rows, width] real
+
+
+class ExpandBackward(NamedTuple):
+    x: Tensor
+    rows: int
+    features: int
+    grad_out: Tensor  # [rows, width] real
+    grad_x: Tensor  # out: like `x`
+
+
+class Linear(NamedTuple):
+    """What both passes of ``interaction_linear`` read."""
+
+    x: Tensor  # [rows, features] real
+    weight: Tensor  # [outputs, width] real
+    rows: int
+    features: int
+    outputs: int
+
+
+class LinearForward(NamedTuple):
+    inputs: Linear
+    bias: Tensor | None  # [outputs] real
+    out: Tensor  # out: [rows, outputs] real
+
+
+class LinearBackward(NamedTuple):
+    inputs: Linear
+    grad_out: Tensor  # [rows, outputs] real
+    grad_x: Tensor | None  # out: like `x`
+    grad_weight: Tensor | None  # out: like `weight`
+    grad_bias: Tensor | None  # out: [outputs] real
+
+
+Call = (
+    Loss
+    | Rescale
+    | AttentionForward
+    | AttentionBackward
+    | CountEdges
+    | WeighEdges
+    | ExpandForward
+    | ExpandBackward
+    | LinearForward
+    | LinearBackward
+)
