@@ -3,15 +3,16 @@
 import os
 import pickle
 from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mlic_fast.graph import Graph
 from mlic_fast.models.base import Model
-from mlic_fast.models.ml_gcn import GCNHead
-from mlic_fast.models.registry import build_model
+from mlic_fast.models.ml_gcn import MLGCN
+from mlic_fast.models.registry import build_model, label_names
 from mlic_fast.nn import GraphBuffer
 
 # The authors keep the ResNet's parts in one nn.Sequential. 2 and 3 have no weights.
@@ -34,24 +35,20 @@ def import_ml_gcn(
     for key in ("A", "gc1.weight", "gc2.weight"):
         if not isinstance(state.get(key), Tensor) or state[key].ndim != 2:
             raise ValueError(f"{path} is not an ML-GCN checkpoint: it has no matrix {key!r}")
-    if embeddings is None:
-        raise ValueError("embeddings must be the vectors that the checkpoint was trained with")
-    labels = (
-        list(labels) if isinstance(labels, Iterable) and not isinstance(labels, str) else labels
-    )
+    names = label_names(labels, MLGCN)
     count, (width, hidden) = len(state["A"]), state["gc1.weight"].shape
-    if (given := len(labels) if isinstance(labels, list) else labels) != count:
-        raise ValueError(f"{path} was trained on {count} labels, but labels gives {given!r}")
+    if len(names) != count:
+        raise ValueError(f"{path} was trained on {count} labels, but labels gives {len(names)}")
+    if (shape := list(np.shape(embeddings))) != [count, width]:
+        raise ValueError(
+            f"embeddings must be [{count}, {width}], the vectors that {path} was trained with; "
+            f"got {shape or type(embeddings).__name__}"
+        )
 
     options = {"pooling": "max", "hidden": [hidden]}
-    model = build_model("ml_gcn", labels, "resnet101.tv_in1k", False, None, embeddings, options)
-    head = cast(GCNHead, model.head)
-    if head.embeddings.shape[1] != width:
-        raise ValueError(
-            f"embeddings must be [{count}, {width}] for {path}, got {list(head.embeddings.shape)}"
-        )
+    model = build_model("ml_gcn", names, "resnet101.tv_in1k", False, None, embeddings, options)
     try:
-        model.load_state_dict(_renamed(state) | {"head.embeddings": head.embeddings})
+        model.load_state_dict(_renamed(state) | {"head.embeddings": model.head.embeddings})
     except (RuntimeError, ValueError) as error:
         raise ValueError(f"{path} is not an ML-GCN on ResNet-101: {error}") from error
     return model.eval()

@@ -106,7 +106,7 @@ def build_model(
     if backbone is not None and not model_class.default_backbone:
         raise ValueError(f"{name} is its own network and takes no backbone, got {backbone!r}")
 
-    names = _label_names(labels, model_class)
+    names = label_names(labels, model_class)
     options = {key: _as_json(key, value) for key, value in (defaults | options).items()}
     backbone = model_class.default_backbone if backbone is None else backbone
     return model_class(
@@ -128,7 +128,8 @@ def _as_json(key: str, value: Any) -> Any:
         raise TypeError(f"{key} cannot be a {type(value).__name__}") from None
 
 
-def _label_names(labels: Any, model_class: type[Model]) -> list[str]:
+def label_names(labels: Any, model_class: type[Model]) -> list[str]:
+    """The checked names. A count gives "0", "1" and so on."""
     names: Any
     if isinstance(labels, Integral) and not isinstance(labels, bool):
         names = range(int(labels))

@@ -1,0 +1,18 @@
+"""The baseline, and any head that was folded into one matrix."""
+
+from typing import Any
+
+from torch import Tensor
+
+from mlic_fast.reference.twins.base import TwinHead, global_pool
+
+
+class LinearTwin(TwinHead):
+    def __init__(self, head: Any) -> None:
+        super().__init__(head)
+        self.pooling = head.pooling
+        self.has_bias = head.bias is not None
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits = global_pool(features, self.pooling) @ self.weight.T
+        return logits + self.bias.to(logits.dtype) if self.has_bias else logits

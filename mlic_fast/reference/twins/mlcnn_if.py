@@ -1,0 +1,23 @@
+"""MLCNN-IF, with the whole set of interaction features formed."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mlic_fast.reference.twins.base import TwinHead, global_pool
+
+
+class MLCNNIFTwin(TwinHead):
+    def __init__(self, head: Any) -> None:
+        super().__init__(head)
+        self.interactions = head.interactions
+
+    def forward(self, features: Tensor) -> Tensor:
+        x = global_pool(features, "max")
+        if self.interactions:
+            i, j = torch.triu_indices(x.shape[1], x.shape[1], device=x.device)
+            x = torch.cat([x, x[:, i] * x[:, j]], dim=1)
+        x = F.relu(F.linear(x, self.hidden.weight, self.hidden.bias))
+        return self.classifier(self.dropout(x))
