@@ -39,7 +39,7 @@ def squares(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained_run(squares, tmp_path_factory):
-    """The folder of an ``ml_gcn`` run that has learned ``squares``. Shared: copy it to change it."""
+    """The folder of an ml_gcn run that has learned ``squares``. Shared: do not change it."""
     from mlic_fast.data import read_labels, split_labels
     from mlic_fast.training import load_recipe, train
 
@@ -60,7 +60,7 @@ class Outcome:
 
 @pytest.fixture
 def cli(capsys):
-    """``cli("predict", run, image)`` runs ``mlic-fast`` in this process and gives an ``Outcome``."""
+    """``cli("predict", run, image)`` runs ``mlic-fast`` in this process and gives an Outcome."""
     from mlic_fast.cli import main
 
     def call(*arguments):

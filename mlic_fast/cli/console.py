@@ -26,6 +26,11 @@ err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def mute() -> None:
+    """Print nothing from now on. Of several processes, all but one do this."""
+    out.quiet = err.quiet = True
+
+
 def literal(text: object) -> str:
     """``text`` on one line, with each control character spelled as its escape."""
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], str(text))
@@ -66,7 +71,7 @@ def table(
     if title:
         result(title, style="bold")
     # A file or a pipe has no width to fit into.
-    (out if out.is_terminal else Console(width=10_000)).print(grid)
+    (out if out.is_terminal else Console(width=10_000, quiet=out.quiet)).print(grid)
 
 
 def cell(value: object) -> str:
@@ -80,7 +85,8 @@ def cell(value: object) -> str:
 
 def print_json(value: Any) -> None:
     """Print strict JSON: tensors and arrays become lists, paths strings, and NaN ``null``."""
-    sys.stdout.write(to_json(value, indent=2) + "\n")
+    if not out.quiet:
+        sys.stdout.write(to_json(value, indent=2) + "\n")
 
 
 def csv_cell(text: object) -> str:

@@ -1,0 +1,20 @@
+"""Arguments and flags that several commands on runs share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder that train wrote.")]
+BatchSize = Annotated[int, Option(min=1, help="Images per batch, at most.")]
+Threshold = Annotated[
+    float | None, Option(help="One probability for all labels, in place of the run's thresholds.")
+]
+TopK = Annotated[
+    int | None,
+    Option(min=1, help="Each image's K most probable labels; with --threshold, those above it."),
+]
+FeatureCache = Annotated[
+    Path | None, Option(help="A folder that keeps the backbone's features between commands.")
+]
+SkipBroken = Annotated[bool, Option("--skip-broken", help="Leave out missing and broken images.")]

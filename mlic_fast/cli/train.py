@@ -1,0 +1,174 @@
+"""``mlic-fast train``."""
+
+import ast
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from mlic_fast.cli import console
+from mlic_fast.cli.evaluate import print_scores
+from mlic_fast.cli.label_options import LabelReader, with_label_options
+from mlic_fast.cli.run_options import FeatureCache, SkipBroken
+
+if TYPE_CHECKING:
+    from mlic_fast.training import Run
+
+
+@with_label_options
+def train(
+    data: Annotated[Path, Argument(help="A label file or a data set's folder.")],
+    out: Annotated[Path, Option(help="The new run folder.")],
+    model: Annotated[
+        str | None,
+        Option(help="ml_gcn (the default), ml_m_gat, dfa, mlcnn_if, sk_fusion or linear."),
+    ] = None,
+    backbone: Annotated[str | None, Option(help="A timm model name.")] = None,
+    pretrained: Annotated[
+        bool | None, Option(help="Start from the backbone's published weights (the default).")
+    ] = None,
+    freeze_backbone: Annotated[
+        bool | None, Option(help="Extract features once and train only the head: far quicker.")
+    ] = None,
+    split: Annotated[
+        str | None, Option(help="The split to train on; with no --val flag, on all of it.")
+    ] = None,
+    val: Annotated[Path | None, Option(help="Labels of a validation set.")] = None,
+    val_split: Annotated[
+        str | None, Option(help="The split to validate on, of --val or else of DATA.")
+    ] = None,
+    val_fraction: Annotated[
+        float | None, Option(help="The share of DATA to hold out (default 0.2; 0 for none).")
+    ] = None,
+    embeddings: Annotated[
+        str | None,
+        Option(
+            help="Label vectors: a GloVe, word2vec or .npy file, or a sentence-transformers name."
+        ),
+    ] = None,
+    recipe: Annotated[str, Option(help="default, paper, or a TOML file.")] = "default",
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A recipe setting or model option; repeatable."),
+    ] = None,
+    image_size: Annotated[int | None, Option(help="Images are squashed to this square.")] = None,
+    epochs: Annotated[int | None, Option(help="By default, more for a smaller set.")] = None,
+    batch_size: Annotated[int | None, Option(help="Images per batch, at most.")] = None,
+    lr: Annotated[float | None, Option(help="The head's learning rate.")] = None,
+    seed: Annotated[int | None, Option(help="For the split, the weights and the order.")] = None,
+    patience: Annotated[
+        int | None, Option(help="Stop after this many epochs without a better validation score.")
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with the run in --out, or start it if there is none.")
+    ] = False,
+    checkpoint_every: Annotated[
+        float, Option(metavar="SECONDS", help="The longest time between two checkpoints.")
+    ] = 120.0,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Also log to the run's tensorboard folder.")
+    ] = False,
+    feature_cache: FeatureCache = None,
+    skip_broken: SkipBroken = False,
+    workers: Annotated[
+        int | None, Option(min=0, help="Processes that load training images.")
+    ] = None,
+    report: Annotated[bool, Option(help="Write report.html into the run folder.")] = True,
+    *,
+    read: LabelReader,
+) -> None:
+    """Train a model on labelled images."""
+    from mlic_fast import training
+    from mlic_fast.training.processes import join
+    from mlic_fast.training.stopping import Stopped
+
+    processes = join()
+    if not processes.is_main:
+        console.mute()
+    flags = {
+        "model": model,
+        "backbone": backbone,
+        "pretrained": pretrained,
+        "freeze_backbone": freeze_backbone,
+        "val_fraction": val_fraction,
+        "image_size": image_size,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "lr": lr,
+        "seed": seed,
+        "patience": patience,
+    }
+    chosen = _chosen(flags, settings or [])
+    has_validation_set = val is not None or val_split is not None
+    if has_validation_set and chosen.get("val_fraction"):
+        raise ValueError("give either --val-fraction or a validation set (--val, --val-split)")
+    if has_validation_set or (split is not None and "val_fraction" not in chosen):
+        chosen = {"val_fraction": 0.0, "test_fraction": 0.0} | chosen
+    with processes.together():
+        resolved = training.load_recipe(recipe, **chosen)
+        labelled = read(data, split=split)
+        validation = read(val or data, split=val_split) if has_validation_set else None
+    for text in labelled.notes:
+        console.note(text)
+
+    try:
+        run = training.train(
+            labelled,
+            out,
+            resolved,
+            validation=validation,
+            embeddings=embeddings,
+            resume=resume,
+            checkpoint_every=checkpoint_every,
+            tensorboard=tensorboard,
+            feature_cache=feature_cache,
+            skip_broken=skip_broken,
+            workers=workers,
+            track=console.track,
+            note=console.note,
+        )
+    except Stopped as stop:
+        raise Exit(128 + stop.args[0]) from None  # as a shell reports that signal
+    _print_summary(run)
+    if report and processes.is_main:
+        _write_report(run)
+
+
+def _chosen(flags: dict[str, Any], settings: list[str]) -> dict[str, Any]:
+    """What the flags and ``--set`` say, which must agree."""
+    chosen = dict(map(_setting, settings))
+    for key, value in flags.items():
+        if value is not None and chosen.setdefault(key, value) != value:
+            raise ValueError(f"{key} is given twice: {value!r}, and {chosen[key]!r} by --set")
+    return chosen
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    """``KEY=VALUE``, where the value is a number, a list, true, false or a word."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise ValueError(f"--set takes KEY=VALUE, not {text!r}")
+    key = key.replace("-", "_")
+    try:
+        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
+    except (ValueError, SyntaxError):
+        return key, value
+
+
+def _print_summary(run: "Run") -> None:
+    summary = run.summary
+    averaged = ", averaged weights" if summary["weights"] == "ema" else ""
+    console.result(f"Saved {run.folder}: epoch {summary['epoch']} of {len(run.history)}{averaged}.")
+    for name, key in (("validation", "metrics"), ("test", "test_metrics")):
+        if summary[key]:
+            images = summary[f"{name}_images"]
+            print_scores(summary[key], f"On the {name} set of {images:,}, at threshold 0.5")
+
+
+def _write_report(run: "Run") -> None:
+    try:
+        from mlic_fast.report import write_report
+
+        console.result(f"Report: {write_report(run, track=console.track)}")
+    except Exception as error:  # whatever it was, the run is saved and training has succeeded
+        console.note(f"The run is saved, but its report could not be written: {error}")

@@ -1,0 +1,98 @@
+"""A frozen backbone's features: computed once, and kept between runs on request."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import PIL
+import torch
+from torch import Tensor
+
+from mlic_fast import __version__
+from mlic_fast.training.inference import Picture, Reader, Rows, collect
+from mlic_fast.training.processes import ALONE, Processes
+
+_EXTRACTING = "Extracting features"
+
+
+def extract_features(
+    reader: Reader,
+    images: Sequence[Picture],
+    cache: str | os.PathLike[str] | None = None,
+    processes: Processes = ALONE,
+) -> Tensor:
+    """``frozen_features`` of every image, as float32 [N, ...] on the CPU."""
+    share = processes.share(len(images))
+    if cache is None:
+        rows = reader.batches(reader.model.frozen_features, images, share, description=_EXTRACTING)
+    else:
+        rows = _through_cache(reader, images, share, Path(cache))
+    return collect(processes.merged(rows), len(images))
+
+
+def _through_cache(
+    reader: Reader, images: Sequence[Picture], indices: Sequence[int], root: Path
+) -> Iterator[Rows]:
+    """A file per image, named by its bytes, in a folder named by all else that shapes features.
+
+    So nothing in the cache can be stale, any split of a data set shares it, and an extraction that
+    was stopped goes on where it was.
+    """
+    folder = root / _network_key(reader)
+    folder.mkdir(parents=True, exist_ok=True)
+    missing: dict[int, Path | None] = {}
+    for index in indices:
+        file = _file_for(images[index], folder)
+        if file is not None and (row := _read(file)) is not None:
+            yield [index], row[None]
+        else:
+            missing[index] = file
+
+    extract = reader.model.frozen_features
+    for done, rows in reader.batches(extract, images, list(missing), description=_EXTRACTING):
+        for index, row in zip(done, rows, strict=True):
+            if file := missing[index]:
+                _write(file, row)
+        yield done, rows
+
+
+def _network_key(reader: Reader) -> str:
+    import timm
+
+    model, versions = reader.model, (__version__, timm.__version__, PIL.__version__)
+    network = model.config["backbone"], model.frozen_signature
+    digest = hashlib.sha256(
+        repr((versions, network, reader.preprocessing, reader.autocast)).encode()
+    )
+    for name, tensor in model.backbone.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def _file_for(image: Picture, folder: Path) -> Path | None:
+    """Where the image's features belong; None for one that is not a file."""
+    if not isinstance(image, str | os.PathLike) or not Path(image).is_file():
+        return None
+    with Path(image).open("rb") as file:
+        return folder / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.npy"
+
+
+def _read(file: Path) -> Tensor | None:
+    try:
+        return torch.from_numpy(np.load(file))
+    except (OSError, ValueError, EOFError):  # absent, or damaged and so computed again
+        return None
+
+
+def _write(file: Path, row: Tensor) -> None:
+    partial = file.with_name(f".{uuid.uuid4().hex}.npy")  # several runs may share the cache
+    try:
+        np.save(partial, row.numpy())
+        partial.replace(file)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(f"cannot write to the feature cache {file.parent}: {error}") from error

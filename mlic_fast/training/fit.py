@@ -1,0 +1,174 @@
+"""The epochs of a run: keeping the best, stopping, and saving at the right moments."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from mlic_fast import metrics
+from mlic_fast.training.folder import Evaluation
+from mlic_fast.training.inputs import Inputs
+from mlic_fast.training.loop import Diverged, Trainer
+from mlic_fast.training.progress import Note
+from mlic_fast.training.selection import Candidate, Judge
+from mlic_fast.training.splits import Splits
+from mlic_fast.training.stopping import Stopped
+from mlic_fast.training.writer import RunWriter
+
+_SAVING_SHARE = 0.05  # an epoch's end is saved unless that takes more than this part of the time
+
+
+@dataclass
+class Fit:
+    """Runs ``trainer`` to its end. Every process does; the main one's ``writer`` is open.
+
+    Attributes:
+        identity: The settings and data that a resumed run must share with this one.
+        facts: These go into the run's summary as they are.
+        checkpoint_every: The most seconds between two checkpoints.
+        started: ``time.monotonic()`` at the run's start.
+    """
+
+    trainer: Trainer
+    inputs: Inputs
+    splits: Splits
+    writer: RunWriter
+    identity: Mapping[str, Any]
+    facts: Mapping[str, Any]
+    checkpoint_every: float
+    started: float
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._judge = Judge(self.trainer, self.inputs, self.splits.validation)
+        self._on_main = self.inputs.processes.on_main
+        self._best: Candidate | None = None
+        self._published: Candidate | None = None
+        self._saved_at, self._saving_took = time.monotonic(), 0.0
+        self._epoch_started = time.monotonic()
+
+    def restore(self, checkpoint: Mapping[str, Any]) -> None:
+        self.trainer.load_state_dict(checkpoint["trainer"])
+        self.history = checkpoint["history"]
+        self._best = None if checkpoint["best"] is None else Candidate(**checkpoint["best"])
+        self.started -= checkpoint["seconds"]
+        self._epoch_started -= checkpoint["epoch_seconds"]
+
+    def run(self, note: Note) -> None:
+        self._on_main(lambda: self.writer.restart_history(self.history))
+        try:
+            while not self._is_over():
+                note(_epoch_line(self._run_epoch(), self.trainer.recipe.epochs))
+            if len(self.history) < self.trainer.recipe.epochs:
+                note(f"Stopping early: no gain for {self.trainer.recipe.patience} epochs.")
+            self._finish()
+        except Diverged:
+            self._publish_best()
+            if self._best is not None:
+                note(f"{self.writer.folder} holds the model of epoch {self._best.epoch}.")
+            raise
+        except (Stopped, ValueError):  # a signal, or an image that can no longer be read
+            if self.trainer.between_steps:
+                self._save()
+                note(f"Saved {self.writer.folder}. The same command with --resume goes on.")
+            raise
+
+    def _is_over(self) -> bool:
+        recipe, done = self.trainer.recipe, len(self.history)
+        waited = 0 if self._best is None else done - self._best.epoch
+        return done >= recipe.epochs or 0 < recipe.patience <= waited
+
+    def _run_epoch(self) -> dict[str, Any]:
+        for _ in self.trainer.remaining_steps(self.inputs.track):
+            self._save_after(self.checkpoint_every)
+        latest = self._judge.best_of_epoch()
+        if self._best is None or latest.merit > self._best.merit:
+            self._best = latest
+        record = self.trainer.end_epoch() | (latest.metrics or {}) | {"weights": latest.kind}
+        record["seconds"] = round(time.monotonic() - self._epoch_started, 3)
+        self._epoch_started = time.monotonic()
+        self.history.append(record)
+        if not self._is_over():
+            self._save_after(min(self.checkpoint_every, self._saving_took / _SAVING_SHARE))
+        self._on_main(lambda: self.writer.log(record))
+        return record
+
+    def _save_after(self, seconds: float) -> None:
+        if self._on_main(lambda: time.monotonic() - self._saved_at >= seconds):
+            self._save()
+
+    def _save(self) -> None:
+        now = time.monotonic()
+        checkpoint = {
+            **self.identity,
+            "trainer": self.trainer.state_dict(),
+            "history": self.history,
+            "best": None if self._best is None else vars(self._best),
+            "seconds": now - self.started,
+            "epoch_seconds": now - self._epoch_started,
+        }
+        self._on_main(lambda: self.writer.save_checkpoint(checkpoint))
+        self._publish_best()
+        self._saved_at = time.monotonic()
+        self._saving_took = self._saved_at - now
+
+    def _publish_best(self) -> None:
+        best = self._best
+        if best is not None and best is not self._published:
+            self._on_main(lambda: self._write(best, self._judge.on_validation(best)))
+            self._published = best
+
+    def _finish(self) -> None:
+        best, test = self._best, self.splits.test
+        assert best is not None  # a recipe has at least one epoch
+        self.inputs.model.load_state_dict(best.state, strict=False)
+        scored = self._judge.on_validation(best) or self._judge.on_training_sample()
+        test_metrics = None if test is None else self._judge.on_test(test)
+        self._on_main(lambda: self._write(best, scored, finished=True, test_metrics=test_metrics))
+        self._on_main(self.writer.drop_checkpoints)
+
+    def _write(
+        self,
+        best: Candidate,
+        scored: Evaluation | None,
+        *,
+        finished: bool = False,
+        test_metrics: dict[str, float] | None = None,
+    ) -> None:
+        model, splits = self.inputs.model, self.splits
+        thresholds = torch.full([len(model.labels)], 0.5)
+        if scored is not None and scored.held_out:
+            thresholds = metrics.tune_thresholds(scored.logits, scored.targets)
+        description = {
+            "model": model.config,
+            "preprocessing": dataclasses.asdict(self.inputs.preprocessing),
+            "thresholds": thresholds,
+            "thresholds_tuned": bool((thresholds != 0.5).any()),
+            **self.identity,
+            "summary": {
+                "finished": finished,
+                "epoch": best.epoch,
+                "weights": best.kind,
+                "train_images": len(splits.train),
+                "validation_images": len(splits.validation or ()),
+                "test_images": len(splits.test or ()),
+                "metrics": best.metrics,
+                "test_metrics": test_metrics,
+                "seconds": round(time.monotonic() - self.started, 1),
+                **self.facts,
+            },
+        }
+        self.writer.save_model(description, model.state_dict() | best.state, scored)
+
+
+def _epoch_line(record: Mapping[str, Any], epochs: int) -> str:
+    line = f"Epoch {record['epoch']:>{len(str(epochs))}}/{epochs}  loss {record['loss']:.4f}"
+    if "mAP" in record:
+        line += f"  val loss {record['val_loss']:.4f}"
+        line += "" if math.isnan(record["mAP"]) else f"  mAP {record['mAP']:.4f}"
+        line += " (EMA)" if record["weights"] == "ema" else ""
+    return f"{line}  {record['seconds']:.1f} s"

@@ -1,0 +1,43 @@
+"""The device and the precision that suit this machine."""
+
+import os
+
+import torch
+from torch import nn
+
+
+def default_device() -> torch.device:
+    """The GPU when there is one, else the CPU."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def half_precision(device: torch.device) -> torch.dtype | None:
+    """The 16-bit type that ``device`` computes natively, if any. Emulated, it is slower."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return torch.bfloat16
+    return None
+
+
+def place(model: nn.Module, device: torch.device) -> None:
+    """Move ``model`` to ``device``, in the channels-last layout that suits convolutions."""
+    model.to(device)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """As ``torch.manual_seed``, for this device alone, and cheap enough for every batch."""
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def default_workers(device: torch.device) -> int:
+    """How many processes should load images. On a CPU the network has better use for the cores."""
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return 0 if device.type == "cpu" else min(8, max(1, (os.cpu_count() or 1) // sharing))

@@ -1,0 +1,70 @@
+"""A recipe's loss, optimiser and schedule."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
+
+from mlic_fast.nn import AsymmetricLoss, CostSensitiveLoss
+from mlic_fast.training.recipe import Recipe
+
+
+def make_loss(recipe: Recipe, label_counts: Tensor) -> nn.Module:
+    """The named loss. ``label_counts`` ([C]) holds each label's positives in the training set."""
+    if recipe.loss == "asymmetric":
+        return AsymmetricLoss(
+            gamma_pos=recipe.gamma_pos, gamma_neg=recipe.gamma_neg, clip=recipe.clip
+        )
+    if recipe.loss == "cost_sensitive":
+        return CostSensitiveLoss(label_counts, beta=recipe.beta, gamma=recipe.gamma)
+    # The soft margin loss is binary cross-entropy under another name.
+    return AsymmetricLoss(gamma_pos=0.0, gamma_neg=0.0, clip=0.0, reduction="mean")
+
+
+def make_optimizer(recipe: Recipe, model: nn.Module, backbone: nn.Module) -> torch.optim.Optimizer:
+    """An optimiser over the trainable parameters, whose first group runs at ``recipe.lr``."""
+    in_backbone = set(backbone.parameters())
+    grouped: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            # AdamW by custom spares biases and norms; the papers' SGD and Adam decay everything.
+            spared = recipe.optimizer == "adamw" and parameter.ndim <= 1
+            grouped.setdefault((parameter in in_backbone, spared), []).append(parameter)
+    groups = [
+        {
+            "params": parameters,
+            "lr": recipe.lr * (recipe.backbone_lr_scale if slow else 1.0),
+            "weight_decay": 0.0 if spared else recipe.weight_decay,
+        }
+        for (slow, spared), parameters in sorted(grouped.items())
+    ]
+    fused = next(model.parameters()).device.type in ("cpu", "cuda")
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=recipe.momentum, fused=fused)
+    kind = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
+    return kind(groups, betas=(float(recipe.momentum), 0.999), fused=fused)
+
+
+def make_schedule(
+    recipe: Recipe, optimizer: torch.optim.Optimizer, steps_per_epoch: int
+) -> LRScheduler:
+    """The rate over the whole run, to be advanced once per optimiser step."""
+    total = recipe.epochs * steps_per_epoch
+    warmup = int(recipe.warmup * total)
+    if recipe.schedule == "one_cycle":
+        rates = [group["lr"] for group in optimizer.param_groups]
+        # OneCycleLR divides by the length of each phase, so a very short run is given room.
+        rise = max(warmup, 2)
+        total = max(total, rise + 1)
+        return OneCycleLR(optimizer, rates, total, pct_start=rise / total, cycle_momentum=False)
+
+    shapes: dict[str, Callable[[int], float]] = {
+        "constant": lambda step: 1.0,
+        "cosine": lambda step: (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2,
+        "step": lambda step: recipe.step_factor ** (step // steps_per_epoch // recipe.step_epochs),
+        "time_decay": lambda step: 1 / (1 + recipe.lr / recipe.epochs * step),
+    }
+    shape = shapes[recipe.schedule]
+    return LambdaLR(optimizer, lambda step: (step + 1) / warmup if step < warmup else shape(step))

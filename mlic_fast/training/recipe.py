@@ -1,0 +1,161 @@
+"""Every setting of a training run, and where its value comes from."""
+
+import dataclasses
+import math
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from mlic_fast.models import list_models, model_options
+
+BUILT_IN = ("default", "paper")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings of one run. ``docs/training.md`` explains each; ``load_recipe`` makes one.
+
+    The values here are neutral ones, for what a recipe file leaves unsaid. The tuned defaults
+    are in ``recipes/default.toml``.
+    """
+
+    name: str = "default"
+    model: str = "ml_gcn"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    backbone: str = ""  # the model's own
+    pretrained: bool = True
+    freeze_backbone: bool = False
+
+    image_size: int | None = None
+    augment: Literal["none", "flip", "crop_flip", "randaugment", "affine_noise"] = "none"
+    balance: bool = False
+    val_fraction: float = 0.2
+    test_fraction: float = 0.0
+
+    loss: Literal["bce", "soft_margin", "asymmetric", "cost_sensitive"] = "bce"
+    gamma_pos: float = 0.0
+    gamma_neg: float = 4.0
+    clip: float = 0.05
+    beta: float = 0.5
+    gamma: float = 2.0
+
+    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
+    lr: float = 1e-3
+    backbone_lr_scale: float = 1.0
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    clip_norm: float = 0.0
+    ema: float = 0.0
+
+    schedule: Literal["constant", "cosine", "step", "one_cycle", "time_decay"] = "constant"
+    warmup: float = 0.0
+    step_epochs: int = 40
+    step_factor: float = 0.1
+
+    epochs: int = 10
+    min_steps: int = 0
+    patience: int = 0
+    batch_size: int = 32
+    accumulate: int = 1
+    mixed_precision: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for key, kind in _SETTINGS.items():
+            _check(key, getattr(self, key), kind)
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+_SETTINGS = {k: kind for k, kind in get_type_hints(Recipe).items() if k not in ("name", "options")}
+_POSITIVE = {"lr", "epochs", "batch_size", "accumulate", "image_size", "step_epochs", "step_factor"}
+_BELOW = {"seed": 2**32} | dict.fromkeys(
+    ("val_fraction", "test_fraction", "clip", "momentum", "ema", "warmup"), 1
+)
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a name"}
+
+
+def _check(key: str, value: Any, kind: Any) -> None:
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise ValueError(f"{key} must be one of {', '.join(get_args(kind))}, not {value!r}")
+        return
+    kinds = get_args(kind) if isinstance(kind, UnionType) else (kind,)
+    if type(value) not in kinds and not (kind is float and type(value) is int):
+        raise TypeError(f"{key} must be {_WORDS[kinds[0]]}, not {value!r}")
+    if type(value) in (NoneType, bool, str):
+        return
+    if key in _POSITIVE and not 0 < value < math.inf:
+        raise ValueError(f"{key} must be above 0, not {value}")
+    if not 0 <= value < _BELOW.get(key, math.inf):
+        limit = f" and below {_BELOW[key]}" if key in _BELOW else ""
+        raise ValueError(f"{key} must be at least 0{limit}, not {value}")
+
+
+def load_recipe(source: str | os.PathLike[str] = "default", /, **settings: Any) -> Recipe:
+    """The recipe ``"default"``, ``"paper"`` or that of a TOML file, with ``settings`` on top.
+
+    A key is a field of ``Recipe`` or an option of the model. A file builds on the default recipe,
+    or on the one that its ``base`` names.
+    """
+    name = os.fspath(source)
+    own = {"base": name} if name in BUILT_IN else _read_file(Path(name))
+    base = own.pop("base", "default")
+    if base not in BUILT_IN:
+        raise ValueError(f"{name}: base must be one of {', '.join(BUILT_IN)}, not {base!r}")
+    chosen = own | settings
+    model = chosen.get("model", Recipe.model)
+    if model not in list_models():
+        raise ValueError(f"unknown model {model!r}; the models are {', '.join(list_models())}")
+
+    values = _paper(model) if base == "paper" else _defaults(model, chosen)
+    for layer in (own, settings):
+        if "epochs" in layer:  # a number of epochs that was asked for is exact
+            values.pop("min_steps", None)
+        values |= layer
+    options = {key: values.pop(key) for key in list(values) if key not in _SETTINGS}
+    for key in options:
+        if key not in model_options(model):
+            raise ValueError(
+                f"unknown setting {key!r}. Options of {model}: {', '.join(model_options(model))}. "
+                f"Training settings: {', '.join(_SETTINGS)}."
+            )
+    return Recipe(name=name, options=options, **values)
+
+
+def _built_in(name: str) -> dict[str, Any]:
+    return tomllib.loads((resources.files(__package__) / "recipes" / name).read_text("utf-8"))
+
+
+def _paper(model: str) -> dict[str, Any]:
+    papers = _built_in("paper.toml")
+    if model not in papers:
+        raise ValueError(f"{model} has no paper recipe; these have: {', '.join(papers)}")
+    return papers[model]
+
+
+def _defaults(model: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The values for all runs, then for this way of training, then for this model."""
+    tables = _built_in("default.toml")
+    for_model = tables["model"].get(model, {})
+    common = {key: value for key, value in for_model.items() if not isinstance(value, dict)}
+    if chosen.get("freeze_backbone"):
+        way = "frozen"
+    else:
+        way = "fine_tune" if {**common, **chosen}.get("pretrained", True) else "scratch"
+    return tables["all"] | tables[way] | common | for_model.get(way, {})
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise ValueError(f"unknown recipe {str(path)!r}: give {', '.join(BUILT_IN)} or a TOML file")
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"{path} is not a TOML recipe: {error}") from error

@@ -1,0 +1,85 @@
+"""Settling, before training starts, which images are used and what for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlic_fast.data import LabelSet, check_images, split_labels
+from mlic_fast.data.names import counted, listing
+from mlic_fast.training.processes import ALONE, Processes
+from mlic_fast.training.progress import Note, Track, unnoted, untracked
+from mlic_fast.training.recipe import Recipe
+
+_CHECK_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Sets of images over the same labels."""
+
+    train: LabelSet
+    validation: LabelSet | None
+    test: LabelSet | None
+
+
+def readable(
+    *sets: LabelSet,
+    skip: bool = False,
+    track: Track = untracked,
+    note: Note = unnoted,
+    processes: Processes = ALONE,
+) -> list[LabelSet]:
+    """Decode every image, and name all that fail: in one error, or with ``skip`` in a note."""
+    kept, faults = [], []
+    for data in sets:
+        checks = processes.merged(_checks(data, processes.share(len(data)), track))
+        failed = dict(sorted(item for check in checks for item in check.items()))
+        if len(failed) == len(data):
+            raise ValueError(
+                f"none of the {counted(len(data), 'image')} can be read; if they are elsewhere, "
+                "name their folder with --images:\n  " + "\n  ".join([*failed.values()][:10])
+            )
+        kept.append(data.subset(np.setdiff1d(np.arange(len(data)), list(failed))))
+        faults += failed.values()
+    faults = list(dict.fromkeys(faults))
+    found = f"{counted(len(faults), 'image')} cannot be read"
+    lines = "".join(f"\n  {fault}" for fault in faults)
+    if faults and not skip:
+        raise ValueError(f"{found} (--skip-broken goes on without them):{lines}")
+    if faults:
+        note(f"Left out, as {found}:{lines}")
+    return kept
+
+
+def _checks(data: LabelSet, rows: range, track: Track) -> Iterator[dict[int, str]]:
+    starts = range(0, len(rows), _CHECK_BATCH)
+    for start in track(starts, "Checking images", len(starts)):
+        part = rows[start : start + _CHECK_BATCH]
+        paths = [data.paths[row] for row in part]
+        yield {part[i]: f"{paths[i]}: {reason}" for i, reason in check_images(paths).items()}
+
+
+def make_splits(data: LabelSet, validation: LabelSet | None, recipe: Recipe, note: Note) -> Splits:
+    """Hold out the parts that the recipe asks for, and put them all over the training labels."""
+    if not data.counts.any():
+        raise ValueError("no training image has any label, so there is nothing to learn")
+    test = None
+    if recipe.test_fraction and len(data) > 1:
+        data, test = split_labels(data, recipe.test_fraction, recipe.seed)
+    if validation is not None:
+        aligned = validation.aligned(data.names)
+        for text in aligned.notes[len(validation.notes) :]:
+            note(f"Validation set: {text}")
+        validation = aligned
+        if shared := set(data.paths) & set(validation.paths):
+            note(
+                f"The training and validation sets share {counted(len(shared), 'image')}, "
+                "so validation scores will be too high."
+            )
+    elif recipe.val_fraction and len(data) > 1:
+        data, validation = split_labels(data, recipe.val_fraction, recipe.seed)
+
+    if unseen := [data.names[label] for label in np.flatnonzero(data.counts == 0)]:
+        note(f"No training image has these labels, so they cannot be learned: {listing(unseen)}.")
+    return Splits(data, validation, test)

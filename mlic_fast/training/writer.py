@@ -1,0 +1,182 @@
+"""Writing a run folder so that a kill or a full disk, at any moment, costs no saved state."""
+
+import contextlib
+import errno
+import fcntl
+import importlib.util
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from mlic_fast import __version__
+from mlic_fast._json import to_json
+from mlic_fast.training import folder as files
+
+_LOCK = ".lock"
+_HEADER = {"format_version": files.FORMAT_VERSION, "mlic_fast_version": __version__}
+
+
+class RunWriter:
+    """Holds ``folder`` from ``open`` to the end of its context, against any other process.
+
+    If nothing was saved by then, it takes back what it made.
+    """
+
+    def __init__(self, folder: Path, *, resume: bool = False, tensorboard: bool = False) -> None:
+        self.folder = folder
+        self._resume, self._tensorboard = resume, tensorboard
+        self._board: Any = None
+        self._release = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._release.close()
+
+    def open(self) -> None:
+        if self._tensorboard and not importlib.util.find_spec("tensorboard"):
+            raise ValueError("--tensorboard needs the tensorboard package: pip install tensorboard")
+        if not (self.folder / _LOCK).exists():  # else a run is there, or was killed there
+            self._refuse_taken(killed=False)
+        for new in reversed([p for p in (self.folder, *self.folder.parents) if not p.exists()]):
+            self._release.callback(_remove_if_empty, new)
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+        # Unlike flock, this kind of lock does not live on in the workers of a killed run.
+        lock = self._release.enter_context((self.folder / _LOCK).open("w"))
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise ValueError(f"another train is running in {self.folder}") from None
+            # Any other error is a file system without locks, as clusters often have.
+        self._refuse_taken(killed=True)
+        self._release.callback((self.folder / _LOCK).unlink, missing_ok=True)
+        for partial in self.folder.glob(".*.partial"):
+            partial.unlink()
+
+    def save_model(
+        self,
+        description: Mapping[str, Any],
+        state_dict: Mapping[str, Tensor],
+        evaluation: files.Evaluation | None,
+    ) -> None:
+        """Write what ``load`` opens, over this run's previous model."""
+        contents = {files.WEIGHTS: _serialised(state_dict)}
+        if evaluation is not None:
+            scores = {"logits": evaluation.logits, "targets": evaluation.targets}
+            images = {"held_out": evaluation.held_out, "paths": evaluation.paths}
+            contents[files.SCORES] = _serialised(scores)
+            contents[files.SCORED_IMAGES] = to_json(images).encode()
+        text = to_json({**_HEADER, **description}, indent=2) + "\n"
+        with self._replacing(contents | {files.DESCRIPTION: text.encode()}):
+            pass
+
+    def save_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Write what ``--resume`` needs. The one before it stays, in case this one is damaged."""
+        content = io.BytesIO()
+        torch.save({**_HEADER, **checkpoint}, content)
+        newest, previous = files.CHECKPOINTS
+        with self._replacing({newest: content.getvalue()}):
+            if (self.folder / newest).exists():
+                (self.folder / newest).replace(self.folder / previous)
+
+    def drop_checkpoints(self) -> None:
+        for name in files.CHECKPOINTS:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def restart_history(self, records: Sequence[Mapping[str, Any]]) -> None:
+        """Make these the logged epochs. Any later ones will be trained, and logged, again."""
+        self._release.callback(self._drop_history_of_nothing)
+        with self._replacing({files.HISTORY: "".join(to_json(r) + "\n" for r in records).encode()}):
+            pass
+        for record in records:
+            self._chart(record)
+
+    def log(self, record: Mapping[str, Any]) -> None:
+        """Add an epoch to the history."""
+        with self._naming(files.HISTORY), (self.folder / files.HISTORY).open("ab") as file:
+            file.write(f"{to_json(record)}\n".encode())
+        self._chart(record)
+
+    def _chart(self, record: Mapping[str, Any]) -> None:
+        if not self._tensorboard:
+            return
+        with self._naming(files.TENSORBOARD):
+            if self._board is None:
+                from torch.utils.tensorboard import SummaryWriter
+
+                board = SummaryWriter(self.folder / files.TENSORBOARD, purge_step=0)
+                self._board = self._release.enter_context(board)
+            for name, value in record.items():
+                if name != "epoch" and isinstance(value, int | float):
+                    self._board.add_scalar(name, value, record["epoch"])
+            self._board.flush()
+
+    def _refuse_taken(self, *, killed: bool) -> None:
+        if self.folder.is_dir():
+            names = {path.name for path in self.folder.iterdir() if path.suffix != ".partial"}
+            is_run = self._holds_a_run()
+            if names <= {_LOCK} or (self._resume and (is_run or killed)):
+                return
+            if is_run or killed:
+                raise ValueError(
+                    f"{self.folder} already holds a run, which is never overwritten: "
+                    "name a new folder, or go on with --resume"
+                )
+        if self.folder.exists():
+            raise ValueError(
+                f"{self.folder} already exists, and is never overwritten: name a new folder"
+            )
+
+    def _holds_a_run(self) -> bool:
+        return any((self.folder / n).exists() for n in (files.DESCRIPTION, *files.CHECKPOINTS))
+
+    def _drop_history_of_nothing(self) -> None:
+        if not self._holds_a_run():
+            (self.folder / files.HISTORY).unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _replacing(self, contents: Mapping[str, bytes]) -> Iterator[None]:
+        """Put all the files on the disk under other names, run the block, then rename them."""
+        partials = {name: self.folder / f".{name}.partial" for name in contents}
+        try:
+            for name, content in contents.items():
+                with self._naming(name), partials[name].open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+            yield
+            for name, partial in partials.items():
+                partial.replace(self.folder / name)
+        finally:
+            for partial in partials.values():
+                partial.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _naming(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                f"cannot write {self.folder / name}: {error.strerror or error}. What was saved "
+                "before is intact, and the same command with --resume goes on from there"
+            ) from error
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _serialised(tensors: Mapping[str, Tensor]) -> bytes:
+    # safetensors takes neither channels-last tensors nor ones that share memory.
+    plain = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
+    return safetensors.torch.save(plain)

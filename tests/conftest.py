@@ -1,0 +1,1 @@
+from tests.fixtures import cli, squares, trained_run  # noqa: F401

@@ -1,0 +1,27 @@
+"""Small runs for the tests of this folder."""
+
+import torch
+
+from mlic_fast.data import read_labels
+from mlic_fast.training import load_recipe, train
+
+TINY = {"backbone": "test_resnet", "pretrained": False, "image_size": 32, "augment": "none"}
+
+
+def tiny_recipe(source="default", **settings):
+    return load_recipe(source, **{"model": "linear", "epochs": 2, **TINY, **settings})
+
+
+def train_tiny(labels, folder, *, rows=None, options=None, **settings):
+    data = read_labels(labels)
+    if rows is not None:
+        data = data.subset(list(range(rows)))
+    return train(data, folder, tiny_recipe(**settings), **(options or {}))
+
+
+def assert_same_run(run, expected):
+    """The same weights, to the bit, and the same history but for its times."""
+    torch.testing.assert_close(run.model.state_dict(), expected.model.state_dict(), atol=0, rtol=0)
+    assert torch.equal(run.thresholds, expected.thresholds)
+    histories = ([r | {"seconds": 0} for r in each.history] for each in (run, expected))
+    assert next(histories) == next(histories)

@@ -1,0 +1,71 @@
+import shutil
+
+import pytest
+import torch
+
+from mlic_fast.data import Preprocessing, eval_transform, load_image
+from mlic_fast.models import create_model
+from mlic_fast.training import features, inference
+
+SMALL = Preprocessing(64)
+
+
+def build(name="linear", seed=0, **options):
+    torch.manual_seed(seed)
+    counts = torch.eye(3, dtype=torch.int64)
+    return create_model(
+        name, 3, backbone="test_resnet", pretrained=False, cooccurrence=counts, **options
+    )
+
+
+def extract_features(model, paths, preprocessing, cache=None, batch_size=32):
+    return features.extract_features(
+        inference.Reader(model, preprocessing, batch_size), paths, cache
+    )
+
+
+def plainly(model, paths, preprocessing=SMALL):
+    images = torch.stack([eval_transform(preprocessing)(load_image(path)) for path in paths])
+    return model.eval().frozen_features(images).detach()
+
+
+@pytest.fixture
+def paths(squares, tmp_path):
+    return [shutil.copy(path, tmp_path) for path in sorted(squares.parent.glob("*.png"))[:5]]
+
+
+@pytest.mark.parametrize("limit", [inference.MAX_BYTES_IN_MEMORY, 0], ids=["memory", "disk"])
+def test_features_are_the_eval_mode_ones(paths, monkeypatch, limit):
+    monkeypatch.setattr(inference, "MAX_BYTES_IN_MEMORY", limit)
+    model = build().train()
+    extracted = extract_features(model, paths, SMALL, batch_size=2)
+    assert model.training
+    assert extracted.untyped_storage().resizable() == bool(limit)  # a mapped file is not
+    torch.testing.assert_close(extracted, plainly(model, paths))
+
+
+def test_other_models_and_splits_share_the_cache(paths, tmp_path):
+    first = extract_features(build(), paths[:4], SMALL, cache=tmp_path / "cache")
+    model, computed = build("ml_gcn", hidden=8), []
+    model.backbone.conv1.register_forward_hook(lambda _, __, out: computed.append(len(out)))
+    second = extract_features(model, paths[::-1], SMALL, cache=tmp_path / "cache")
+    assert computed == [1]
+    assert torch.equal(second.flip(0)[:4], first)
+
+
+@pytest.mark.parametrize("change", ["weights", "pooling", "size", "mean", "image", "damage"])
+def test_the_cache_is_never_stale(paths, tmp_path, change):
+    cache = tmp_path / "cache"
+    extract_features(build(), paths, SMALL, cache=cache)
+    model = build(seed=int(change == "weights"), pooling="max" if change == "pooling" else "avg")
+    others = {"size": Preprocessing(32), "mean": Preprocessing(64, mean=(0, 0, 0))}
+    preprocessing = others.get(change, SMALL)
+    if change == "image":
+        load_image(paths[0]).rotate(90).save(paths[0])
+    if change == "damage":
+        for length, file in enumerate(cache.rglob("*.npy")):
+            file.write_bytes(file.read_bytes()[: 50 * length])
+    torch.testing.assert_close(
+        extract_features(model, paths, preprocessing, cache=cache),
+        plainly(model, paths, preprocessing),
+    )

@@ -1,0 +1,89 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accelerate.state import AcceleratorState
+
+from mlic_fast.data import Preprocessing, eval_transform, read_labels
+from mlic_fast.models import create_model
+from mlic_fast.training import Recipe, loop
+from mlic_fast.training.batches import FeatureBatches, ImageBatches
+from mlic_fast.training.loop import Trainer
+
+
+@pytest.fixture(scope="module")
+def data(squares):
+    return read_labels(squares).subset(list(range(16)))
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return create_model("linear", 3, backbone="test_resnet", pretrained=False)
+
+
+def head_trainer(model, data, **settings):
+    features = torch.randn(16, model.head.weight.shape[1], generator=torch.manual_seed(1))
+    plain = {"optimizer": "sgd", "momentum": 0.0, "lr": 1.0, "batch_size": 16}
+    recipe = Recipe(**{"freeze_backbone": True, "mixed_precision": False, **plain, **settings})
+    return Trainer(model, FeatureBatches(data, features), recipe)
+
+
+def run_epoch(trainer):
+    steps = len(list(trainer.remaining_steps()))
+    return trainer.end_epoch() | {"steps": steps}
+
+
+@pytest.mark.parametrize(("batch_size", "accumulate"), [(16, 1), (4, 4), (6, 3)])
+def test_an_epoch_is_one_gradient_step_with_or_without_accumulation(
+    model, data, batch_size, accumulate
+):
+    head = copy.deepcopy(model.head)
+    trainer = head_trainer(model, data, batch_size=batch_size, accumulate=accumulate)
+    loss = F.binary_cross_entropy_with_logits(head(trainer.batches.features), data.targets.float())
+    loss.backward()
+    assert run_epoch(trainer) == {
+        "epoch": 1,
+        "loss": pytest.approx(loss.item()),
+        "lr": 1,
+        "steps": 1,
+    }
+    torch.testing.assert_close(model.head.weight, head.weight - head.weight.grad)
+
+
+def test_clipping_bounds_the_step(model, data):
+    before = torch.nn.utils.parameters_to_vector(model.head.parameters())
+    run_epoch(head_trainer(model, data, clip_norm=0.01))
+    step = torch.nn.utils.parameters_to_vector(model.head.parameters()) - before
+    assert step.norm().item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_ema_averages_the_steps_and_gives_the_raw_weights_back(model, data):
+    trainer, steps = head_trainer(model, data, ema=0.9), []
+    for _ in range(2):
+        run_epoch(trainer)
+        steps.append(model.head.weight.detach().clone())
+    seen = {}
+    for kind in trainer.kinds:
+        with trainer.weights(kind) as state:
+            seen[kind] = state["head.weight"]
+            assert torch.equal(model.head.weight, seen[kind])
+    torch.testing.assert_close(seen, {"raw": steps[1], "ema": 0.9 * steps[0] + 0.1 * steps[1]})
+    assert torch.equal(model.head.weight, steps[1])
+
+
+@pytest.mark.parametrize("mixed", [True, False])
+def test_bfloat16_is_used_where_the_hardware_has_it(model, data, monkeypatch, request, mixed):
+    def forget_precision():
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+    forget_precision()
+    request.addfinalizer(forget_precision)
+    monkeypatch.setattr(loop, "half_precision", lambda device: torch.bfloat16)
+    seen = []
+    model.head.register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
+    batches = ImageBatches(data, eval_transform(Preprocessing(32)))
+    run_epoch(Trainer(model, batches, Recipe(mixed_precision=mixed)))
+    model(torch.zeros(2, 3, 32, 32))  # the model itself is left without autocast
+    assert seen == [torch.bfloat16 if mixed else torch.float32, torch.float32]

@@ -1,0 +1,121 @@
+import pytest
+
+from mlic_fast.models import list_models
+from mlic_fast.training import load_recipe
+
+PUBLISHED = {
+    "ml_gcn": {
+        "image_size": 448,
+        "augment": "crop_flip",
+        "loss": "bce",
+        "optimizer": "sgd",
+        "lr": 0.01,
+        "momentum": 0.9,
+        "weight_decay": 1e-4,
+        "schedule": "step",
+        "step_epochs": 40,
+        "step_factor": 0.1,
+        "epochs": 100,
+        "clip_norm": 10,
+        "backbone_lr_scale": 0.1,
+        "options": {"pooling": "max"},
+    },
+    "ml_m_gat": {
+        "image_size": 224,
+        "loss": "soft_margin",
+        "optimizer": "sgd",
+        "lr": 0.01,
+        "epochs": 100,
+        "options": {"residual": False},
+    },
+    "dfa": {
+        "image_size": 576,
+        "augment": "randaugment",
+        "loss": "asymmetric",
+        "gamma_pos": 0,
+        "gamma_neg": 4,
+        "clip": 0.05,
+        "ema": 0.9,
+        "options": {},
+    },
+    "mlcnn_if": {
+        "image_size": 96,
+        "optimizer": "adam",
+        "lr": 1e-4,
+        "schedule": "time_decay",
+        "batch_size": 32,
+        "epochs": 80,
+        "balance": True,
+        "augment": "affine_noise",
+    },
+    "sk_fusion": {"loss": "cost_sensitive", "backbone": "vgg16.tv_in1k"},
+}
+
+
+@pytest.mark.parametrize("model", PUBLISHED)
+def test_paper_recipes_hold_the_published_values(model):
+    recipe = load_recipe("paper", model=model).as_dict()
+    assert {key: recipe[key] for key in PUBLISHED[model]} == PUBLISHED[model]
+    assert recipe["min_steps"] == 0
+
+
+@pytest.mark.parametrize("model", list_models())
+@pytest.mark.parametrize("source", ["default", "paper"])
+def test_every_model_has_both_recipes(source, model):
+    for way in ({}, {"pretrained": False}, {"freeze_backbone": True}):
+        assert load_recipe(source, model=model, **way).model == model
+
+
+def test_defaults_follow_the_way_of_training():
+    assert load_recipe().backbone_lr_scale < 1
+    assert load_recipe(pretrained=False).backbone_lr_scale == 1
+    assert load_recipe(freeze_backbone=True).augment == "none"
+
+
+def test_epochs_that_were_asked_for_are_exact():
+    assert load_recipe().min_steps > 0
+    assert load_recipe(epochs=3).min_steps == 0
+    assert load_recipe(epochs=3, min_steps=50).min_steps == 50
+
+
+def test_a_file_sits_between_its_base_and_the_settings(tmp_path):
+    file = tmp_path / "mine.toml"
+    file.write_text(
+        'base = "paper"\nmodel = "ml_gcn"\nlr = 0.5\ntau = 0.3\nepochs = 7', "utf-8-sig"
+    )
+    recipe = load_recipe(file, epochs=2, p=0.1)
+    assert (recipe.optimizer, recipe.lr, recipe.epochs) == ("sgd", 0.5, 2)
+    assert recipe.options == {"pooling": "max", "tau": 0.3, "p": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": "gcn"}, "unknown model 'gcn'.*ml_gcn"),
+        ({"tua": 0.3}, "unknown setting 'tua'.*tau.*weight_decay"),
+        ({"name": "mine"}, "unknown setting 'name'"),
+        ({"loss": "focal"}, "loss must be one of bce, soft_margin, asymmetric, cost_sensitive"),
+        ({"epochs": 0}, "epochs must be above 0"),
+        ({"epochs": 1.5}, "epochs must be a whole number"),
+        ({"batch_size": True}, "batch_size must be a whole number"),
+        ({"lr": float("nan")}, "lr must be above 0"),
+        ({"lr": "fast"}, "lr must be a number"),
+        ({"ema": 1}, "ema must be at least 0 and below 1"),
+        ({"seed": -1}, "seed must be at least 0"),
+        ({"balance": "yes"}, "balance must be true or false"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        load_recipe(**settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(None, "default, paper"), ("lr: 1", "not a TOML recipe"), ('base = "x"', "base must be")],
+)
+def test_bad_recipe_files_are_named(tmp_path, text, message):
+    if text:
+        (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(ValueError, match=f"mine.toml.*{message}"):
+        load_recipe(tmp_path / "mine.toml")
