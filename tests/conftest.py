@@ -1,1 +1,23 @@
-from tests.fixtures import cli, squares, trained_run  # noqa: F401
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:  # Triton reads this when a kernel is defined
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+pytest.register_assert_rewrite("tests.backends", "tests.ops.common")
+
+from tests.backends import backend  # noqa: E402, F401
+from tests.fixtures import cli, squares, trained_run  # noqa: E402, F401
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if name in ("triton", "cuda") and not HAS_GPU and item.get_closest_marker("wide"):
+            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
