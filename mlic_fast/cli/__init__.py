@@ -15,6 +15,7 @@ import typer
 from mlic_fast.cli import console
 
 COMMANDS: list[str] = [
+    "inspect",
     "train",
     "evaluate",
     "predict",

@@ -25,7 +25,7 @@ _FLAGS = [
         name,
         inspect.Parameter.KEYWORD_ONLY,
         default=None,
-        annotation=Annotated[Path | None if name == "images" else str | None, Option(help=text)],
+        annotation=Annotated[str | None, Option(help=text)],
     )
     for name, text in _HELP.items()
 ]

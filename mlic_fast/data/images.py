@@ -15,6 +15,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),
     *(".bmp", ".gif", ".jp2", ".ppm", ".pgm", ".pbm", ".heic"),
 )
+NOT_FOUND = "file not found"
 _CHECK_BATCH = 256
 
 StrPath = str | os.PathLike[str]
@@ -82,12 +83,12 @@ def _decode(path: StrPath, *, small: bool = False) -> Image.Image:
     with Image.open(path) as image:
         if small:  # a JPEG is then decoded at an eighth of its size, but still to its last byte
             image.draft(None, (1, 1))
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        return upright_rgb(image)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """A new image, which is to an open one what `load_image` makes of a file."""
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
         pixels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
         low = min(float(pixels.min()), 0)
@@ -96,7 +97,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     elif image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _problem(path: StrPath) -> str | None:
@@ -109,7 +110,7 @@ def _problem(path: StrPath) -> str | None:
 
 def _reason(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
-        return "file not found"
+        return NOT_FOUND
     if isinstance(error, UnidentifiedImageError):
         return "not an image that Pillow can read"
     if isinstance(error, Image.DecompressionBombError):

@@ -1,6 +1,5 @@
 """The result of reading a label file: images, label names and sparse targets."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from mlic_fast._labels import UNKNOWN
+from mlic_fast._sparse import make_csr
 from mlic_fast.data.locate import ImagePaths
 from mlic_fast.data.names import counted, fold, listing
 
@@ -71,17 +71,9 @@ class LabelSet:
     @cached_property
     def positives(self) -> torch.Tensor:
         """Sparse CSR [N, C] int8, with a 1 at each positive target."""
-        ones = self._marks == POSITIVE
-        ones.sort_indices()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-            return torch.sparse_csr_tensor(
-                torch.from_numpy(ones.indptr).long(),
-                torch.from_numpy(ones.indices).long(),
-                torch.ones(ones.nnz, dtype=torch.int8),
-                size=ones.shape,
-                check_invariants=False,
-            )
+        ones = self.positive_matrix()
+        row_ptr, labels = (torch.from_numpy(part).long() for part in (ones.indptr, ones.indices))
+        return make_csr(row_ptr, labels, torch.ones(ones.nnz, dtype=torch.int8), ones.shape)
 
     @cached_property
     def targets(self) -> torch.Tensor:
@@ -99,6 +91,12 @@ class LabelSet:
         unmarked = len(self) - self._count(self._marks.data != 0)
         unsure = self._count(self._marks.data == UNSURE)
         return torch.from_numpy(unsure + unmarked * (self._unmarked == UNKNOWN))
+
+    def positive_matrix(self) -> sparse.csr_array:
+        """`positives` as a boolean SciPy array."""
+        ones = self._marks == POSITIVE
+        ones.sort_indices()
+        return ones
 
     def rows(self, indices: Indices) -> torch.Tensor:
         """The targets of n images, as dense [n, C] int8."""

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 
 MAX_LABELS = 100_000
 
-_TYPOGRAPHY = str.maketrans("‘’“”–", "''\"\"-", "\ufeff\u200b")
+_TYPOGRAPHY = str.maketrans("‘’“”–", "''\"\"-")
+_INVISIBLE = str.maketrans("", "", "\0\ufeff\u200b")
 
 
 def tidy(text: str) -> str:
     """The text with composed accents, single spaces and none at either end."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
 def fold(text: str) -> str:

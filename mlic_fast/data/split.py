@@ -1,7 +1,6 @@
 """A seeded validation split that looks after rare labels."""
 
 import numpy as np
-from scipy import sparse
 
 from mlic_fast.data.labelset import LabelSet
 
@@ -27,8 +26,7 @@ def split_labels(data: LabelSet, fraction: float, seed: int = 0) -> tuple[LabelS
 
     # Rows are shuffled once; from here on, the first that fits is a random one.
     order = np.random.default_rng(seed % 2**64).permutation(len(data))
-    parts = data.positives.values(), data.positives.col_indices(), data.positives.crow_indices()
-    by_image = sparse.csr_array(tuple(p.numpy() for p in parts), shape=data.positives.shape)[order]
+    by_image = data.positive_matrix()[order]
     by_label = by_image.tocsc()
     outside_val = data.counts.numpy().copy()
     side = np.full(len(data), _FREE, dtype=np.int8)

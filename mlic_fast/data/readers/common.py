@@ -13,7 +13,7 @@ from mlic_fast.data.labelset import NEGATIVE, POSITIVE, UNSURE, LabelSet, mark_m
 from mlic_fast.data.locate import locate
 from mlic_fast.data.names import Vocabulary, counted, listing
 
-MAX_ROWS = 50_000_000
+MAX_ROWS = 100_000_000
 
 MEANINGS = {"negative": NEGATIVE, "unknown": UNSURE, "positive": POSITIVE}
 _NUMBERS = {"0": "negative", str(UNKNOWN): "unknown", "1": "positive"}

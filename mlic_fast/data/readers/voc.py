@@ -3,6 +3,7 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
+from mlic_fast._labels import UNKNOWN
 from mlic_fast.data.labelset import NEGATIVE, POSITIVE, UNSURE, LabelSet
 from mlic_fast.data.names import Vocabulary, counted
 from mlic_fast.data.readers.common import (
@@ -82,6 +83,7 @@ def read(root: Path, options: Options) -> LabelSet:
         ([t[0] for t in triples], [t[1] for t in triples], [t[2] for t in triples]),
         notes,
         folder=options.images or (jpegs if jpegs.is_dir() else None),
+        unnamed=UNKNOWN if class_lists else 0,
     )
 
 

@@ -1,0 +1,123 @@
+"""``mlic-fast inspect``."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from mlic_fast.cli import console
+from mlic_fast.cli.label_options import LabelReader, with_label_options
+
+if TYPE_CHECKING:
+    from mlic_fast.data import LabelSet
+
+_RARE = 10
+_PAIRS = 10
+_SHOWN_LABELS = 30
+_SHOWN_IMAGES = 10
+_CHECK_BATCH = 256
+
+
+@with_label_options
+def inspect(
+    data: Annotated[Path, Argument(help="A label file or a data set's folder.")],
+    split: Annotated[str | None, Option(help="The split to read.")] = None,
+    check_images: Annotated[bool, Option(help="Open every image, to find broken ones.")] = True,
+    show_all: Annotated[
+        bool, Option("--all", help="List every label, and every missing or broken image.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    *,
+    read: LabelReader,
+) -> None:
+    """Show how a label file is read, and what is wrong with it."""
+    from mlic_fast.data.summary import strongest_pairs
+
+    labelled = read(data, split=split)
+    counts = dict(zip(labelled.names, labelled.counts.tolist(), strict=True))
+    unknown = zip(labelled.names, labelled.unknown_counts.tolist(), strict=True)
+    summary = {
+        "images": len(labelled),
+        "labels": len(counts),
+        "labels_per_image": sum(counts.values()) / len(labelled),
+        "notes": labelled.notes,
+        "counts": counts,
+        "unknown_counts": {name: count for name, count in unknown if count},
+        "rare_labels": [
+            name for name in sorted(counts, key=counts.__getitem__) if counts[name] < _RARE
+        ],
+        "pairs": [pair._asdict() for pair in strongest_pairs(labelled, _PAIRS)],
+        **(_faults(labelled) if check_images else {"missing_images": None, "broken_images": None}),
+    }
+    if as_json:
+        console.print_json(summary)
+        return
+    _print_labels(summary, None if show_all else _SHOWN_LABELS)
+    if check_images:
+        _print_faults(summary, None if show_all else _SHOWN_IMAGES)
+
+
+def _faults(data: "LabelSet") -> dict[str, Any]:
+    from mlic_fast.data.images import NOT_FOUND, check_images
+
+    missing, broken = [], {}
+    starts = range(0, len(data), _CHECK_BATCH)
+    for start in console.track(starts, "Checking images", len(starts)):
+        paths = list(data.paths[start : start + _CHECK_BATCH])
+        for index, reason in check_images(paths).items():
+            if reason == NOT_FOUND:
+                missing.append(str(paths[index]))
+            else:
+                broken[str(paths[index])] = reason
+    return {"missing_images": missing, "broken_images": broken}
+
+
+def _print_labels(summary: dict[str, Any], limit: int | None) -> None:
+    from mlic_fast.data.names import counted, listing
+
+    images, counts, unknown = summary["images"], summary["counts"], summary["unknown_counts"]
+    console.result(
+        f"{counted(images, 'image')}, {counted(len(counts), 'label')}, "
+        f"{summary['labels_per_image']:.1f} labels per image",
+        style="bold",
+    )
+    for text in summary["notes"]:
+        console.result(console.literal(text))
+
+    console.result()
+    shown = sorted(counts, key=lambda name: -counts[name])[:limit]
+    headers = ["label", "images", "share", "unknown"][: 4 if unknown else 3]
+    rows = ([name, counts[name], counts[name] / images, unknown.get(name, 0)] for name in shown)
+    console.table(headers, (row[: len(headers)] for row in rows))
+    if len(shown) < len(counts):
+        console.result(f"and {len(counts) - len(shown):,} more; --all lists them.")
+    if rare := summary["rare_labels"]:
+        console.result(
+            f"\nRare, with under {_RARE} images to learn from and score on "
+            f"({counted(len(rare), 'label')}): {listing(rare, len(rare) if limit is None else 8)}."
+        )
+    if pairs := summary["pairs"]:
+        console.result()
+        console.table(
+            ["label", "with", "images", "overlap"],
+            (list(pair.values()) for pair in pairs),
+            title="Strongest pairs",
+        )
+
+
+def _print_faults(summary: dict[str, Any], limit: int | None) -> None:
+    missing, broken = summary["missing_images"], summary["broken_images"]
+    console.result()
+    if not missing and not broken:
+        console.result("Every image opens.")
+        return
+    console.result(f"Images: {len(missing):,} missing, {len(broken):,} broken", style="bold")
+    for faults in ([f"{path}: missing" for path in missing], [*map(": ".join, broken.items())]):
+        for line in faults[:limit]:
+            console.result(console.literal(line))
+        if limit is not None and len(faults) > limit:
+            console.result(f"and {len(faults) - limit:,} more; --all lists them.")
+    if len(missing) == summary["images"]:
+        console.result("--images names the folder that holds them.")
+    else:
+        console.result("train and evaluate leave these out with --skip-broken.")

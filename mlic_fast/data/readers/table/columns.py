@@ -1,0 +1,156 @@
+"""A table in memory: each column as its distinct texts, and a small integer per cell.
+
+So a cell costs one to four bytes, and each text is interpreted once however often it occurs.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import compress, count, islice, zip_longest
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mlic_fast.data.names import MAX_LABELS, fold, listing
+from mlic_fast.data.readers.common import check_row_count
+from mlic_fast.data.readers.table.words import TICKS, Flag, flag, number, words
+
+MAX_COLUMNS = MAX_LABELS + 100
+_CHUNK_ROWS = 256  # few enough that the garbage collector never sees a row grow old
+_MAX_FLAG_SPELLINGS = 64
+
+Row = list[str]
+
+
+@dataclass(eq=False)
+class Column:
+    position: int
+    header: str
+    texts: list[str]  # distinct, stripped and not blank, in order of appearance
+    codes: np.ndarray  # per row: 0 for a blank cell, else 1 + the index of its text
+
+    def __str__(self) -> str:
+        return f"column {listing([self.header]) if self.header else self.position + 1}"
+
+    @property
+    def title(self) -> str:
+        return self.header or f"column {self.position + 1} (no header)"
+
+    @cached_property
+    def words(self) -> list[str]:
+        return words(self.header)
+
+    def map(self, function: Callable[[str], object], dtype: DTypeLike) -> np.ndarray:
+        """``function`` of each row's cell."""
+        return np.fromiter(map(function, ["", *self.texts]), dtype)[self.codes]
+
+    def cell(self, row: int) -> str:
+        return self.texts[self.codes[row] - 1] if self.codes[row] else ""
+
+    def sample(self) -> list[str]:
+        """Up to 200 of the texts, from all over the column."""
+        return self.texts[:: len(self.texts) // 200 + 1]
+
+    def take(self, mask: np.ndarray) -> "Column":
+        codes = self.codes[mask]
+        present = np.bincount(codes, minlength=len(self.texts) + 1) > 0
+        present[0] = True
+        renumbered = (np.cumsum(present) - 1).astype(codes.dtype)
+        return replace(self, texts=list(compress(self.texts, present[1:])), codes=renumbered[codes])
+
+    @cached_property
+    def flags(self) -> np.ndarray:
+        """Each row's `Flag`."""
+        if len(self.texts) > _MAX_FLAG_SPELLINGS:
+            return np.full(len(self.codes), Flag.OTHER, dtype=np.int8)
+        if {fold(text) for text in self.texts} <= TICKS:
+            return self.map(lambda text: Flag.ONE if text else Flag.BLANK, np.int8)
+        return self.map(flag, np.int8)
+
+    @cached_property
+    def tally(self) -> np.ndarray:
+        """The number of rows with each `Flag`."""
+        return np.bincount(self.flags, minlength=len(Flag))
+
+    @property
+    def is_flags(self) -> bool:
+        """Whether it holds 0, 1 or -1, and nothing else but blanks."""
+        return not self.tally[Flag.OTHER] and self.tally[Flag.BLANK] < len(self.codes)
+
+    @property
+    def is_numeric(self) -> bool:
+        return all(number(text) is not None for text in self.sample())
+
+
+@dataclass
+class Table:
+    columns: list[Column]
+    numbers: np.ndarray  # each row's number, as a spreadsheet shows it
+    header_width: int  # the number of cells in the header row; 0 if there is none
+    separator: str = ""
+    sheet: str = ""
+    notes: list[str] = field(default_factory=list)
+
+    def take(self, mask: np.ndarray) -> "Table":
+        columns = [column.take(mask) for column in self.columns]
+        return replace(self, columns=columns, numbers=self.numbers[mask])
+
+    def bad_cell(self, column: Column, rows: np.ndarray, problem: str) -> ValueError:
+        """The error for the first row under the mask."""
+        row = int(np.argmax(rows))
+        text = listing([column.cell(row)]) if column.codes[row] else "the empty cell"
+        return ValueError(f"row {self.numbers[row]}, {column}: {text} {problem}")
+
+    def find(self, name: str) -> Column | None:
+        """The column with this header, or else this number."""
+        for matches in (
+            lambda column: column.header == name,
+            lambda column: column.header and fold(column.header) == fold(name),
+            lambda column: str(column.position + 1) == name.strip(),
+        ):
+            if found := next(filter(matches, self.columns), None):
+                return found
+        return None
+
+    def require(self, name: str, option: str) -> Column:
+        if found := self.find(name):
+            return found
+        titles = listing((column.title for column in self.columns), 20)
+        raise ValueError(f"{option}: there is no column {name!r}, only {titles}")
+
+
+def gather(header: Row, rows: Iterator[Row], first_number: int) -> Table:
+    """Store rows of any lengths, the first of which has the number `first_number`."""
+    codebooks: list[dict[str, int]] = []
+    codes: list[bytearray] = []
+    dtypes: list[type] = []
+    total = 0
+    while chunk := list(islice(rows, _CHUNK_ROWS)):
+        check_row_count(total + len(chunk))
+        width = max(len(header), len(codes), *map(len, chunk))
+        if width > MAX_COLUMNS:
+            raise ValueError(f"more than {MAX_COLUMNS:,} columns, which is the limit")
+        for _ in range(len(codes), width):
+            codebooks.append(defaultdict(count(1).__next__, {"": 0}))
+            codes.append(bytearray(total))
+            dtypes.append(np.uint8)
+        chunk[0] = chunk[0] + [""] * (width - len(chunk[0]))
+        for index, cells in enumerate(zip_longest(*chunk, fillvalue="")):
+            found = list(map(codebooks[index].__getitem__, map(str.strip, cells)))
+            if dtypes[index] is np.uint8 and len(codebooks[index]) > 256:
+                dtypes[index] = np.int32
+                codes[index] = bytearray(
+                    np.frombuffer(codes[index], np.uint8).astype(np.int32).data
+                )
+            codes[index] += (
+                bytes(found) if dtypes[index] is np.uint8 else np.array(found, np.int32).data
+            )
+        total += len(chunk)
+
+    headers = header + [""] * (len(codes) - len(header))
+    columns = [
+        Column(index, headers[index], list(book)[1:], np.frombuffer(codes[index], dtypes[index]))
+        for index, book in enumerate(codebooks)
+    ]
+    return Table(columns, np.arange(first_number, first_number + total), len(header))

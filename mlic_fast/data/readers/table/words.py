@@ -1,0 +1,79 @@
+"""What a header or a cell says, on its own."""
+
+import re
+from enum import IntEnum
+
+from mlic_fast._labels import UNKNOWN
+from mlic_fast.data.images import IMAGE_SUFFIXES
+from mlic_fast.data.names import fold
+
+_PICTURE = {"image", "img", "photo", "picture", "pic", "file", "path", "图片", "图像", "文件名"}
+_NAMING = {"id", "name", "index", "no", "number", "url", "full", "relative"}
+_GLUED = re.compile(r"(image|img|photo|file)(name|path|id|file)")
+_KEYWORD = re.compile(r"(label|tag|genre|target)s?|class(es)?|标签")
+_BOOKKEEPING = {"count", "num", "number", "n", "source", "date", "by", "url", "confidence", "score"}
+
+
+class Flag(IntEnum):
+    """What a cell of a 0/1 column holds."""
+
+    BLANK = 0
+    ZERO = 1
+    ONE = 2
+    MINUS_ONE = 3
+    UNKNOWN = 4
+    OTHER = 5
+
+
+_FLAG_NUMBERS = {0.0: Flag.ZERO, 1.0: Flag.ONE, -1.0: Flag.MINUS_ONE, UNKNOWN: Flag.UNKNOWN}
+_FLAG_WORDS = {  # spreadsheets translate TRUE and FALSE
+    **dict.fromkeys(("true", "yes", "y", "wahr", "vrai", "verdadero", "vero", "是"), Flag.ONE),
+    **dict.fromkeys(("false", "no", "n", "falsch", "faux", "falso", "否"), Flag.ZERO),
+    **dict.fromkeys(("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"), Flag.BLANK),
+}
+TICKS = {"x", "✓", "✔", "√"}
+
+
+def number(text: str) -> float | None:
+    """A cell's value, written with a decimal point or a decimal comma."""
+    try:
+        return float(text.replace(",", ".").replace("−", "-"))
+    except ValueError:
+        return None
+
+
+def flag(text: str) -> Flag:
+    if (word := _FLAG_WORDS.get(fold(text))) is not None:
+        return word
+    value = number(text)
+    return Flag.OTHER if value is None else _FLAG_NUMBERS.get(value, Flag.OTHER)
+
+
+def words(header: str) -> list[str]:
+    """``ImageID``, ``image_id`` and ``Image Id`` all give image and id."""
+    return re.findall(r"[^\W\d_]+|\d+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header)))
+
+
+def is_image_name(text: str) -> bool:
+    return text.lower().endswith(IMAGE_SUFFIXES)
+
+
+def image_header_rank(header: str) -> int:
+    """2 for a header such as ``file_name``, 1 for a mere ``id`` or ``name``, else 0."""
+    parts = {"file" if _GLUED.fullmatch(w) else w.removesuffix("s") for w in words(header)}
+    if not parts or not parts <= _PICTURE | _NAMING:
+        return 0
+    return 2 if parts & _PICTURE else int(bool(parts & {"id", "name"}))
+
+
+def label_header_rank(header: str) -> int:
+    """3 for ``labels``, 2 for ``Finding Labels``, 1 for ``hashtags``, else 0."""
+    parts = words(header)
+    if is_bookkeeping(header) or not any(map(_KEYWORD.search, parts)):
+        return 0
+    return 1 if not any(map(_KEYWORD.fullmatch, parts)) else 2 if len(parts) > 1 else 3
+
+
+def is_bookkeeping(header: str) -> bool:
+    """Whether a header, such as ``num_labels``, is about the labels or the row."""
+    return "#" in header or not _BOOKKEEPING.isdisjoint(words(header))
