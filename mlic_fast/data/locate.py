@@ -33,8 +33,7 @@ class _Finder:
         for place in (directory, "") if foreign else (directory,):
             if place not in self._listings:
                 self._listings[place] = self._list(place)
-            files = self._listings[place]
-            if found := files.get(key) or files.get(key.lstrip("0") or "0"):
+            if found := self._listings[place].get(key):
                 return Path(found)
         return None
 

@@ -1,11 +1,13 @@
 """PASCAL VOC: class lists under ImageSets/Main, or else the XML under Annotations."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
 from mlic_fast._labels import UNKNOWN
 from mlic_fast.data.labelset import NEGATIVE, POSITIVE, UNSURE, LabelSet
-from mlic_fast.data.names import Vocabulary, counted
+from mlic_fast.data.names import Vocabulary, counted, fold
 from mlic_fast.data.readers.common import (
     Options,
     assemble,
@@ -122,27 +124,42 @@ def _read_class_lists(
 
 
 def _read_xml(files: dict[str, Path], rows: dict[str, int], vocabulary: Vocabulary) -> list[Triple]:
+    """The split's objects. As with class lists, the labels are those of the whole data set."""
     triples = []
+    others = set(files.values())
     for image, row in rows.items():
         if (file := files.get(image) or files.get(Path(image).stem)) is None:
             raise ValueError(f"there is neither a class list nor Annotations/{image}.xml")
-        try:
-            annotation = ElementTree.parse(file).getroot()
-        except (ElementTree.ParseError, ValueError, LookupError) as error:
-            raise ValueError(f"{file.name} is not valid XML: {error}") from error
-        if annotation.tag != "annotation":
-            raise ValueError(f"{file.name} is not a VOC annotation: it has no <annotation>")
-        for item in annotation.findall("object"):  # not iter(): a person's parts have names too
-            label = vocabulary[item.findtext("name", "")]
-            if label < 0:
-                raise ValueError(f"{file.name} has an <object> without a <name>")
-            difficult = item.findtext("difficult", "").strip().lower() in ("1", "1.0", "true")
-            triples.append((row, label, UNSURE if difficult else POSITIVE))
+        others.discard(file)
+        annotation = _parse(file)
+        triples += [(row, vocabulary[name], mark) for name, mark in _objects(annotation, file)]
 
-    # A part of VOC itself has all twenty classes, as its class lists do, though some never occur.
-    if files and annotation.findtext("source/annotation", "").strip().startswith("PASCAL VOC20"):
-        classes = _CLASSES.split()
-        if set(vocabulary.names) <= set(classes):
-            for name in classes:
-                vocabulary[name]
+    source = annotation.findtext("source/annotation", "") if rows else ""
+    if source.strip().startswith("PASCAL VOC20") and set(vocabulary.names) <= set(_CLASSES.split()):
+        names = _CLASSES.split()  # a part of VOC itself, in which some may never occur
+    else:
+        names = []
+        for file in sorted(others):
+            with suppress(ValueError):  # a fault outside the split is not this split's
+                names += [name for name, _ in _objects(_parse(file), file)]
+    for name in names:
+        vocabulary[name]
     return triples
+
+
+def _parse(file: Path) -> ElementTree.Element:
+    try:
+        annotation = ElementTree.parse(file).getroot()
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise ValueError(f"{file.name} is not valid XML: {error}") from error
+    if annotation.tag != "annotation":
+        raise ValueError(f"{file.name} is not a VOC annotation: it has no <annotation>")
+    return annotation
+
+
+def _objects(annotation: ElementTree.Element, file: Path) -> Iterator[tuple[str, int]]:
+    for item in annotation.findall("object"):  # not iter(): a person's parts have names too
+        if not fold(name := item.findtext("name", "")):
+            raise ValueError(f"{file.name} has an <object> without a <name>")
+        difficult = item.findtext("difficult", "").strip().lower() in ("1", "1.0", "true")
+        yield name, UNSURE if difficult else POSITIVE

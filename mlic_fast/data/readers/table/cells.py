@@ -170,6 +170,8 @@ def _list_items(text: str) -> list[str]:
     """The items of a list as Python, NumPy or JSON prints it, or as people type it."""
     if text[0] == "[" and text[-1] != "]":
         raise BadCell(text, "opens a list and does not close it")
+    if text == "set()":
+        return []
     inner = text[1:-1].strip() if _is_bracketed(text) else text
     if inner.startswith(("{", "[")):
         raise BadCell(text, "is not a plain list of label names")

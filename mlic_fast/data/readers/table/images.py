@@ -35,9 +35,12 @@ def _rank(column: Column) -> tuple[int, ...]:
     texts = column.sample()
     files = sum(is_image_name(text) and "://" not in text for text in texts)
     is_index = not column.header and column.texts[:2] in (["0", "1"], ["1", "2"])
+    by_header = image_header_rank(column.header)
+    if column.is_flags:  # a label named "picture", unless the ids happen to be 0 and 1
+        by_header = by_header == 1 and len(column.texts) == len(column.codes)
     return (
         2 * files >= len(texts),
-        0 if column.is_flags and len(column.codes) > 2 else image_header_rank(column.header),
+        by_header,
         "://" not in texts[0],
         not (column.is_flags or is_index or label_header_rank(column.header)),
     )
