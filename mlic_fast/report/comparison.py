@@ -85,9 +85,9 @@ def compare_runs(
 
     rows, paired = [], []
     for run, own in zip(runs, columns, strict=True):
-        logits = run.logits(
-            data.paths, batch_size=batch_size, feature_cache=feature_cache, track=track
-        )[:, own]
+        cache = feature_cache if run.model.can_freeze else None
+        logits = run.logits(data.paths, batch_size=batch_size, feature_cache=cache, track=track)
+        logits = logits[:, own]
         cuts = run.thresholds[own] if threshold is None else threshold
         scores = metrics.evaluate(logits, aligned.targets, threshold=cuts)
         del scores["labels_without_positives"]

@@ -25,7 +25,12 @@ def heat_map(model: Any, image: Tensor, label: int) -> Tensor:
         single = isinstance(features, Tensor)
         maps = [each.detach().requires_grad_() for each in ([features] if single else features)]
         with torch.enable_grad():
-            logit = model.forward_head(maps[0] if single else maps)[0, label]
+            logits = model.forward_head(maps[0] if single else maps)[0]
+            logit = logits[label]
+            if logits.mean() < logit < 0:
+                # A head without a bias makes rare labels unlikely by counting every region
+                # against all of them. What is left to explain is this label's lead.
+                logit = logit - logits.mean()
             gradients = torch.autograd.grad(logit, maps)
     heat = torch.zeros(image.shape[1:])
     for each, gradient in zip(maps, gradients, strict=True):

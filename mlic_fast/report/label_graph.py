@@ -25,12 +25,9 @@ class Ring:
 
 
 def of_model(graph: Graph, positives: np.ndarray) -> Ring:
-    """The edges of a model's graph, self-loops aside. ``positives`` [C] ranks the labels.
-
-    Arrows run against the messages, as the papers draw them: surfboard → person.
-    """
-    senders, receivers = graph.edge_index.cpu().numpy()
-    return _ring(receivers, senders, graph.weight.cpu().numpy(), positives)
+    """The edges of a model's graph, self-loops aside. ``positives`` [C] ranks the labels."""
+    sources, targets = graph.edge_index.cpu().numpy()
+    return _ring(sources, targets, graph.weight.cpu().numpy(), positives)
 
 
 def of_targets(targets: Tensor, positives: np.ndarray) -> Ring:
@@ -56,8 +53,12 @@ def _ring(
         first_seen = np.sort(np.unique(met, return_index=True)[1])
         inside = np.isin(ends, met[first_seen[:MAX_LABELS]]).all(1)
         ends, weights = ends[inside], weights[inside]
-    strongest = np.argsort(-weights, kind="stable")[:MAX_LINKS][::-1]
-    ends, weights = ends[strongest], weights[strongest]
+    ranked = np.argsort(-weights, kind="stable")
+    # Each label keeps its strongest link: normalising makes all those of a hub weak.
+    firsts = np.unique(ends[ranked], return_index=True)[1] // 2
+    spare = ~np.isin(np.arange(len(ranked)), firsts)
+    kept = ranked[np.sort(spare.argsort(kind="stable")[:MAX_LINKS])][::-1]
+    ends, weights = ends[kept], weights[kept]
     if not len(ends):
         return Ring([], [], total)
     labels = np.arange(len(positives)) if len(positives) <= MAX_LABELS else np.unique(ends)

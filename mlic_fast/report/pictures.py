@@ -39,7 +39,9 @@ def card(run: Run, scored: Evaluation, example: Example, *, heat: bool) -> Card:
     small = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)))
     if heat:
         pixels = eval_transform(run.preprocessing)(image)
-        small = _under_heat(small, heat_map(run.model, pixels, example.label).numpy())
+        evidence = heat_map(run.model, pixels, example.label).numpy()
+        small = _under_heat(small, evidence)
+        remark += "" if evidence.any() else "; no region speaks for it"
     buffer = io.BytesIO()
     small.save(buffer, "JPEG", quality=80, comment=b"")  # the original's comment would be copied
     picture = "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
@@ -57,4 +59,5 @@ def _under_heat(image: Image.Image, heat: np.ndarray) -> Image.Image:
     """The picture in grey, so that all colour is heat. The map is stretched back to its shape."""
     heat = np.asarray(Image.fromarray(heat).resize(image.size, Image.Resampling.BILINEAR))
     colours = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
-    return Image.blend(ImageOps.grayscale(image).convert("RGB"), colours, 0.55)
+    opacity = Image.fromarray((255 * (0.35 + 0.3 * heat)).astype(np.uint8))
+    return Image.composite(colours, ImageOps.grayscale(image).convert("RGB"), opacity)

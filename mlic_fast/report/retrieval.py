@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from torch import Tensor
 from mlic_fast._checks import check_count
 from mlic_fast.training import Run
 from mlic_fast.training.features import extract_features
-from mlic_fast.training.inference import Picture, image_outputs
+from mlic_fast.training.inference import Picture, Reader, device_of
 from mlic_fast.training.progress import Track, untracked
 
 
@@ -36,28 +35,24 @@ def similar_images(
     wanted = run.embed(query)
     if not len(images):
         return []
-    batches = _embeddings(run, images, batch_size, feature_cache, track)
+    reader = Reader(run.model, run.preprocessing, batch_size, track=track)
+    batches = _embeddings(reader, images, feature_cache)
     similarity = torch.cat([F.cosine_similarity(batch, wanted) for batch in batches]).clamp(-1, 1)
     best = similarity.argsort(descending=True, stable=True)[:top_k]
     return list(zip(best.tolist(), similarity[best].tolist(), strict=True))
 
 
 def _embeddings(
-    run: Run,
-    images: Sequence[Picture],
-    batch_size: int,
-    cache: str | os.PathLike[str] | None,
-    track: Track,
+    reader: Reader, images: Sequence[Picture], cache: str | os.PathLike[str] | None
 ) -> Iterator[Tensor]:
     """Batch by batch, since a large collection's vectors would not fit in memory."""
-    model = run.model
-    options: dict[str, Any] = {"batch_size": batch_size, "track": track}
+    model = reader.model
     if cache is None:
-        for _, vectors in image_outputs(model, model.embed, images, run.preprocessing, **options):
-            yield vectors
+        yield from (rows for _, rows in reader.batches(model.embed, images, range(len(images))))
         return
-    features = extract_features(model, images, run.preprocessing, cache=cache, **options)
-    for batch in features.split(batch_size):
+    if not model.can_freeze:
+        raise ValueError(f"{model.name} has no backbone, and so no features to cache")
+    for batch in extract_features(reader, images, cache).split(reader.batch_size):
         with torch.no_grad():
-            vectors = model.head.embed(batch.to(run.device))
+            vectors = model.head.embed(batch.to(device_of(model)))
         yield vectors.cpu()

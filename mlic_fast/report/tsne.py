@@ -8,9 +8,10 @@ import torch
 from rich.cells import cell_len
 from torch import Tensor
 
-MAX_LABELS = 300
+MAX_LABELS = 200
 WIDTH, HEIGHT = 640, 600
 _MARGIN = 24
+_MAY_COVER_DOTS = 25  # the first names matter more than the dots under them
 _CELL, _LINE = 6.6, 13  # the room that a narrow character of a name takes
 
 
@@ -47,16 +48,23 @@ def scatter(points: Tensor, names: Sequence[str]) -> list[Dot]:
     centred = points - (points.amin(0) + points.amax(0)) / 2
     size = torch.tensor([WIDTH, HEIGHT])
     places = size / 2 + centred / centred.abs().amax(0).clamp(min=1e-9) * (size / 2 - _MARGIN)
+    xs, ys = places.numpy().T
     taken: list[tuple[float, float, float]] = []  # left, right, y
     dots = []
-    for (x, y), name in zip(places.tolist(), names, strict=True):
+    for rank, ((x, y), name) in enumerate(zip(places.tolist(), names, strict=True)):
         width = cell_len(name) * _CELL + 8
+        level = xs[(abs(ys - y) < _LINE * 0.7) & (xs != x)]
+        sides = [
+            (((left - 3 < level) & (level < right + 3)).sum(), left, right, side)
+            for side, left, right in (("start", x, x + width), ("end", x - width, x))
+            if left >= 0 and right <= WIDTH
+            if not any(left < b and right > a and abs(y - at) < _LINE for a, b, at in taken)
+        ]
         anchor = None
-        for side, left, right in ("start", x, x + width), ("end", x - width, x):
-            clash = any(left < b and right > a and abs(y - at) < _LINE for a, b, at in taken)
-            if left >= 0 and right <= WIDTH and not clash:
+        if sides:
+            covered, left, right, side = min(sides, key=lambda each: each[0])
+            if not covered or rank < _MAY_COVER_DOTS:
                 taken.append((left - 4, right + 4, y))
                 anchor = side
-                break
         dots.append(Dot(round(x, 1), round(y, 1), anchor))
     return dots

@@ -51,10 +51,23 @@ def test_a_linear_heads_heat_map_is_its_class_activation_map():
         heat_map(model, image, 3)
 
 
+def test_an_unlikely_label_shows_its_lead_over_the_others():
+    torch.manual_seed(0)
+    model = create_model("linear", 2, backbone="test_resnet", pretrained=False).eval()
+    image, weight = torch.randn(3, 96, 96), model.head.weight.data
+    model.head.bias.data.zero_()
+    weight.abs_()[1] = 0
+    expected = heat_map(model, image, 0)
+    weight -= 1
+    assert (model(image[None]) < 0).all() and expected.any()
+    torch.testing.assert_close(heat_map(model, image, 0), expected, atol=1e-4, rtol=0)
+    assert not heat_map(model, image, 1).any()
+
+
 def test_both_graphs_point_from_a_label_to_its_usual_company():
     targets = torch.tensor([[1, 1]] * 2 + [[0, 1]] * 18)  # surfboard, person
     positives = targets.sum(0).numpy()
-    graph = Graph.from_dense(torch.tensor([[0.8, 0.2], [0, 1]]))
+    graph = Graph.from_dense(torch.tensor([[1, 0], [0.2, 0.8]]))
     for ring in label_graph.of_model(graph, positives), label_graph.of_targets(targets, positives):
         assert [link[:2] for link in ring.links] == [(0, 1)]
 
@@ -64,6 +77,13 @@ def test_a_large_graph_is_cut_down_to_its_frequent_labels():
     ring = label_graph.of_model(Graph.from_dense(torch.rand(200, 200) + 1), np.arange(200))
     assert ring.total_links == 200 * 199 and len(ring.links) == label_graph.MAX_LINKS
     assert min(label for label, _ in ring.nodes) >= 200 - label_graph.MAX_LABELS
+
+
+def test_a_hub_with_only_weak_links_stays_in_the_picture():
+    weights = torch.ones(20, 20)
+    weights[0], weights[:, 0] = 0.01, 0
+    ring = label_graph.of_model(Graph.from_dense(weights), np.ones(20, int))
+    assert [target for _, target, *_ in ring.links].count(0) == 1
 
 
 def test_tsne_keeps_like_classifiers_together():

@@ -107,7 +107,7 @@ def test_ten_thousand_labels_give_a_light_page(tmp_path, paths):
     page = Page(path)
     assert len(page.rows) == 10_000
     assert sum("hidden" not in row for row in page.find("tr")) == 1 + 25
-    assert len(page.find("circle")) <= 1 + 60 + 300
+    assert len(page.find("circle")) <= 1 + 60 + 200
     assert path.stat().st_size < 4e6
 
 
