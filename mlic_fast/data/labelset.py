@@ -135,7 +135,7 @@ class LabelSet:
         notes = list(self.notes)
         if dropped := [self.names[i] for i in np.setdiff1d(np.arange(len(self.names)), source)]:
             notes.append(f"Left out, as the model has no such label: {listing(dropped)}.")
-        if absent := [names[i] for i in np.flatnonzero(~found)]:
+        if absent := [names[i] for i in np.flatnonzero(~found).tolist()]:
             target = "unknown" if self._unnamed == UNKNOWN else "negative"
             notes.append(f"Not in this file, so {target} for all its images: {listing(absent)}.")
 

@@ -28,12 +28,13 @@ def label_vectors(source: StrPath, names: Sequence[str]) -> tuple[torch.Tensor, 
     Returns:
         float32 [C, D], and notes that name the labels for which the source has no vector.
     """
-    path = Path(source)
+    path = Path(source).expanduser()
+    notes: list[str] = []
     try:
         if not path.is_file():
             if path.suffix.lower() in _FILE_SUFFIXES or (path.is_absolute() and not path.is_dir()):
                 raise ValueError("file not found")
-            vectors, notes = _encode(os.fspath(source), names), []
+            vectors = _encode(os.fspath(source), names)
         elif path.suffix.lower() == ".npy":
             vectors, notes = _read_array(path, names)
         else:

@@ -72,6 +72,8 @@ def test_voc_faults_are_named(voc):
     with pytest.raises(ValueError, match="no split 'val'; --split can be 'test', 'trainval'"):
         read_labels(voc, split="val")
     cats = voc / "ImageSets/Main/cat_trainval.txt"
+    with pytest.raises(ValueError, match="give its folder"):
+        read_labels(cats)
     for text, message in (("000001 1\n000002 2", ", line 2"), ("000001 1", " has no line for 2")):
         cats.write_text(text)
         with pytest.raises(ValueError, match=f"cat_trainval.txt{message}"):

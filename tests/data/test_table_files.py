@@ -39,6 +39,7 @@ SAVED = {
     "header case": lambda text: text.replace("image", "IMAGE Name").replace("label", "LABEL"),
     "two files joined": lambda text: text.replace("c.jpg", text.split()[0] + "\nc.jpg"),
     "totals": lambda text: text + "Total,4\n",
+    "code fence": lambda text: f"```csv\n{text}```\n",
     "quoted": each_row(lambda cells: [f' "{cell}" ' for cell in cells]),
     "reversed": each_row(reversed),
     "offset": each_row(lambda cells: ["", *cells, ""]),
@@ -56,6 +57,12 @@ def test_saved_files_give_the_clean_result(read, shape, suffix):
 def test_a_table_without_a_header_keeps_its_first_row(read):
     assert labels_of(read(SHAPES["lists"].partition("\n")[2])) == PETS
     assert len(read("train_9,haze primary / train_10,primary")) == 2
+
+
+def test_a_remark_under_the_table_is_no_image(read):
+    data = read(SHAPES["flags"] + "\nLast checked in March\n")
+    assert labels_of(data) == PETS
+    assert "Left out 1 row of totals, comments or headers: 7." in data.notes
 
 
 def test_a_label_named_picture_does_not_make_a_header(read):
@@ -85,7 +92,8 @@ def test_other_encodings_name_the_flag(read, encoding, label):
         ("", "it is empty"),
         ("image,labels", "lists no images"),
         ("image / a.jpg", "no row has two cells"),
-        ("image,labels / a.jpg,", "no column holds labels"),
+        ("image,source,labels / a.jpg,web,", "column 'labels' is empty"),
+        ("a.jpg,1 / b.jpg,-1", "need a header row"),
         ("image,width,height / a.jpg,640,480", "no column holds labels"),
         ("image,labels / a.jpg,cat /  / ,dog", "row 4, column 'image': the empty cell"),
         ('image,labels / a.jpg,cat / b.jpg,"dog / c.jpg,cat / ', "row 3 has a quote"),

@@ -75,6 +75,8 @@ def test_spaces_split_only_on_evidence(read, cells, names):
         (("car", "traffic light car", "traffic light", "bus traffic light"), 3),
         (("cat|dog", "dog", "cat;bird"), 4),
         (("cat|dog", "bird, cat"), 3),
+        (("cat|dog", "bird\ncat"), 3),
+        (("Tomato", "Cucumber, gourd", "Leek", "Pea"), 3),
     ],
 )
 def test_an_ambiguous_split_names_the_flag(read, cells, row):

@@ -80,6 +80,8 @@ def read_labels(
 def _read(path: Path, options: Options) -> LabelSet:
     if not path.exists():
         raise ValueError("no such file or folder")
+    if path.is_file() and (path.suffix.lower() == ".xml" or path.match("ImageSets/Main/*.txt")):
+        raise ValueError("this is one file of a VOC data set; give its folder, and --split")
     for group in _FORMATS:
         found = {source: form for form in group for source in form.find(path, options.split)}
         if len(found) > 1:

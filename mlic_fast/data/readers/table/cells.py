@@ -18,6 +18,7 @@ _SEPARATORS = ("|｜", ";；", ",，、", "\n", "\t")
 _NAMED = {"space": " ", "tab": "\t", "\\t": "\t", "newline": "\n", "\\n": "\n", "none": ""}
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _ITEM = re.compile(r""" '((?:[^'\\]|\\.)*)' | "((?:[^"\\]|\\.)*)" | ([^,;|\s][^,;|]*) """, re.X)
+_GAPS = {", ", ","}
 _NUMPY_WRAPPER = re.compile(r"np\.\w+\(('[^']*'|\"[^\"]*\"|\d+)\)")
 
 
@@ -52,6 +53,8 @@ def split_cells(texts: list[str], delimiter: str | None, *, one_each: bool) -> C
     elif separators := _separators(texts, one_each):
         cells = _split(texts, _splitter(separators), f"split at {listing(separators)}")
         _refuse_second_separator(texts, cells, separators)
+        if separators == [","]:
+            _refuse_rare_commas(texts, cells)
     elif not one_each and _words_recur(texts):
         cells = _split(texts, _splitter([" "]), "split at spaces")
         _refuse_phrases(texts, cells)
@@ -132,14 +135,27 @@ def _first_with(texts: list[str], cells: Cells, label: int) -> str:
 def _refuse_second_separator(texts: list[str], cells: Cells, separators: list[str]) -> None:
     """Refuse "cat, bird" as a name where other cells say "cat|dog"."""
     known = set(map(fold, cells.vocabulary.names))
-    for label, name in enumerate(cells.vocabulary.names):
-        for other in {";", ","}.intersection(name).difference(separators):
-            if not known.isdisjoint(map(fold, name.split(other))):
+    for spelling, label in cells.vocabulary.items():
+        name = spelling.strip()
+        for other in sorted(set(";,\n\t").intersection(name).difference(separators)):
+            if label >= 0 and not known.isdisjoint(map(fold, name.split(other))):
                 raise BadCell(
                     _first_with(texts, cells, label),
                     f"may be split at {other!r}, while other cells are at {separators[0]!r}; "
                     "use one separator throughout, or name it with --delimiter",
                 )
+
+
+def _refuse_rare_commas(texts: list[str], cells: Cells) -> None:
+    """Refuse "Cucumber, gourd" among cells of one label each, if no other has either part."""
+    several = np.diff(cells.labels.indptr) > 1
+    if 0 < 4 * several.sum() <= len(texts):
+        parts = cells.labels[np.flatnonzero(several)].indices
+        if np.bincount(cells.labels.indices)[parts].max() == 1:
+            raise BadCell(
+                texts[np.argmax(several)],
+                "may be one label or several; choose with --delimiter none or --delimiter ,",
+            )
 
 
 def _refuse_phrases(texts: list[str], cells: Cells) -> None:
@@ -152,7 +168,7 @@ def _refuse_phrases(texts: list[str], cells: Cells) -> None:
     partner[labels] = following
     together = np.bincount(labels[following == partner[labels]], minlength=size)
     bound = (partner >= 0) & (together == counts) & (counts == counts[partner]) & (counts > 2)
-    for label in np.flatnonzero(bound):
+    for label in np.flatnonzero(bound).tolist():
         phrase = " ".join(cells.vocabulary.names[index] for index in (label, partner[label]))
         if not phrase.replace(" ", "").isdecimal():
             raise BadCell(
@@ -168,6 +184,10 @@ def _is_bracketed(text: str) -> bool:
 
 def _list_items(text: str) -> list[str]:
     """The items of a list as Python, NumPy or JSON prints it, or as people type it."""
+    if text[1:2] in ("'", '"') and "\\" not in text:  # the usual case needs no regular expression
+        pieces = text.split(text[1])
+        if pieces[0] + pieces[-1] == "[]" and _GAPS.issuperset(pieces[2:-1:2]):
+            return pieces[1::2]
     if text[0] == "[" and text[-1] != "]":
         raise BadCell(text, "opens a list and does not close it")
     if text == "set()":

@@ -17,7 +17,7 @@ from mlic_fast.data.readers.common import check_row_count
 from mlic_fast.data.readers.table.words import TICKS, Flag, flag, number, words
 
 MAX_COLUMNS = MAX_LABELS + 100
-_CHUNK_ROWS = 256  # few enough that the garbage collector never sees a row grow old
+_CHUNK_ROWS = 256  # small chunks stay in the cache, and out of the garbage collector's way
 _MAX_FLAG_SPELLINGS = 64
 
 Row = list[str]

@@ -43,11 +43,11 @@ def read_flags(table: Table, images: Column, columns: list[Column], options: Opt
             )
     vocabulary = Vocabulary()
     labels = [vocabulary[column.header] for column in columns]
-    in_table = sum(column.tally for column in columns) > 0
+    tallies = np.array([column.tally for column in columns])
+    in_table = tallies.sum(axis=0)
     meanings = np.array([_meanings(column, in_table, options) for column in columns], np.int8)
 
     # The commoner of negative and unknown is not stored, unless cells are to be merged.
-    tallies = np.array([column.tally for column in columns])
     merged = len(images.texts) < len(images.codes) or len(vocabulary.names) < len(columns)
     mostly_unknown = tallies[meanings == UNSURE].sum() > tallies[meanings == NEGATIVE].sum()
     usual = UNSURE if mostly_unknown and not merged else NEGATIVE

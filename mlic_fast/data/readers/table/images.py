@@ -8,6 +8,7 @@ from mlic_fast.data.names import counted, listing
 from mlic_fast.data.readers.table.columns import Column, Table
 from mlic_fast.data.readers.table.words import image_header_rank, is_image_name, label_header_rank
 
+_COMMENT = re.compile(r"#+ .*|\W+")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|count):?|合计|总计", re.IGNORECASE)
 
 
@@ -51,7 +52,7 @@ def _base_name(text: str) -> str:
 
 
 def without_filler(table: Table, position: int) -> Table:
-    """Drop empty rows, comments, repeats of the header and a last row of totals."""
+    """Drop empty rows, comments, repeats of the header and a last row of totals or remarks."""
     images = table.columns[position]
     alone = np.ones(len(images.codes), dtype=bool)  # nothing stands beside the image's cell
     for column in table.columns:
@@ -65,9 +66,12 @@ def without_filler(table: Table, position: int) -> Table:
 
     header = images.header
     filler = images.map(lambda text: text == header, bool) & ~empty
-    filler |= alone & images.map(lambda text: text[:1] == "#" and not is_image_name(text), bool)
+    if alone.any():
+        filler |= alone & images.map(lambda text: bool(_COMMENT.fullmatch(text)), bool)
     last = np.flatnonzero(~empty)[-1]
-    filler[last] |= bool(_TOTAL.fullmatch(images.cell(last)))
+    text = images.cell(last)
+    is_footnote = alone[last] and " " in text and is_image_name(images.texts[0])
+    filler[last] |= bool(_TOTAL.fullmatch(text) or (is_footnote and not is_image_name(text)))
     if filler.any():
         numbers = ", ".join(map(str, table.numbers[filler][:8]))
         rows = counted(int(filler.sum()), "row")

@@ -1,6 +1,6 @@
 """Which columns of a table hold the labels, and in which shape."""
 
-from dataclasses import replace
+import re
 from itertools import takewhile
 
 import numpy as np
@@ -29,7 +29,7 @@ def read_shape(table: Table, images: Column, columns: list[Column], options: Opt
     columns = [column for column in columns if column is not images]
     if not table.header_width:
         filled = [column for column in columns if column.texts]
-        if len(filled) > 1 and all(column.is_numeric for column in filled):
+        if filled and all(c.is_flags or (c.is_numeric and len(filled) > 1) for c in filled):
             raise ValueError("its columns of numbers need a header row that names the labels")
         return read_lists(table, images, filled or columns, options)
 
@@ -38,11 +38,15 @@ def read_shape(table: Table, images: Column, columns: list[Column], options: Opt
     texts = [
         column for column in columns if column.header and column.texts and column not in flagged
     ]
+    if not flags and not any(label_header_rank(column.header) > 1 for column in texts):
+        for column in columns:
+            if label_header_rank(column.header) > 1:
+                raise ValueError(f"{column} is empty; if the labels are elsewhere, {_CHOOSE}")
     lists = _list_columns(texts, sole=not flags)
     if not lists and not flags:
         raise ValueError(
             "no column holds labels: expected one of label names, or a 0/1 column per label; "
-            f"if it is among {listing(c.title for c in columns)}, {_CHOOSE}"
+            f"if it is among {listing(c.title for c in columns if c.texts)}, {_CHOOSE}"
         )
     if not lists:
         _refuse_unnamed_lists(texts, flags)
@@ -129,7 +133,7 @@ def _repeated_in(flags: list[Column], lists: list[Column]) -> list[Column]:
         listed.update(found := words(fold(text)))
         if not headers.issuperset(found):
             return []
-    repeated = [column for column in flags if listed.issuperset(words(fold(column.header)))]
+    repeated = {column for column in flags if listed.issuperset(words(fold(column.header)))}
     return [c for c in flags if c in repeated or not c.tally[Flag.ONE]] if repeated else []
 
 
@@ -137,7 +141,7 @@ def _refuse_disagreement(
     table: Table, flags: Reading, images: Column, lists: list[Column], options: Options
 ) -> None:
     try:
-        listed = read_lists(table, images, lists, replace(options, blank=None, minus_one=None))
+        listed = read_lists(table, images, lists, options)
     except ValueError:  # lists that cannot be split cannot disagree
         return
     own = {fold(name): label for label, name in enumerate(listed.vocabulary.names)}
@@ -153,10 +157,10 @@ def _refuse_disagreement(
 
 def _refuse_unnamed_lists(texts: list[Column], flags: list[Column]) -> None:
     """Refuse a column of "cat|dog" beside 0/1 columns that are about something else."""
-    signs = "|[" if len(flags) > 1 else "|[;,"
+    signs = re.compile(r"^\[|\|" if len(flags) > 1 else r"^\[|[|;,]")
     for column in texts:
         sample = column.sample()
-        listing_cells = sum(any(sign in text for sign in signs) for text in sample)
+        listing_cells = sum(bool(signs.search(text)) for text in sample)
         is_lists = 4 * listing_cells >= len(sample) and not column.is_numeric
         if is_lists and not _repeated_in(flags, [column]):
             raise _in_two_places(column, flags)

@@ -37,7 +37,7 @@ TICKS = {"x", "✓", "✔", "√"}
 def number(text: str) -> float | None:
     """A cell's value, written with a decimal point or a decimal comma."""
     try:
-        return float(text.replace(",", ".").replace("−", "-"))
+        return float(fold(text).replace(",", ".").replace("−", "-"))
     except ValueError:
         return None
 
