@@ -22,6 +22,7 @@ COMMANDS: list[str] = [
     "report",
     "similar",
     "compare",
+    "export",
     "demo",
 ]
 """Each name is a module of this package, and the function in it. ``--help`` keeps this order."""

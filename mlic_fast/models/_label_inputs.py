@@ -8,7 +8,6 @@ from torch import Tensor
 from mlic_fast._checks import check_flag
 from mlic_fast.models.base import Spec
 
-DEFAULT_VECTOR_NORM = 6.0
 MAX_ONE_HOT_LABELS = 10_000
 
 
@@ -26,14 +25,17 @@ def pair_counts(spec: Spec) -> Tensor:
     return counts
 
 
-def label_vectors(spec: Spec, default_width: int, one_hot: bool) -> Tensor:
-    """The vectors [C, E] in float32: the given ones, one-hot ones, or distinct fixed ones."""
+def label_vectors(spec: Spec, one_hot: bool, *, width: int, length: float) -> Tensor:
+    """The vectors [C, E] in float32: the given ones, one-hot ones, or distinct fixed ones.
+
+    The fixed ones have this ``width`` and ``length``.
+    """
     check_flag("one_hot", one_hot)
     size = len(spec.labels)
     if one_hot and size > MAX_ONE_HOT_LABELS:
         raise ValueError(f"one_hot takes at most {MAX_ONE_HOT_LABELS:,} labels, got {size:,}")
     if spec.embeddings is None:
-        return torch.eye(size) if one_hot else _distinct_vectors(size, default_width)
+        return torch.eye(size) if one_hot else length * _directions(size, width)
     if one_hot:
         raise ValueError("give either embeddings or one_hot, not both")
 
@@ -48,12 +50,12 @@ def label_vectors(spec: Spec, default_width: int, one_hot: bool) -> Tensor:
     return vectors
 
 
-def _distinct_vectors(size: int, width: int) -> Tensor:
-    """Random directions, the same on every call, and orthogonal while there is room."""
+def _directions(size: int, width: int) -> Tensor:
+    """Random unit vectors, the same on every call, and orthogonal while there is room."""
     vectors = torch.randn(size, width, generator=torch.Generator().manual_seed(0))
     if size <= width:
         vectors = torch.linalg.qr(vectors.T).Q.T
-    return (DEFAULT_VECTOR_NORM * torch.nn.functional.normalize(vectors)).contiguous()
+    return torch.nn.functional.normalize(vectors).contiguous()
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:

@@ -13,6 +13,12 @@ from torch.overrides import TorchFunctionMode
 # What timm's layers raise for an input of the wrong size.
 SIZE_ERRORS = (AssertionError, RuntimeError, ValueError)
 
+# Families of timm that are tied to one image size unless they are asked not to be.
+_ANY_SIZE: dict[tuple[str, ...], dict[str, bool]] = {
+    ("vision_transformer", "deit", "eva"): {"dynamic_img_size": True},
+    ("swin_transformer", "swin_transformer_v2"): {"strict_img_size": False},
+}
+
 
 def create_backbone(
     name: str, pretrained: bool, stages: Sequence[int] | None = None
@@ -79,16 +85,20 @@ def _create_timm_model(name: str, pretrained: bool, stages: Sequence[int] | None
     options: dict[str, Any] = {"num_classes": 0}
     if stages is not None:
         options = {"features_only": True, "out_indices": tuple(stages)}
-    if name.startswith(("vit_", "deit", "eva")) and "relpos" not in name:
-        # These resample their position embedding on request, and so take any image size.
-        options |= {"dynamic_img_size": True, "dynamic_img_pad": True}
+    for families, any_size in _ANY_SIZE.items():
+        if timm.models.is_model_in_modules(name, families):
+            options |= any_size
     try:
-        return timm.create_model(name, pretrained=pretrained, **options)
+        backbone = timm.create_model(name, pretrained=pretrained, **options)
     except (AssertionError, IndexError) as error:
         raise ValueError(f"backbone {name!r} does not have the stages {stages}") from error
     except Exception as error:  # a failed download raises the HTTP client's own exceptions
         hint = " (pretrained=False, or --no-pretrained, needs no download)" if pretrained else ""
         raise ValueError(f"cannot load backbone {name!r}{hint}: {error}") from error
+    for layer in backbone.modules():
+        if isinstance(layer, timm.layers.PatchEmbed) and not layer.strict_img_size:
+            layer.dynamic_img_pad = True  # so that a side need not be a multiple of the patch
+    return backbone
 
 
 def _as_map(backbone: Any, output: object, images: Tensor) -> Tensor:

@@ -113,8 +113,9 @@ class MLGCN(Model):
         super().__init__(spec)
         check_choice("pooling", pooling, POOLINGS)
         widths = hidden_widths(hidden)
+        # The length scales the head's learning rate: shorter vectors stall SGD, longer overfit.
+        embeddings = label_vectors(spec, one_hot, width=300, length=3.0)
         graph = reweight_adjacency(pair_counts(spec), tau=tau, p=p, scheme=scheme)
-        embeddings = label_vectors(spec, 300, one_hot)
         self.backbone, channels = create_backbone(spec.backbone, spec.pretrained)
         self.head = GCNHead(graph, embeddings, widths + channels, pooling)
 

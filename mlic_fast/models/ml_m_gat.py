@@ -118,8 +118,8 @@ class MLMGAT(Model):
         check_choice("pooling", pooling, POOLINGS)
         if hidden is not None:
             check_count("hidden", hidden, 1)
+        embeddings = label_vectors(spec, one_hot, width=1024, length=6.0)
         graph = conditional_graph(pair_counts(spec))
-        embeddings = label_vectors(spec, 1024, one_hot)
         self.backbone, (channels,) = create_backbone(spec.backbone, spec.pretrained)
         self.head = GATHead(
             graph,

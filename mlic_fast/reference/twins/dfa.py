@@ -37,7 +37,7 @@ class DFATwin(TwinHead):
 
 
 def _positions(height: int, width: int, dim: int) -> Tensor:
-    """[h, w, dim]: sin and cos of 2π·position / side / 10000^(i / n), for the row and the column."""
+    """[h, w, dim]: sin and cos of 2π·position / side / 10000^(i / n), of row and column."""
     n = math.ceil(dim / 4)
     periods = 10_000 ** (torch.arange(n, dtype=torch.float64) / n)
     sides = (torch.arange(1, side + 1, dtype=torch.float64) / side for side in (height, width))

@@ -1,0 +1,32 @@
+"""``mlic-fast export``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from mlic_fast.cli import console
+from mlic_fast.cli.run_options import RunFolder
+
+
+def export(
+    folder: RunFolder,
+    file: Annotated[
+        Path, typer.Argument(help="A name that ends in .onnx, or in .pt2 for torch.export.")
+    ],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")] = False,
+) -> None:
+    """Write a model that runs without this package, with its labels and thresholds beside it."""
+    from mlic_fast.training import load
+    from mlic_fast.training.export import export as write
+
+    run = load(folder, device="cpu")
+    written = write(run, file, overwrite=overwrite)
+    for path in written.files:
+        console.result(f"{console.literal(path)} ({decimal(path.stat().st_size)})")
+    size = run.preprocessing.size
+    console.note(
+        f"It maps images [batch, 3, {size}, {size}] to probabilities [batch, {len(run.labels)}]. "
+        f"On trial inputs they are within {written.difference:.1e} of the run's."
+    )

@@ -1,0 +1,156 @@
+"""A run as one file that works without this package. ``docs/deploy.md`` describes the format."""
+
+import dataclasses
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlic_fast import __version__
+from mlic_fast._json import to_json
+from mlic_fast.training.run import Run
+
+FORMAT_VERSION = 1
+DESCRIPTION_KEY = "mlic_fast"
+"""Under this name the description is also stored inside the file."""
+INPUT, OUTPUT = "images", "probabilities"
+TOLERANCE = 1e-4
+
+Predictor = Callable[[Tensor], Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Export:
+    """The ``files`` written, and the largest ``difference`` from the run in a trial of them."""
+
+    files: list[Path]
+    difference: float
+
+
+class _Probabilities(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images).sigmoid()
+
+
+def export(run: Run, path: str | os.PathLike[str], *, overwrite: bool = False) -> Export:
+    """Write ``run`` as ONNX (``.onnx``) or for ``torch.export.load`` (``.pt2``).
+
+    The file maps preprocessed float32 images [B, 3, S, S], for any B, to probabilities [B, C].
+    The labels, preprocessing and thresholds go beside it, under its name plus ``.json``. The
+    file is loaded and compared with the run first, and nothing is written unless they agree.
+    """
+    path = Path(path)
+    write = _writer(path)
+    description_path = path.with_name(f"{path.name}.json")
+    for target in (path, description_path):
+        if target.is_dir():
+            raise ValueError(f"{target} is a folder")
+        if target.exists() and not overwrite:
+            raise ValueError(f"{target} already exists: name a new file, or give --overwrite")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+    model = _Probabilities(run.model.for_inference()).eval()
+    model.to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    description = to_json(_description(run), indent=2) + "\n"
+    size = run.preprocessing.size
+    images = torch.randn(3, 3, size, size, generator=torch.Generator().manual_seed(0))
+
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as name:
+        staging = Path(name)
+        with _quietly():
+            # Traced at a batch of 2, since torch treats a size of 1 as a constant.
+            example, batch = torch.zeros_like(images[:2]), {0: torch.export.Dim.DYNAMIC}
+            try:
+                program = torch.export.export(model, (example,), dynamic_shapes=(batch,))
+                exported = write(program, staging / path.name, description)
+            except OSError:
+                raise
+            except Exception as error:  # a backbone may use what an exporter lacks
+                reason = str(error.__cause__ or error).strip().partition("\n")[0]
+                raise ValueError(
+                    f"cannot export {run.folder} as {path.suffix}: {reason}"
+                ) from error
+        with torch.no_grad():
+            found = torch.cat([exported(images[:1]), exported(images)])
+            difference = float((found - model(images)[[0, 0, 1, 2]]).abs().max())
+        if not difference <= TOLERANCE:
+            raise ValueError(
+                f"the exported model differs from {run.folder} by {difference:.2g} in a "
+                "probability, so nothing was written"
+            )
+        del exported  # Windows cannot move a file that is open
+        (staging / description_path.name).write_text(description, encoding="utf-8")
+        # Weights past ONNX's limit of 2 GB come as one more file.
+        files = [file.replace(path.with_name(file.name)) for file in sorted(staging.iterdir())]
+    return Export(files, difference)
+
+
+def _description(run: Run) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "mlic_fast_version": __version__,
+        "model": run.model.name,
+        "input": INPUT,
+        "output": OUTPUT,
+        "preprocessing": dataclasses.asdict(run.preprocessing),
+        "labels": run.labels,
+        "thresholds": run.thresholds,
+    }
+
+
+def _writer(path: Path) -> Callable[[torch.export.ExportedProgram, Path, str], Predictor]:
+    """The function that writes this kind of file, and returns it loaded again."""
+    if path.suffix == ".pt2":
+        return _write_program
+    if path.suffix != ".onnx":
+        raise ValueError(f"{path} must end in .onnx (ONNX) or .pt2 (torch.export)")
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+        raise ValueError(f"ONNX needs {', '.join(missing)}: pip install 'mlic-fast[onnx]'")
+    return _write_onnx
+
+
+def _write_program(program: torch.export.ExportedProgram, path: Path, text: str) -> Predictor:
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # holds the file paths of the machine that exports
+    torch.export.save(program, path, extra_files={DESCRIPTION_KEY: text})
+    return torch.export.load(path).module()
+
+
+def _write_onnx(program: torch.export.ExportedProgram, path: Path, text: str) -> Predictor:
+    import onnxruntime
+
+    converted: Any = torch.onnx.export(
+        program, input_names=[INPUT], output_names=[OUTPUT], verbose=False
+    )
+    graph = converted.model.graph
+    converted.rename_axes({graph.inputs[0].shape[0]: "batch"})
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # as above
+    converted.model.metadata_props[DESCRIPTION_KEY] = text
+    converted.save(path, external_data=False)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda images: torch.from_numpy(session.run(None, {INPUT: images.numpy()})[0])
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters' warnings concern their own internals; the trial shows if the file is right."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)

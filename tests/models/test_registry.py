@@ -1,0 +1,110 @@
+"""Creating models, and what is refused."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+from torch.testing import assert_close
+
+import mlic_fast as mf
+from mlic_fast.models import model_options, restore_model
+from tests.models.common import LABELS, MODELS, TARGETS, small_model
+
+COUNTS = mf.ops.cooccurrence(TARGETS).to_dense()
+NO_OWN_COUNTS = COUNTS - COUNTS.diagonal().diag()
+
+REFUSED = [
+    ("ml_gnc", {}, "the models are dfa, linear, ml_gcn, ml_m_gat, mlcnn_if, sk_fusion"),
+    ("ml_gcn", {"taus": 0.3}, "no option 'taus'; its options are tau, p, scheme"),
+    ("linear", {"labels": []}, "at least one label"),
+    ("linear", {"labels": -3}, "at least one label"),
+    ("linear", {"labels": "cat"}, "labels must be a list"),
+    ("linear", {"labels": ["cat", "cat"]}, "'cat' is repeated"),
+    ("linear", {"labels": [1, 2]}, "labels must be strings"),
+    ("linear", {"pooling": "mean"}, "pooling must be one of avg, max"),
+    ("linear", {"pretrained": "no"}, "pretrained"),
+    ("linear", {"backbone": torch.nn.Identity()}, "timm model name"),
+    ("linear", {"backbone": "resnet5O"}, "unknown backbone 'resnet5O'; did you mean resnet5"),
+    ("ml_gcn", {"tau": 1.5}, "tau"),
+    ("ml_gcn", {"p": "0.2"}, "p must be a number"),
+    ("ml_gcn", {"scheme": "dense"}, "reweighted, paper, binary"),
+    ("ml_gcn", {"hidden": [64, 0]}, "hidden must be at least 1"),
+    ("ml_gcn", {"hidden": "64"}, "hidden must be an integer"),
+    ("ml_gcn", {"cooccurrence": torch.eye(4)}, r"cooccurrence must be \[5, 5\]"),
+    ("ml_gcn", {"embeddings": torch.ones(4, 9)}, r"embeddings must be \[5, width\]"),
+    ("ml_gcn", {"embeddings": "glove.txt"}, "embeddings must be a tensor or array"),
+    ("ml_gcn", {"embeddings": torch.ones(5, 2) / torch.arange(5)[:, None]}, "'cat' are not finite"),
+    ("ml_gcn", {"embeddings": torch.ones(5, 2), "one_hot": True}, "not both"),
+    ("ml_gcn", {"labels": 10_001, "cooccurrence": None, "one_hot": True}, "at most 10,000"),
+    ("ml_m_gat", {"labels": 4097}, "at most 4,096 labels"),
+    ("ml_m_gat", {"cooccurrence": -COUNTS}, "not negative"),
+    ("ml_m_gat", {"cooccurrence": NO_OWN_COUNTS}, "diagonal"),
+    ("ml_m_gat", {"residual": "false"}, "residual"),
+    ("ml_m_gat", {"heads": 0}, "heads"),
+    ("dfa", {"labels": 10_001}, "at most 10,000 labels"),
+    ("dfa", {"dim": 30}, "dim must be a multiple of heads"),
+    ("dfa", {"joint_layers": 0}, "joint_layers"),
+    ("dfa", {"stage": "conv4"}, "stage must be an integer"),
+    ("mlcnn_if", {"backbone": "resnet18"}, "takes no backbone"),
+    ("mlcnn_if", {"blocks": 2}, "1, 3, 5"),
+    ("sk_fusion", {"reduction_dim": 0}, "reduction_dim"),
+    ("sk_fusion", {"dropout": 1}, "dropout"),
+]
+
+
+@pytest.mark.parametrize(("name", "arguments", "message"), REFUSED)
+def test_refused_before_a_backbone_is_built(name, arguments, message, monkeypatch):
+    built = []
+    monkeypatch.setattr(timm, "create_model", lambda *names, **_: built.append(names))
+    with pytest.raises((ValueError, TypeError), match=message):
+        mf.create_model(name, **{"labels": LABELS, "cooccurrence": COUNTS, **arguments})
+    assert not built
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"stage": 9}, "does not have the stages"), ({"dim": None, "heads": 5}, "set dim")],
+)
+def test_a_backbone_that_does_not_fit_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        small_model("dfa", **options)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("shape", [(3, 128, 128), (1, 128, 128, 3)])
+def test_images_of_another_layout_are_named(name, shape):
+    with pytest.raises(ValueError, match=r"images must have shape \[B, 3, H, W\]"):
+        small_model(name)(torch.zeros(shape))
+
+
+@pytest.mark.parametrize("name", ["ml_gcn", "ml_m_gat"])
+def test_counts_may_be_sparse_dense_or_numpy(name):
+    expected = small_model(name).label_graph.to_dense()
+    for counts in (COUNTS, COUNTS.to_sparse(), COUNTS.numpy().astype(np.float64)):
+        assert_close(small_model(name, cooccurrence=counts).label_graph.to_dense(), expected)
+
+
+@pytest.mark.parametrize("name", ["ml_gcn", "ml_m_gat"])
+def test_without_counts_the_graph_has_only_self_loops(name):
+    with pytest.warns(UserWarning, match="no cooccurrence"):
+        model = small_model(name, cooccurrence=None)
+    assert_close(model.label_graph.to_dense(), torch.eye(5))
+
+
+def test_a_count_gives_numbered_labels_and_unused_inputs_are_ignored():
+    model = small_model("linear", np.int64(3), embeddings=torch.ones(9, 9))
+    assert model.labels == ["0", "1", "2"]
+
+
+def test_options_are_listed_with_their_defaults():
+    assert model_options("mlcnn_if") == {"interactions": True, "blocks": 5, "hidden": 1024}
+
+
+def test_weights_of_another_model_are_refused():
+    with pytest.raises(ValueError, match="does not fit the linear"):
+        restore_model(small_model("linear").config, small_model("ml_gcn").state_dict())
+
+
+def test_only_a_model_has_a_twin():
+    with pytest.raises(TypeError, match="create_model"):
+        mf.reference.twin(torch.nn.Linear(2, 2))
