@@ -13,10 +13,10 @@ namespace mlic {
 namespace py = pybind11;
 
 // A name is interned once and never freed: making the string costs more than looking it up.
-#define MLIC_NAME(name)                                          \
-  [] {                                                           \
-    static PyObject* text = PyUnicode_InternFromString(#name);   \
-    return py::handle(text);                                     \
+#define MLIC_NAME(name)                                        \
+  [] {                                                         \
+    static PyObject* text = PyUnicode_InternFromString(#name); \
+    return py::handle(text);                                   \
   }()
 
 // One call's link to torch: its dtypes, and its allocator. `torch` is (dtypes, allocate, device).

@@ -14,7 +14,9 @@ MLIC_INLINE bool is_linked(double count, double own, double tau) {
   return count > 0 && count / own >= tau;
 }
 
-MLIC_INLINE double self_weight(const Reweight& a) { return a.scheme == Scheme::binary ? 1 : 1 - a.p; }
+MLIC_INLINE double self_weight(const Reweight& a) {
+  return a.scheme == Scheme::binary ? 1 : 1 - a.p;
+}
 
 // A[i, j] where B[i, j] is 1, from the entries of B in row i and in column j.
 MLIC_INLINE double link_weight(const Reweight& a, int64_t row_degree, int64_t column_degree) {

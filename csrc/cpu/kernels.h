@@ -1,0 +1,33 @@
+// What module.cpp calls. Each op's file defines its members, once per variant.
+#pragma once
+
+#include "common/arguments.h"
+
+namespace mlic::cpu {
+
+enum class Variant { baseline, avx2, avx512 };
+
+struct Context {
+  Memory& memory;
+  int threads;
+};
+
+template <Variant>
+struct Kernels {
+  static void run(const Loss&, const Context&);
+  static void run(const Rescale&, const Context&);
+  static void run(const AttentionForward&, const Context&);
+  static void run(const AttentionBackward&, const Context&);
+  static void run(const Reweight&, const Context&);
+  static void run(const ExpandForward&, const Context&);
+  static void run(const ExpandBackward&, const Context&);
+  static void run(const LinearForward&, const Context&);
+  static void run(const LinearBackward&, const Context&);
+};
+
+// Raises ValueError with the text that mlic_fast.reference.<op> holds under `name`.
+struct Refusal {
+  const char *op, *name;
+};
+
+}  // namespace mlic::cpu

@@ -1,0 +1,56 @@
+// Threads. A task's result never depends on which thread runs it, so every run gives the same bits.
+#pragma once
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "cpu/kernels.h"
+
+namespace mlic::cpu {
+namespace {
+
+// All threads, or one where waking the others would cost more than `work`, which counts roughly
+// in multiply-adds. A team of another size would make OpenMP tear down and restart torch's threads.
+inline int threads_for(const Context& context, int64_t work) {
+  return work < 200'000 ? 1 : context.threads;
+}
+
+// Calls `body(task, thread)` for each task, handing them out in order as threads come free.
+template <class Body>
+void parallel_for([[maybe_unused]] int threads, int64_t tasks, Body&& body) {
+#ifdef _OPENMP
+  if (threads > 1 && tasks > 1) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+    return;
+  }
+#endif
+  for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+}
+
+// Calls `body(item, thread)` for each item, in about eight runs of neighbours per thread.
+template <class Body>
+void parallel_items(int threads, int64_t items, Body&& body) {
+  const int64_t run = greater<int64_t>(ceil_div(items, 8 * threads), 1);
+  parallel_for(threads, ceil_div(items, run), [&](int64_t task, int thread) {
+    const int64_t end = lesser(items, (task + 1) * run);
+    for (int64_t item = task * run; item < end; ++item) body(item, thread);
+  });
+}
+
+// Equal float buffers, one per thread or task, that share no cache line.
+class Buffers {
+ public:
+  Buffers(const Context& context, int64_t count, int64_t floats)
+      : stride_(round_up(floats, 16)),
+        data_(count && floats ? context.memory.scratch<float>(count * stride_) : nullptr) {}
+  float* operator[](int64_t index) const { return data_ + index * stride_; }
+
+ private:
+  int64_t stride_;
+  float* data_;
+};
+
+}  // namespace
+}  // namespace mlic::cpu
