@@ -276,7 +276,7 @@ def _logit_cuts(threshold: Threshold, labels: int) -> Tensor:
 def _checked_scores(name: str, matrix: Matrix) -> Tensor:
     if not isinstance(matrix, Tensor):
         try:
-            matrix = torch.from_numpy(np.require(matrix, requirements="CW"))
+            matrix = torch.from_numpy(np.require(matrix, requirements=("C", "W")))
         except (TypeError, ValueError):
             raise TypeError(f"{name} must be a tensor or an array of numbers") from None
     if matrix.layout != torch.strided or matrix.is_complex():

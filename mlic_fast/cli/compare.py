@@ -17,7 +17,7 @@ _ITEMS = {"accuracy": "image", "AP": "label"}
 
 @with_label_options
 def compare(
-    folders: Annotated[list[Path], Argument(metavar="RUN...", help="Two or more run folders.")],
+    folders: Annotated[list[Path], Argument(metavar="RUN", help="Two or more run folders.")],
     data: Annotated[Path, Option(help="Labelled images that none of the runs trained on.")],
     split: Annotated[str | None, Option(help="The split to score.")] = None,
     threshold: Threshold = None,

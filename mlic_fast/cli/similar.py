@@ -87,7 +87,7 @@ def _readable(paths: Sequence[Path]) -> list[int]:
     """The indices of the images that decode. The others are named."""
     from mlic_fast.data import check_images
 
-    faults = {}
+    faults: dict[int, str] = {}
     starts = range(0, len(paths), _CHECK_BATCH)
     for start in console.track(starts, "Checking images", len(starts)):
         reasons = check_images(paths[start : start + _CHECK_BATCH])

@@ -30,7 +30,8 @@ def worst_mistakes(
     sureness, labels = (torch.cat(parts) for parts in zip(*worst, strict=True))
     images = sureness.argsort(descending=True, stable=True)[: int((sureness > -torch.inf).sum())]
     seen: Counter[int] = Counter()
-    varied, repeats = [], []
+    varied: list[int] = []
+    repeats: list[int] = []
     for rank, label in enumerate(labels[images].tolist()):
         seen[label] += 1
         (varied if seen[label] <= 3 else repeats).append(rank)
