@@ -1,0 +1,261 @@
+"""The linear layer over the interaction features, as three matrix products.
+
+Each forms its tile of the features in registers. ``interaction`` explains z and runs. The output is
+often only a few tiles, so sums are split over programs, and the parts added in a fixed order.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlic_fast.kernels.contracts import LinearBackward, LinearForward
+from mlic_fast.kernels.triton.interaction import load_factor, pair_of, run_origin, triangle
+from mlic_fast.kernels.triton.launch import cdiv, is_ampere_or_later, kernel, or_null, scratch
+from mlic_fast.kernels.triton.primitives import narrow, present, round_bits, widen
+from mlic_fast.kernels.triton.reduction import add_parts
+from mlic_fast.reference.interaction import expanded_width
+
+SIDE = tl.constexpr(16)  # the gradient of x takes square patches of the triangle
+COLUMNS = tl.constexpr(64)
+
+# Four programs for each of an H100's 132 multiprocessors. It is not read from the card, so that the
+# order of the sums is the same on all.
+_FULL_GRID = 528
+_FEWEST_STEPS = 8  # of a forward split: with fewer, its part costs more than its work
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    """``total + a @ b``, for tiles in the dtype that they are stored in."""
+    if TF32:
+        # Tensor cores would cut the operands short, which biases the sum. cuBLAS rounds them.
+        a = round_bits(a, 13).to(tl.float32, bitcast=True)
+        b = round_bits(b, 13).to(tl.float32, bitcast=True)
+        total = tl.dot(a, b, total, input_precision="tf32")
+    elif a.dtype == tl.int16:
+        total = tl.dot(widen(a), widen(b), total, input_precision="ieee")
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
+
+
+@kernel()
+def _linear(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    rows: tl.int64,
+    features: tl.int64,
+    outputs: tl.int64,
+    width: tl.int64,
+    splits: tl.int64,
+    steps_each: tl.int64,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TF32: tl.constexpr,
+) -> None:
+    """A step is one run's share of DEPTH features of x, which stay in registers from run to run."""
+    program = tl.program_id(0).to(tl.int64)
+    row_blocks = tl.cdiv(rows, ROWS)
+    row = program % row_blocks * ROWS + tl.arange(0, ROWS)[:, None]
+    split = program // row_blocks % splits
+    output = program // row_blocks // splits * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    x_row = x + row * features
+    weight_row = weight + output * width
+
+    total = tl.zeros((ROWS, OUTPUTS), tl.float32)
+    ahead = split * steps_each  # how far this split's first step is from the block's run 0
+    for first in range(0, features, DEPTH):
+        runs = tl.minimum(first + DEPTH, features) + 1
+        start = tl.maximum(ahead, 0)
+        stop = tl.minimum(ahead + steps_each, runs)
+        ahead -= runs
+        if start < stop:
+            j = (first + tl.arange(0, DEPTH)).to(tl.int32)
+            inside = j < features
+            right = widen(tl.load(x_row + j, (row < rows) & inside, 0))
+            for run in range(stop - start):
+                a = start + run
+                i = (a - 1).to(tl.int32)
+                live = inside & (j >= i)
+                products = tl.where(live, load_factor(x_row, i, row < rows) * right, 0.0)
+                place = weight_row + run_origin(a, features) + j[:, None]
+                tile = tl.load(place, live[:, None] & (output < outputs), 0)
+                total = _dot(narrow(products, x), tile, total, TF32)
+
+    total += widen(tl.load(bias + output, (output < outputs) & (split == 0) & present(bias), 0))
+    wanted = (row < rows) & (output < outputs)
+    if splits == 1:
+        tl.store(out + row * outputs + output, narrow(total, out), wanted)
+    else:
+        tl.store(parts + (split * rows + row) * outputs + output, total, wanted)
+
+
+@kernel()
+def _grad_weight(
+    x: tl.tensor,
+    grad_out: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
+    rows: tl.int64,
+    features: tl.int64,
+    outputs: tl.int64,
+    width: tl.int64,
+    first_block: tl.int64,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TF32: tl.constexpr,
+) -> None:
+    """The bias is the weight of one more column, after the last, whose feature is 1."""
+    program = tl.program_id(0).to(tl.int64)
+    output_blocks = tl.cdiv(outputs, OUTPUTS)
+    output = program % output_blocks * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    column = (first_block + program // output_blocks) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    i, j = pair_of(column, features, width)
+
+    total = tl.zeros((OUTPUTS, COLUMNS), tl.float32)
+    for first in range(0, rows, DEPTH):
+        row = first + tl.arange(0, DEPTH).to(tl.int64)
+        grad = tl.load(grad_out + row * outputs + output, (row < rows) & (output < outputs), 0)
+        x_row = x + row[:, None] * features
+        live = row[:, None] < rows
+        products = load_factor(x_row, i, live) * widen(tl.load(x_row + j, live, 0))
+        total = _dot(grad, narrow(tl.where(column < width, products, 1.0), x), total, TF32)
+
+    wanted = (output < outputs) & (column < width) & present(grad_weight)
+    tl.store(grad_weight + output * width + column, narrow(total, grad_weight), wanted)
+    if present(grad_bias) & (first_block + program // output_blocks == width // COLUMNS):
+        last = tl.sum(tl.where(column == width, total, 0.0), 1, keep_dims=True)
+        tl.store(grad_bias + output, narrow(last, grad_bias), output < outputs)
+
+
+@kernel()
+def _grad_x(
+    x: tl.tensor,
+    weight: tl.tensor,
+    grad_out: tl.tensor,
+    parts: tl.tensor,
+    rows: tl.int64,
+    features: tl.int64,
+    outputs: tl.int64,
+    width: tl.int64,
+    splits: tl.int64,
+    outputs_each: tl.int64,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TF32: tl.constexpr,
+) -> None:
+    """The features' gradient on one patch of pairs (a, b), folded at once onto both factors.
+
+    ``parts`` is [splits, blocks + 1, rows, features]. Patch (A, B) writes the features of block B
+    in slot A and those of block A in slot B + 1, which fills each slot exactly once.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    row_blocks = tl.cdiv(rows, ROWS)
+    row = program % row_blocks * ROWS + tl.arange(0, ROWS)[:, None]
+    split = program // row_blocks % splits
+    block_b, block_a = triangle(program // row_blocks // splits)
+    pair = tl.arange(0, SIDE * SIDE)
+    a = block_a * SIDE + pair // SIDE
+    b = block_b * SIDE + pair % SIDE
+    exists = (a <= b) & (b > 0) & (b <= features)
+    weight += run_origin(a, features) + b - 1
+
+    total = tl.zeros((ROWS, SIDE * SIDE), tl.float32)
+    stop = tl.minimum((split + 1) * outputs_each, outputs)
+    for first in range(split * outputs_each, stop, DEPTH):
+        output = first + tl.arange(0, DEPTH).to(tl.int64)
+        grad = tl.load(grad_out + row * outputs + output, (row < rows) & (output < stop), 0)
+        tile = tl.load(weight + output[:, None] * width, exists & (output[:, None] < stop), 0)
+        total = _dot(grad, tile, total, TF32)
+
+    patch = tl.reshape(tl.where(exists, total, 0.0), (ROWS, SIDE, SIDE))
+    i = block_a * SIDE - 1 + tl.arange(0, SIDE)
+    j = block_b * SIDE - 1 + tl.arange(0, SIDE)
+    has_i = (row < rows) & (i < features)
+    has_j = (row < rows) & (j < features)
+    grad_i = tl.sum(patch * load_factor(x + row * features, j, has_j)[:, None, :], 2)
+    grad_j = tl.sum(patch * load_factor(x + row * features, i, has_i)[:, :, None], 1)
+    slot = split * (tl.cdiv(features + 1, SIDE) + 1)
+    tl.store(parts + ((slot + block_b + 1) * rows + row) * features + i, grad_i, has_i & (i >= 0))
+    tl.store(parts + ((slot + block_a) * rows + row) * features + j, grad_j, has_j & (j >= 0))
+
+
+def _allows_tf32(x: Tensor) -> bool:
+    return (
+        x.dtype == torch.float32
+        and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        and is_ampere_or_later(x.device)
+        and torch.version.hip is None
+    )
+
+
+def _precision(x: Tensor) -> dict[str, Any]:
+    """Without tensor cores a thread holds its operands in registers, so the tiles are shallower."""
+    tf32 = _allows_tf32(x)
+    tensor_cores = tf32 or (x.dtype != torch.float32 and is_ampere_or_later(x.device))
+    return {"TF32": tf32, "DEPTH": 32 if tensor_cores else 16}
+
+
+def _split(steps: int, tiles: int, fewest: int) -> tuple[int, int]:
+    """How many programs share a sum of ``steps``, and the steps for each."""
+    each = max(cdiv(steps, max(_FULL_GRID // tiles, 1)), fewest)
+    return cdiv(steps, each), each
+
+
+def forward(call: LinearForward) -> None:
+    x, weight, rows, features, outputs = call.inputs
+    options = _precision(x)
+    options |= {"ROWS": 32, "OUTPUTS": 64} if rows <= 64 else {"ROWS": 128, "OUTPUTS": 64}
+    tiles = cdiv(rows, options["ROWS"]) * cdiv(outputs, options["OUTPUTS"])
+    blocks = cdiv(features, options["DEPTH"])
+    steps = options["DEPTH"] * blocks * (blocks - 1) // 2 + features + blocks
+    splits, steps_each = _split(steps, tiles, _FEWEST_STEPS)
+    parts = scratch(x, splits, rows * outputs) if splits > 1 else None
+    _linear.launch(
+        tiles * splits,
+        *(x, weight, or_null(call.bias, x.dtype), call.out, or_null(parts)),
+        *(rows, features, outputs, expanded_width(features), splits, steps_each),
+        **options,
+    )
+    if parts is not None:
+        add_parts(parts, call.out)
+
+
+def backward(call: LinearBackward) -> None:
+    x, weight, rows, features, outputs = call.inputs
+    sizes = (rows, features, outputs, expanded_width(features))
+    options = _precision(x)
+
+    if call.grad_x is not None:
+        blocks = cdiv(features + 1, SIDE.value)
+        tiles = cdiv(rows, 32) * blocks * (blocks + 1) // 2
+        splits, steps_each = _split(cdiv(outputs, options["DEPTH"]), tiles, 2)
+        parts = scratch(x, splits * (blocks + 1), rows * features)
+        _grad_x.launch(
+            tiles * splits,
+            *(x, weight, call.grad_out, parts, *sizes, splits, steps_each * options["DEPTH"]),
+            ROWS=32,
+            **options,
+        )
+        add_parts(parts, call.grad_x)
+
+    if call.grad_weight is not None or call.grad_bias is not None:
+        last_block = sizes[-1] // COLUMNS.value
+        first_block = last_block if call.grad_weight is None else 0
+        _grad_weight.launch(
+            cdiv(outputs, 64) * (last_block + 1 - first_block),
+            *(x, call.grad_out, or_null(call.grad_weight, x.dtype)),
+            *(or_null(call.grad_bias, x.dtype), *sizes, first_block),
+            OUTPUTS=64,
+            **options,
+        )
+
+
+LAUNCHERS = {LinearForward: forward, LinearBackward: backward}

@@ -1,0 +1,203 @@
+"""Sharing out a graph's rows, and putting the long ones back together.
+
+An *item* is a piece of a long row (``Csr.segments``) or a whole short row; pieces come first, so the
+longest work starts first. A *lane* is one head of one item. A program takes LANES lanes of one
+sample and one chunk of FEATURES features, and walks their edges EDGES at a time.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlic_fast import graph
+from mlic_fast.graph import Csr
+from mlic_fast.kernels.contracts import Attention
+from mlic_fast.kernels.triton.launch import Kernel, cdiv, kernel
+from mlic_fast.kernels.triton.primitives import divide_span, exp, narrow, present
+
+SEGMENT = tl.constexpr(graph.SEGMENT)
+EDGES = tl.constexpr(8)
+_MERGE_TILE = {"LANES": 4, "FEATURES": 64}
+
+
+def count_programs(call: Attention, items: int, features: int, tile: dict[str, int]) -> int:
+    """The grid that ``claim`` takes apart."""
+    return call.batch * cdiv(items * call.heads, tile["LANES"]) * cdiv(features, tile["FEATURES"])
+
+
+@triton.jit
+def claim(
+    items: tl.tensor, heads: tl.tensor, chunks: tl.tensor, LANES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This program's sample and chunk, and each lane's item (maybe past the last) and head."""
+    program = tl.program_id(0).to(tl.int64)
+    block = program // chunks
+    blocks = (items * heads + (LANES - 1)) // LANES
+    item, head = divide_span(block % blocks * LANES, heads, LANES)
+    return block // blocks, program % chunks, item, head
+
+
+@triton.jit
+def locate(
+    item: tl.tensor, ptr: tl.tensor, segments: tl.tensor, pieces: tl.tensor, nodes: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Each item's row, first position and length, and whether it is a piece or a whole row."""
+    is_piece = item < pieces
+    exists = item < pieces + nodes
+    node = tl.where(is_piece, tl.load(segments + 2 * item, is_piece, 0), item - pieces)
+    start = tl.load(ptr + node, exists, 0)
+    end = tl.load(ptr + node + 1, exists, 0)
+    first = tl.where(is_piece, tl.load(segments + 2 * item + 1, is_piece, 0), start)
+    is_whole = exists & (end - start <= SEGMENT)
+    length = tl.where(is_piece | is_whole, tl.minimum(end - first, SEGMENT), 0).to(tl.int32)
+    return node, first, length, is_piece, is_whole
+
+
+@triton.jit
+def raise_peak(peak: tl.tensor, score: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A step of the online softmax: the new peak, what old sums decay by, and the new terms."""
+    raised = tl.maximum(peak, tl.max(score, 0))
+    shift = tl.where(raised == float("-inf"), 0.0, raised)
+    return raised, exp(peak - shift), exp(score - shift[None, :])
+
+
+@triton.jit
+def store_softmax(
+    sums: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    out: tl.tensor,
+    per_head: tl.tensor,
+    peak: tl.tensor,
+    inverse_sum: tl.tensor,
+    at: tl.tensor,
+    feature: tl.tensor,
+    features: tl.tensor,
+    done: tl.tensor,
+    first_chunk: tl.tensor,
+) -> None:
+    """Normalise the lanes that are ``done``, into ``per_head`` if present and else ``out``."""
+    inverse = tl.where(total == 0, 0.0, 1 / total)
+    tl.store(peak + at, tl.where(top == float("-inf"), 0.0, top), done & first_chunk)
+    tl.store(inverse_sum + at, inverse, done & first_chunk)
+    cell = at[:, None] * features + feature
+    wanted = done[:, None] & (feature < features)
+    if present(per_head):
+        tl.store(per_head + cell, sums * inverse[:, None], wanted)
+    else:
+        tl.store(out + cell, narrow(sums * inverse[:, None], out), wanted)
+
+
+@triton.jit
+def _long_row(
+    item: tl.tensor, ptr: tl.tensor, segments: tl.tensor, pieces: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each piece's row, and that row's number of pieces if this is its first, else 0."""
+    exists = item < pieces
+    node = tl.load(segments + 2 * item, exists, 0)
+    start = tl.load(ptr + node)
+    leads = tl.load(segments + 2 * item + 1, exists, -1) == start
+    count = (tl.load(ptr + node + 1) - start + (SEGMENT - 1)) // SEGMENT
+    return node, tl.where(leads, count, 0).to(tl.int32)
+
+
+@kernel()
+def _merge_softmax(
+    piece_sums: tl.tensor,
+    piece_peak: tl.tensor,
+    piece_total: tl.tensor,
+    out: tl.tensor,
+    per_head: tl.tensor,
+    peak: tl.tensor,
+    inverse_sum: tl.tensor,
+    ptr: tl.tensor,
+    segments: tl.tensor,
+    pieces: tl.int64,
+    nodes: tl.int64,
+    heads: tl.int64,
+    features: tl.int64,
+    LANES: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> None:
+    sample, chunk, item, head = claim(pieces, heads, tl.cdiv(features, FEATURES), LANES)
+    node, count = _long_row(item, ptr, segments, pieces)
+    feature = chunk * FEATURES + tl.arange(0, FEATURES)
+    top = tl.full((LANES,), float("-inf"), tl.float32)
+    total = tl.zeros((LANES,), tl.float32)
+    sums = tl.zeros((LANES, FEATURES), tl.float32)
+    for done in range(0, tl.max(count), EDGES):
+        step = done + tl.arange(0, EDGES)[:, None]
+        live = step < count
+        piece = (sample * pieces + item + step) * heads + head
+        top, decay, term = raise_peak(top, tl.load(piece_peak + piece, live, float("-inf")))
+        total = total * decay + tl.sum(term * tl.load(piece_total + piece, live, 0.0), 0)
+        cell = piece[:, :, None] * features + feature
+        part = tl.load(piece_sums + cell, live[:, :, None] & (feature < features), 0.0)
+        sums = sums * decay[:, None] + tl.sum(term[:, :, None] * part, 0)
+    at = (sample * nodes + node) * heads + head
+    store_softmax(
+        sums, top, total, out, per_head, peak, inverse_sum,
+        at, feature, features, count > 0, chunk == 0,
+    )  # fmt: skip
+
+
+@kernel()
+def _merge_sums(
+    piece_vectors: tl.tensor,
+    piece_scalars: tl.tensor,
+    vectors: tl.tensor,
+    scalars: tl.tensor,
+    ptr: tl.tensor,
+    segments: tl.tensor,
+    pieces: tl.int64,
+    nodes: tl.int64,
+    heads: tl.int64,
+    features: tl.int64,
+    LANES: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> None:
+    sample, chunk, item, head = claim(pieces, heads, tl.cdiv(features, FEATURES), LANES)
+    node, count = _long_row(item, ptr, segments, pieces)
+    feature = chunk * FEATURES + tl.arange(0, FEATURES)
+    scalar = tl.zeros((LANES,), tl.float32)
+    vector = tl.zeros((LANES, FEATURES), tl.float32)
+    for done in range(0, tl.max(count), EDGES):
+        step = done + tl.arange(0, EDGES)[:, None]
+        live = step < count
+        piece = (sample * pieces + item + step) * heads + head
+        scalar += tl.sum(tl.load(piece_scalars + piece, live, 0.0), 0)
+        cell = piece[:, :, None] * features + feature
+        part = tl.load(piece_vectors + cell, live[:, :, None] & (feature < features), 0.0)
+        vector += tl.sum(part, 0)
+    at = (sample * nodes + node) * heads + head
+    tl.store(scalars + at, scalar, (count > 0) & (chunk == 0))
+    wanted = (count > 0)[:, None] & (feature < features)
+    tl.store(vectors + at[:, None] * features + feature, narrow(vector, vectors), wanted)
+
+
+def merge_softmax(call: Attention, partial: tuple[Tensor, ...], whole: tuple[Tensor, ...]) -> None:
+    """Finish the long rows of the forward pass from their pieces' sums, peaks and totals."""
+    _merge(_merge_softmax, call, call.rows, partial, whole)
+
+
+def merge_sums(
+    call: Attention, csr: Csr, partial: tuple[Tensor, ...], whole: tuple[Tensor, ...]
+) -> None:
+    """Add up each long row's pieces of a vector and a scalar per head."""
+    _merge(_merge_sums, call, csr, partial, whole)
+
+
+def _merge(
+    merger: Kernel,
+    call: Attention,
+    csr: Csr,
+    partial: tuple[Tensor, ...],
+    whole: tuple[Tensor, ...],
+) -> None:
+    pieces, features = csr.segments.shape[0], partial[0].shape[-1]
+    if pieces:
+        merger.launch(
+            count_programs(call, pieces, features, _MERGE_TILE),
+            *(*partial, *whole, csr.ptr, csr.segments, pieces, call.nodes, call.heads, features),
+            **_MERGE_TILE,
+        )

@@ -1,0 +1,191 @@
+"""Reweighting: count the links, list them, weigh them. The arithmetic is in float64.
+
+A dense matrix is walked as a sparse one whose rows are full, so one set of kernels serves both.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from mlic_fast.kernels.contracts import CountEdges, Reweight, WeighEdges
+from mlic_fast.kernels.triton.launch import cdiv, kernel, or_null, scratch
+from mlic_fast.kernels.triton.primitives import present
+from mlic_fast.reference.reweight_adjacency import SCHEMES
+
+PAPER = tl.constexpr(SCHEMES.index("paper"))
+BINARY = tl.constexpr(SCHEMES.index("binary"))
+ROWS = tl.constexpr(4)
+SPAN = tl.constexpr(256)
+
+
+@triton.jit
+def _rows(
+    counts: tl.tensor, ptr: tl.tensor, index: tl.tensor, labels: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """This program's labels, with the first position, length and own count of each, as [ROWS, 1]."""
+    label = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    exists = label < labels
+    if present(ptr):
+        first = tl.load(ptr + label, exists, 0)
+        length = tl.load(ptr + label + 1, exists, 0) - first
+        # Bisect for the last column that is not past the diagonal.
+        low = first
+        left = length
+        while tl.max(left) > 1:
+            half = left // 2
+            low += tl.where(tl.load(index + low + half, half > 0, 0) <= label, half, 0)
+            left -= half
+        own = tl.load(counts + low, tl.load(index + low, length > 0, -1) == label, 0)
+    else:
+        first = label * labels
+        length = tl.where(exists, labels, 0)
+        own = tl.load(counts + first + label, exists, 0)
+    return label, first, length, own.to(tl.float64)
+
+
+@triton.jit
+def _entries(
+    counts: tl.tensor, index: tl.tensor, first: tl.tensor, length: tl.tensor, done: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The columns and counts of each row's next SPAN entries. Counts are 0 past its end."""
+    step = done + tl.arange(0, SPAN).to(tl.int64)[None, :]
+    live = step < length
+    sparse = present(index)
+    other = tl.where(sparse, tl.load(index + first + step, live & sparse, 0), step)
+    return other, tl.load(counts + first + step, live, 0).to(tl.float64)
+
+
+@triton.jit
+def _is_linked(count: tl.tensor, own: tl.tensor, tau: tl.tensor) -> tl.tensor:
+    # A zero would take the slow path of the division, and most counts are zero.
+    return (count > 0) & (tl.where(count > 0, count, 1.0) / own >= tau)
+
+
+@triton.jit
+def _self_weight(p: tl.tensor, scheme: tl.tensor) -> tl.tensor:
+    return tl.where(scheme == BINARY, 1.0, 1 - p)
+
+
+@triton.jit
+def _link_weight(
+    p: tl.tensor, scheme: tl.tensor, in_row: tl.tensor, in_column: tl.tensor
+) -> tl.tensor:
+    neighbours = tl.where(scheme == PAPER, in_row, in_column)
+    return tl.where(scheme == BINARY, 1.0, p / neighbours.to(tl.float64))
+
+
+@kernel()
+def _count_links(
+    row_degree: tl.tensor,
+    column_degree: tl.tensor,
+    counts: tl.tensor,
+    ptr: tl.tensor,
+    index: tl.tensor,
+    labels: tl.int64,
+    tau: tl.float64,
+    faults: tl.tensor,
+) -> None:
+    label, first, length, own = _rows(counts, ptr, index, labels)
+    links = tl.zeros((ROWS, SPAN), tl.int32)
+    bad = tl.zeros((ROWS, SPAN), tl.int1)
+    orphaned = tl.zeros((ROWS, SPAN), tl.int1)
+    for done in range(0, tl.max(length), SPAN):
+        other, count = _entries(counts, index, first, length, done)
+        bad |= ~((count >= 0) & (count < float("inf")))
+        orphaned |= (count > 0) & (own == 0)
+        linked = _is_linked(count, own, tau) & (other != label)
+        links += linked.to(tl.int32)
+        tl.atomic_add(column_degree + other, 1, linked, sem="relaxed")  # integers: any order
+    tl.store(row_degree + label, tl.sum(links, 1, keep_dims=True), label < labels)
+    tl.atomic_or(faults, 1, tl.max(bad.to(tl.int32)) > 0, sem="relaxed")
+    tl.atomic_or(faults + 1, 1, tl.max(orphaned.to(tl.int32)) > 0, sem="relaxed")
+
+
+@kernel()
+def _list_links(
+    row_degree: tl.tensor,
+    column_degree: tl.tensor,
+    counts: tl.tensor,
+    ptr: tl.tensor,
+    index: tl.tensor,
+    labels: tl.int64,
+    tau: tl.float64,
+    p: tl.float64,
+    scheme: tl.int32,
+    start: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    scale: tl.tensor,
+) -> None:
+    """Also writes each label's D^-½, to ``scale``. A row with no links is not read again."""
+    label, first, length, own = _rows(counts, ptr, index, labels)
+    exists = label < labels
+    in_row = tl.load(row_degree + label, exists, 0)
+    length = tl.where(in_row > 0, length, 0)
+    last = tl.load(start + label, exists, 0)
+    tl.store(row + last, label, exists)
+    tl.store(column + last, label, exists)
+
+    degree = tl.zeros((ROWS, 1), tl.float64) + _self_weight(p, scheme)
+    for done in range(0, tl.max(length), SPAN):
+        other, count = _entries(counts, index, first, length, done)
+        linked = _is_linked(count, own, tau) & (other != label)
+        if tl.max(linked.to(tl.int32)) > 0:
+            place = last + tl.cumsum(linked.to(tl.int32), 1)
+            tl.store(row + place, label, linked)
+            tl.store(column + place, other, linked)
+            last += tl.sum(linked.to(tl.int32), 1, keep_dims=True)
+            link = _link_weight(p, scheme, in_row, tl.load(column_degree + other, linked, 1))
+            degree += tl.sum(tl.where(linked, link, 0.0), 1, keep_dims=True)
+    tl.store(scale + label, tl.where(degree > 0, 1 / tl.sqrt(degree), 0.0), exists)
+
+
+@kernel()
+def _weigh_links(
+    row_degree: tl.tensor,
+    column_degree: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    scale: tl.tensor,
+    weight: tl.tensor,
+    edges: tl.int64,
+    p: tl.float64,
+    scheme: tl.int32,
+) -> None:
+    edge = tl.program_id(0).to(tl.int64) * SPAN + tl.arange(0, SPAN)
+    i = tl.load(row + edge, edge < edges, 0)
+    j = tl.load(column + edge, edge < edges, 0)
+    link = _link_weight(p, scheme, tl.load(row_degree + i), tl.load(column_degree + j))
+    entry = tl.where(i == j, _self_weight(p, scheme), link)
+    scaled = tl.load(scale + i) * entry * tl.load(scale + j)
+    tl.store(weight + edge, scaled.to(tl.float32), edge < edges)
+
+
+def _matrix(call: Reweight) -> tuple[Any, ...]:
+    sparse = (or_null(call.ptr, torch.int64), or_null(call.index, torch.int64))
+    return (call.counts, *sparse, call.labels, call.tau)
+
+
+def count_edges(call: CountEdges) -> None:
+    _count_links.launch(
+        cdiv(call.inputs.labels, ROWS.value),
+        *(call.row_degree, call.column_degree, *_matrix(call.inputs), call.faults),
+    )
+
+
+def weigh_edges(call: WeighEdges) -> None:
+    inputs, degrees = call.inputs, (call.row_degree, call.column_degree)
+    listed = (call.row, call.column, scratch(call.row, inputs.labels, dtype=torch.float64))
+    _list_links.launch(
+        cdiv(inputs.labels, ROWS.value),
+        *(*degrees, *_matrix(inputs), inputs.p, inputs.scheme, call.start, *listed),
+    )
+    _weigh_links.launch(
+        cdiv(call.edges, SPAN.value),
+        *(*degrees, *listed, call.weight, call.edges, inputs.p, inputs.scheme),
+    )
+
+
+LAUNCHERS = {CountEdges: count_edges, WeighEdges: weigh_edges}
