@@ -1,5 +1,4 @@
 # mlic_fast._cpu: every op is compiled once per instruction set, and one is chosen at run time.
-option(MLIC_FAST_GENERIC_AVX512 "For tests: build the 16-lane variant without AVX-512" OFF)
 
 find_package(OpenMP COMPONENTS CXX)
 pybind11_add_module(_cpu NO_EXTRAS module.cpp)
@@ -25,12 +24,7 @@ endfunction()
 # Narrowest first: of an inline function that the variants share, the linker keeps the first copy.
 add_variant(baseline 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
-  add_variant(avx2 8 ${avx2})
-  if(MLIC_FAST_GENERIC_AVX512)
-    add_variant(avx512 16 ${avx2} -O1)
-    target_compile_definitions(_cpu PRIVATE MLIC_GENERIC_AVX512)
-  else()
-    add_variant(avx512 16 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  endif()
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_variant(avx2 8 ${avx2} -mtune=skylake)
+  add_variant(avx512 16 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()

@@ -13,12 +13,8 @@ bool has_avx2() {
 }
 
 bool has_avx512() {
-#ifdef MLIC_GENERIC_AVX512
-  return has_avx2();
-#else
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-#endif
 }
 #endif
 

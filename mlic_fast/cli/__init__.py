@@ -24,6 +24,7 @@ COMMANDS: list[str] = [
     "compare",
     "export",
     "demo",
+    "info",
 ]
 """Each name is a module of this package, and the function in it. ``--help`` keeps this order."""
 
