@@ -20,11 +20,12 @@ def peak_mb():
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if "VmHWM" in line) * 1024 / 1e6
 
-before, start = peak_mb(), time.perf_counter()
+before, start, cpu = peak_mb(), time.perf_counter(), time.process_time()
 data = read_labels(sys.argv[1])
 positives = len(data.positives.values())
 print(json.dumps({
-    "read_seconds": time.perf_counter() - start, "peak_mb": peak_mb(), "imports_mb": before,
+    "read_seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - cpu,
+    "peak_mb": peak_mb(), "imports_mb": before,
     "images": len(data), "labels": len(data.names), "positives": positives,
 }))
 """

@@ -136,6 +136,15 @@ def test_a_bad_list_is_named_by_row_and_column(read, cell, problem):
         read(table("['cat']", cell, "['dog']"))
 
 
+def test_a_list_without_quotes_is_not_read_in_pieces(read):
+    with pytest.raises(ValueError, match=r"row 2, column 'labels'.*needs quotes"):
+        read("image,labels / a.jpg,['cat', 'dog'] / b.jpg,['dog']")
+
+
+def test_a_name_in_parentheses_is_no_list(read):
+    assert read(table("(other)", "cat|dog")).names == ["(other)", "cat", "dog"]
+
+
 def test_vectors_of_0_and_1_are_not_two_labels(read):
     with pytest.raises(ValueError, match="0/1 vector"):
         read(table("[0, 1, 1]", "[1, 0, 0]"))

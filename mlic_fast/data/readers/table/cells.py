@@ -48,7 +48,8 @@ def split_cells(texts: list[str], delimiter: str | None, *, one_each: bool) -> C
         how = f"split at {separator!r}" if separator else "one in each cell"
         return _split(texts, _splitter([separator] if separator else []), how)
 
-    if texts and 2 * sum(map(_is_bracketed, texts)) >= len(texts):
+    mostly_lists = texts and 2 * sum(map(_is_bracketed, texts)) >= len(texts)
+    if mostly_lists or any(text.startswith(("['", '["')) for text in texts):
         cells = _split(texts, _list_items, "as lists in brackets")
     elif separators := _separators(texts, one_each):
         cells = _split(texts, _splitter(separators), f"split at {listing(separators)}")
@@ -179,7 +180,8 @@ def _refuse_phrases(texts: list[str], cells: Cells) -> None:
 
 
 def _is_bracketed(text: str) -> bool:
-    return text[-1] == _BRACKETS.get(text[0])
+    """Whether it is a list, set or tuple; a name such as "(other)" is none."""
+    return text[-1] == _BRACKETS.get(text[0]) and not (text[0] == "(" and text[1].isalpha())
 
 
 def _list_items(text: str) -> list[str]:
@@ -189,7 +191,7 @@ def _list_items(text: str) -> list[str]:
         if pieces[0] + pieces[-1] == "[]" and _GAPS.issuperset(pieces[2:-1:2]):
             return pieces[1::2]
     if text[0] == "[" and text[-1] != "]":
-        raise BadCell(text, "opens a list and does not close it")
+        raise BadCell(text, "opens a list and does not close it; in CSV, a list needs quotes")
     if text == "set()":
         return []
     inner = text[1:-1].strip() if _is_bracketed(text) else text

@@ -3,6 +3,7 @@
 import csv
 import re
 import warnings
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -33,7 +34,7 @@ def load_table(path: Path, options: Options) -> Table:
         # openpyxl warns of each feature that it would not keep on saving.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             return _load_workbook(path, options.split)
-    except (BadZipFile, KeyError, SyntaxError, EOFError) as error:
+    except (BadZipFile, zlib.error, KeyError, SyntaxError, EOFError) as error:
         raise ValueError(f"not an .xlsx workbook, or one with a password ({error})") from error
 
 
