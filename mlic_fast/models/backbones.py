@@ -97,7 +97,8 @@ def _create_timm_model(name: str, pretrained: bool, stages: Sequence[int] | None
         raise ValueError(f"cannot load backbone {name!r}{hint}: {error}") from error
     for layer in backbone.modules():
         if isinstance(layer, timm.layers.PatchEmbed) and not layer.strict_img_size:
-            layer.dynamic_img_pad = True  # so that a side need not be a multiple of the patch
+            # So that a side need not be a multiple of the patch. Final only to TorchScript.
+            layer.dynamic_img_pad = True  # type: ignore[misc]
     return backbone
 
 

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast import __version__
 from mlic_fast._json import to_json
+from mlic_fast.data import Preprocessing
 from mlic_fast.training.run import Run
 
 FORMAT_VERSION = 1
@@ -64,8 +66,7 @@ def export(run: Run, path: str | os.PathLike[str], *, overwrite: bool = False) -
     model = _Probabilities(run.model.for_inference()).eval()
     model.to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     description = to_json(_description(run), indent=2) + "\n"
-    size = run.preprocessing.size
-    images = torch.randn(3, 3, size, size, generator=torch.Generator().manual_seed(0))
+    images = _trial_images(run.preprocessing)
 
     with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as name:
         staging = Path(name)
@@ -95,6 +96,14 @@ def export(run: Run, path: str | os.PathLike[str], *, overwrite: bool = False) -
         # Weights past ONNX's limit of 2 GB come as one more file.
         files = [file.replace(path.with_name(file.name)) for file in sorted(staging.iterdir())]
     return Export(files, difference)
+
+
+def _trial_images(steps: Preprocessing) -> Tensor:
+    """Three smooth pictures. Noise drives probabilities to 0 or 1, where any two models agree."""
+    colours = torch.rand(3, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+    pixels = F.interpolate(0.25 + colours / 2, steps.size, mode="bilinear")
+    mean, std = torch.tensor([steps.mean, steps.std])[..., None, None]
+    return (pixels - mean) / std
 
 
 def _description(run: Run) -> dict[str, Any]:
