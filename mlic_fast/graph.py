@@ -1,5 +1,6 @@
 """A square sparse graph, validated once and kept by rows and by columns."""
 
+import operator
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,6 +14,7 @@ SEGMENT = 128
 """Kernels share out a longer row in pieces of this many edges (``kSegment`` in C++)."""
 
 MAX_NODES = 2**31 - 1
+_MATMULS = (Tensor.matmul, Tensor.__rmatmul__, operator.matmul)
 
 
 class Csr(NamedTuple):
@@ -153,6 +155,14 @@ class Graph:
         else:
             out = _Product.apply(flat, weight, *self.rows[:3], *self.columns[:3])
         return out.to(x.dtype).reshape(by_node.shape).movedim(0, node_dim)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Dynamo takes any ``@`` beside a tensor for torch's own, and asks here in either order."""
+        if torch.compiler.is_compiling() and func in _MATMULS:
+            graph, x = args if isinstance(args[0], Graph) else args[::-1]
+            return graph.__matmul__(x)
+        return NotImplemented
 
     def __repr__(self) -> str:
         return (

@@ -1,0 +1,56 @@
+"""The results file, which is rewritten after every case."""
+
+import json
+import platform
+import re
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mlic_fast.kernels import backend_report
+
+
+class Results:
+    def __init__(self, path: Path | None, device: torch.device, command: str) -> None:
+        self.path, self.device, self.command = path, device, command
+        self.rows: list[dict[str, Any]] = []
+
+    def add(self, row: dict[str, Any]) -> None:
+        self.rows.append(row)
+        if self.path:
+            machine = json.dumps(self._machine(), ensure_ascii=False)
+            rows = ",\n".join(json.dumps(row, ensure_ascii=False) for row in self.rows)
+            self.path.write_text(f'{{"machine": {machine},\n"rows": [\n{rows}\n]}}\n', "utf-8")
+
+    def summary(self) -> list[str]:
+        lines = []
+        for row in self.rows:
+            line = f"{row['op']}, {row['shape']}:"
+            for name, ms in row.get("ms", {}).items():
+                line += f" {name} {ms:.3g} ms;"
+            if "speedup" in row:
+                line += f" {row['speedup']:.2f}× the fastest peer"
+            if row.get("target"):
+                line += f" (target {row['target']:g}×)"
+            for name, megabytes in row.get("peak_mb", {}).items():
+                line += f" {name} {megabytes:.3g} MB;"
+            lines.append(line)
+        return lines
+
+    def _machine(self) -> dict[str, Any]:
+        if self.device.type == "cuda":
+            name = torch.cuda.get_device_name(self.device)
+        else:
+            info = Path("/proc/cpuinfo")
+            found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+            name = found[1] if found else platform.machine()
+        return {
+            "device": name,
+            "threads": torch.get_num_threads(),
+            "cpu_kernels": backend_report()["cpu"]["detail"],
+            "torch": torch.__version__,
+            "date": date.today().isoformat(),
+            "command": self.command,
+        }

@@ -1,0 +1,96 @@
+"""Each op beside every peer, against its target, and at the sizes that the papers use."""
+
+import pytest
+
+from benchmarks.cases import (
+    Setting,
+    asymmetric_loss,
+    graph_attention,
+    interaction,
+    metrics,
+    models,
+    reweight_adjacency,
+)
+
+
+def gcn_head(setting, labels):
+    return models.head_case(setting, "ml_gcn", labels, 16, 32, backbone="resnet50")
+
+
+# How to build each kind of case, and a small size of it.
+KINDS = {
+    "loss": (asymmetric_loss.case, (3, 9)),
+    "attention": (graph_attention.case, (12, 4, 5, True)),
+    "reweighting": (reweight_adjacency.case, (12, True)),
+    "features": (interaction.features_case, (3, 9)),
+    "linear": (interaction.linear_case, (3, 9, 4)),
+    "head": (gcn_head, (9,)),
+    "map": (metrics.case, (50, 4)),
+}
+
+TARGETS = [
+    ("loss", (32, 80), 2),
+    ("loss", (128, 9605), 4),
+    ("loss", (512, 30_000), 4),
+    ("attention", (80, 56, 80), 2),
+    ("attention", (1000, 50, 64), 8),
+    ("attention", (9605, 32, 64, True), 8),
+    ("reweighting", (9605,), 4),
+    ("reweighting", (9605, True), 8),
+    ("features", (32, 128), 6),
+    ("features", (32, 512), 8),
+    ("linear", (32, 128, 20), 3),
+    ("linear", (32, 512, 20), 3),
+    ("linear", (256, 256, 80), 2),
+    ("linear", (32, 128, 1024), 1.2),
+    ("head", (80,), 2),
+    ("head", (9605,), 40),
+    ("map", (40_504, 80), 5),
+]
+
+PAPER_SIZES = [
+    *[("loss", size) for size in [(1, 20), (16, 20), (32, 80), (32, 291)]],
+    *[("attention", size) for size in [(20, 14, 20), (80, 75, 80)]],
+    *[("reweighting", size) for size in [(20,), (20, True), (80,), (80, True)]],
+    *[("features", size) for size in [(1, 128), (32, 32), (32, 64)]],
+    *[("linear", size) for size in [(1, 128, 1024), (32, 32, 1024), (32, 64, 1024)]],
+]
+
+# Neighbours of the targets' sizes that no vector length divides.
+ODD_SIZES = [
+    ("loss", (127, 9601)),
+    ("attention", (1001, 50, 63)),
+    ("features", (31, 509)),
+    ("linear", (31, 509, 19)),
+    ("linear", (33, 127, 1021)),
+]
+
+
+def each(rows):
+    return [pytest.param(*row, id="-".join(map(str, [row[0], *row[1]]))) for row in rows]
+
+
+def build(kind, size, rows, setting, quick):
+    make, small = KINDS[kind]
+    if not quick:
+        return make(setting, *size)
+    if size != next(row[1] for row in rows if row[0] == kind):
+        pytest.skip("a quick run takes one size of each kind")
+    return make(setting, *small)
+
+
+@pytest.mark.parametrize(("kind", "size", "target"), each(TARGETS))
+def test_target(race, device, quick, kind, size, target):
+    setting = Setting(device, compiler="eager" if quick else "inductor")
+    case = build(kind, size, TARGETS, setting, quick)
+    race("targets", case, memory=True, target=target if device.type == "cpu" else None)
+
+
+@pytest.mark.parametrize(("kind", "size"), each(PAPER_SIZES))
+def test_paper_size(race, device, quick, kind, size):
+    race("papers", build(kind, size, PAPER_SIZES, Setting(device, compiler=None), quick))
+
+
+@pytest.mark.parametrize(("kind", "size"), each(ODD_SIZES))
+def test_odd_size(race, device, quick, kind, size):
+    race("odd", build(kind, size, ODD_SIZES, Setting(device, compiler=None), quick))

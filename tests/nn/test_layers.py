@@ -1,0 +1,69 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mlic_fast as mf
+from tests.ops.common import random_graph
+
+
+@pytest.mark.parametrize("sizes", [(3, 8), (8, 3)])
+def test_graph_conv_equals_the_dense_product(sizes):
+    matrix, x = torch.rand(6, 6).tril(), torch.randn(2, 6, sizes[0])
+    layer = mf.nn.GraphConv(*sizes, bias=True)
+    expected = matrix @ x @ layer.weight.T + layer.bias
+    torch.testing.assert_close(layer(x, mf.Graph.from_dense(matrix)), expected)
+
+
+def test_attention_drops_edges_only_in_training():
+    graph, x = random_graph(20, 0.8), torch.randn(20, 4)
+    layer = mf.nn.GraphAttention(4, 3, heads=2, dropout=0.5)
+    assert not torch.equal(layer(x, graph), layer(x, graph))
+    assert torch.equal(layer.eval()(x, graph), layer(x, graph))
+
+
+def test_interaction_linear_equals_a_linear_layer_over_the_expansion():
+    layer, x = mf.nn.InteractionLinear(6, 4), torch.randn(5, 6)
+    expected = F.linear(mf.reference.interaction_features(x), layer.weight, layer.bias)
+    torch.testing.assert_close(layer(x), expected)
+
+
+@pytest.mark.parametrize("name", ["GraphConv", "GraphAttention", "InteractionLinear"])
+def test_layers_under_autocast_and_the_compiler(name):
+    torch.manual_seed(0)
+    layer, x = getattr(mf.nn, name)(6, 4), torch.randn(7, 6)
+    inputs = (x,) if name == "InteractionLinear" else (x, random_graph(7))
+    expected = layer(*inputs)
+    for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+        layer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            out = run(*inputs)
+        out.sum().backward()
+        torch.testing.assert_close(out.float(), expected, rtol=0.05, atol=0.05)
+        assert layer.weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("name", ["GraphConv", "GraphAttention", "InteractionLinear"])
+def test_layers_name_a_wrong_size(name):
+    with pytest.raises(ValueError, match="in_features"):
+        getattr(mf.nn, name)(0, 4)
+    inputs = () if name == "InteractionLinear" else (random_graph(7),)
+    with pytest.raises(ValueError, match=r"x must have shape .*6\]"):
+        getattr(mf.nn, name)(6, 4)(torch.zeros(7, 5), *inputs)
+
+
+def test_asymmetric_loss_passes_on_its_options():
+    options = {"gamma_pos": 1, "gamma_neg": 2, "clip": 0.1, "weight": torch.rand(5)}
+    logits, targets = torch.randn(3, 5), torch.rand(3, 5).round()
+    expected = mf.reference.asymmetric_loss(logits, targets, reduction="sum", **options)
+    loss = mf.AsymmetricLoss(reduction="sum", **options)
+    torch.testing.assert_close(loss(logits, targets), expected)
+
+
+def test_cost_sensitive_loss_weighs_rare_labels_and_hard_cases():
+    logits, targets = torch.randn(3, 4), torch.rand(3, 4).round()
+    entropy = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    expected = entropy * torch.tensor([1, 0.5, 0.2, 1]) * (targets - logits.sigmoid()) ** 2
+    loss = mf.CostSensitiveLoss([4, 16, 100, 0], reduction="none")
+    torch.testing.assert_close(loss(logits, targets), expected)
+    with pytest.raises(ValueError, match="label_counts"):
+        mf.CostSensitiveLoss([4, -1])
