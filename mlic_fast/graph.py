@@ -22,7 +22,7 @@ class Csr(NamedTuple):
 
     ptr: Tensor
     """[N + 1]: row i holds the positions ``ptr[i]`` to ``ptr[i + 1]``."""
-    index: Tensor
+    index: Tensor  # type: ignore[assignment]  # hides tuple.index
     """[E]: the node at the other end, ascending within a row."""
     edge: Tensor
     """[E]: the edge's place in ``Graph.edge_index``."""

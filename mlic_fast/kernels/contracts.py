@@ -101,7 +101,8 @@ class Reweight(NamedTuple):
 
     counts: Tensor  # [labels, labels], or the values of a CSR matrix; see COUNT_DTYPES
     ptr: Tensor | None  # [labels + 1] int64 when sparse
-    index: Tensor | None  # int64 when sparse: columns, strictly ascending within a row
+    # When sparse: the columns, int64 and strictly ascending within a row.
+    index: Tensor | None  # type: ignore[assignment]  # hides tuple.index
     labels: int
     stored: int  # elements of `counts`: the one size that may be 0
     tau: float

@@ -114,5 +114,5 @@ class CpuBackend(NativeBackend):
 
     def reweight(self, call: Reweight, device: torch.device) -> Graph:
         edge_index, weight, *parts = self.run(call, device, self.variant, torch.get_num_threads())
-        rows, columns = (Csr(*csr[:3], csr[3].view(-1, 2)) for csr in (parts[:4], parts[4:]))
+        rows, columns = (Csr(p[0], p[1], p[2], p[3].view(-1, 2)) for p in (parts[:4], parts[4:]))
         return Graph(edge_index.view(2, -1), weight, rows, columns)

@@ -49,7 +49,7 @@ class GraphBuffer(nn.Module):
             self.weight = weight.to(self.weight.device)
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if all(prefix + name in state_dict for name in _STORED):
             edge_index, weight, row_ptr = (state_dict[prefix + name] for name in _STORED)
             graph = Graph.from_edges(edge_index, row_ptr.numel() - 1, weight)

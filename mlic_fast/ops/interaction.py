@@ -78,7 +78,7 @@ _expand = Operator(
     save=_save,
     backward=lambda ctx, grad: _expand_backward.backward(*ctx.saved_tensors, grad, ctx.backend),
 )
-_expand_backward = Operator(
+_expand_backward: Operator = Operator(
     "interaction_features_backward(Tensor x, Tensor grad_out, str backend) -> Tensor",
     check=_check_expand_backward,
     allocate=lambda x, *_: (empty_like(x),),

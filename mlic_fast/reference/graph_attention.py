@@ -100,7 +100,7 @@ def graph_attention(
     share = share / torch.where(total == 0, 1, total).index_select(-2, target)
     if dropout > 0:
         batch = values.shape[0] if values.dim() == 4 else 1
-        keep = keep_mask(draw_seed(values.device), batch, *share.shape[-2:], dropout)
+        keep = keep_mask(draw_seed(values.device), batch, share.shape[-2], share.shape[-1], dropout)
         share = share * keep.reshape(share.shape) / (1 - dropout)
 
     messages = share[..., None] * values.to(dtype).index_select(-3, source)  # [..., E, H, F]
