@@ -26,7 +26,7 @@ def place(model: nn.Module, device: torch.device) -> None:
     model.to(device)
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
-            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+            layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
 
 
 def seed_device(device: torch.device, seed: int) -> None:
