@@ -58,11 +58,8 @@ def checked_csr(name: str, matrix: Tensor) -> Tensor:
 
 def _is_canonical(ptr: Tensor, index: Tensor, values: Tensor, shape: torch.Size) -> bool:
     try:  # on the host: on a GPU torch's check is a device assertion, which ends the process
-        with _quiet():
-            stand_in = values.new_empty((), device="cpu").expand(values.shape)
-            torch._validate_sparse_csr_tensor_args(
-                ptr.cpu().contiguous(), index.cpu().contiguous(), stand_in, shape
-            )
+        stand_in = values if values.is_cpu else torch.empty_like(values, device="cpu")
+        torch._validate_sparse_csr_tensor_args(ptr.cpu(), index.cpu(), stand_in, shape)
     except RuntimeError:
         return False
     return True

@@ -109,7 +109,7 @@ struct LinearBackward {
   Array grad_out, grad_x, grad_weight, grad_bias;
 };
 
-// Memory from torch's allocator, on the call's device and uninitialised. Only the thread that
+// Uninitialised memory on the call's device. Only the thread that
 // entered the kernel may ask for it.
 class Memory {
  public:
@@ -126,9 +126,10 @@ class Memory {
     return static_cast<float*>(allocate(count, DType::float32, true));
   }
 
+  virtual void* allocate(int64_t count, DType dtype, bool is_result) = 0;
+
  protected:
   ~Memory() = default;
-  virtual void* allocate(int64_t count, DType dtype, bool is_result) = 0;
 };
 
 }  // namespace mlic

@@ -205,9 +205,7 @@ void value_gradients(const AttentionBackward& call, const Layout& layout, float*
         store(pull + edge[k] * a.heads, share * dot, scores.lanes());
       }
     }
-    for (int64_t h = 0; h < a.heads; ++h) {
-      weighted_sum(grads, shares, stride, h, 1, sum + h * layout.width);
-    }
+    weighted_sums(grads, shares, stride, a.heads, false, sum);
   };
   const auto emit = [&](int64_t sample, int64_t node, const float* sum) {
     layout.unpad(sum, call.grad_values, sample * a.nodes + node, a.heads);
@@ -283,9 +281,7 @@ void Kernels<kVariant>::run(const AttentionForward& call, const Context& context
   const auto compute = [&](const Piece& piece, float* sum, int thread) {
     row_shares(call, piece, shares[thread], stride);
     const Neighbours from = layout.neighbours(values, a.heads, a.rows, piece);
-    for (int64_t h = 0; h < layout.out_heads; ++h) {
-      weighted_sum(from, shares[thread], stride, h, a.concat ? 1 : a.heads, sum + h * layout.width);
-    }
+    weighted_sums(from, shares[thread], stride, a.heads, !a.concat, sum);
   };
   const auto emit = [&](int64_t sample, int64_t node, const float* sum) {
     layout.unpad(sum, call.out, sample * a.nodes + node, layout.out_heads);

@@ -4,9 +4,10 @@
 // Forward and the gradient of x put the batch in the lanes: a block of products is then plain
 // vector multiplies whatever the triangle's shape, and the weights are read as they lie. The
 // gradient of the weights puts the columns in the lanes, which is how it must be stored.
-#include "common/interaction.h"
+#include "cpu/few_rows.h"
 #include "cpu/matrix_tile.h"
 #include "cpu/parallel.h"
+#include "cpu/triangle.h"
 
 namespace mlic::cpu {
 namespace {
@@ -14,28 +15,6 @@ namespace {
 constexpr int64_t kSlab = 128;     // batch rows at a time
 constexpr int64_t kColumns = 192;  // columns of the expansion at a time
 constexpr int64_t kOutputs = 48;   // rows of the weights at a time
-
-// Calls `visit(i, j, count, offset)` for each stretch of the columns [begin, begin + size) that
-// holds x[i] * x[j], ..., x[i] * x[j + count - 1]. For the linear terms i is `features`, where
-// callers keep a 1.
-template <class Visit>
-MLIC_INLINE void for_each_run(int64_t features, int64_t begin, int64_t size, Visit&& visit) {
-  int64_t offset = 0;
-  if (begin < features) {
-    offset = lesser(size, features - begin);
-    visit(features, begin, offset, 0);
-  }
-  int64_t i = 0;
-  for (int64_t end = features; i + 1 < end;) {
-    const int64_t middle = (i + end) / 2;
-    (run_start(middle, features) <= begin + offset ? i : end) = middle;
-  }
-  for (int64_t j = i + begin + offset - run_start(i, features); offset < size; j = ++i) {
-    const int64_t count = lesser(size - offset, features - j);
-    visit(i, j, count, offset);
-    offset += count;
-  }
-}
 
 // Rows [first, first + count) of a [rows, columns] tensor, transposed, with zeros in spare lanes.
 void transpose_in(Array from, int64_t first, int64_t count, int64_t columns, Strips to) {
@@ -95,7 +74,8 @@ void sum_over_columns(const Linear& a, const Context& context, int64_t size, int
   const int threads = threads_for(context, round_up(a.rows, kStrip) * width * (a.outputs + 4));
   const int64_t slab = round_up(ceil_div(a.rows, ceil_div(a.rows, kSlab)), kStrip);
   const int64_t slabs = ceil_div(a.rows, slab);
-  const int64_t parts = slabs % threads == 0 ? 1 : lesser(blocks, ceil_div(2 * threads, slabs));
+  const int64_t parts =
+      slabs % threads == 0 ? 1 : lesser(blocks, ceil_div((slabs > 1 ? 4 : 1) * threads, slabs));
   const int64_t x_rows = a.features + 1, sum_rows = size + 1;
   const Buffers work(context, threads,
                      slab * (x_rows + kColumns + extra_rows) + kOutputs * kColumns);
@@ -277,6 +257,9 @@ void bias_gradient(const LinearBackward& call, const float* grad, int64_t stride
 template <>
 void Kernels<kVariant>::run(const LinearForward& call, const Context& context) {
   const Linear& a = call.inputs;
+  if (a.rows <= kFewRows) {
+    return with_few_rows(a, context, a.outputs, [&](const auto& few) { few.forward(call); });
+  }
   sum_over_columns(a, context, a.outputs, 0, call.bias, call.out,
                    [&](const Task& task) { forward_task(a, task); });
 }
@@ -284,15 +267,18 @@ void Kernels<kVariant>::run(const LinearForward& call, const Context& context) {
 template <>
 void Kernels<kVariant>::run(const LinearBackward& call, const Context& context) {
   const Linear& a = call.inputs;
+  const int64_t stride = round_up(a.outputs, 16) | 16;
+  const float* grad = widened(call.grad_out, a.rows, a.outputs, stride, context);
+  if (call.grad_bias) bias_gradient(call, grad, stride);
+  if (a.rows <= kFewRows) {
+    return with_few_rows(a, context, a.features,
+                         [&](const auto& few) { few.backward(call, grad, stride); });
+  }
   if (call.grad_x) {
     sum_over_columns(a, context, a.features, a.outputs, Array{}, call.grad_x,
                      [&](const Task& task) { input_gradient_task(call, task); });
   }
-  if (!call.grad_weight && !call.grad_bias) return;
-  const int64_t stride = round_up(a.outputs, 16) | 16;
-  const float* grad = widened(call.grad_out, a.rows, a.outputs, stride, context);
   if (call.grad_weight) weight_gradient(call, grad, stride, context);
-  if (call.grad_bias) bias_gradient(call, grad, stride);
 }
 
 }  // namespace mlic::cpu

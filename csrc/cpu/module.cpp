@@ -1,5 +1,7 @@
 // mlic_fast._cpu: one function per contract, and the choice of instruction set.
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "common/binding.h"
 #include "cpu/kernels.h"
@@ -44,10 +46,33 @@ constexpr bool kOpenMp = true;
 constexpr bool kOpenMp = false;
 #endif
 
+// Small scratch comes from the C++ heap: a trip to torch's allocator costs as much as a small
+// kernel.
+class HostMemory final : public Memory {
+ public:
+  explicit HostMemory(Memory& torch) : torch_(torch) {}
+
+  void* allocate(int64_t count, DType dtype, bool is_result) override {
+    if (is_result || count > kSmallBytes) return torch_.allocate(count, dtype, is_result);
+    return small_.emplace_back(operator new(count, kLine)).get();
+  }
+
+ private:
+  static constexpr int64_t kSmallBytes = 256 << 10;
+  static constexpr std::align_val_t kLine{64};
+  struct Free {
+    void operator()(void* block) const { operator delete(block, kLine); }
+  };
+
+  Memory& torch_;
+  std::vector<std::unique_ptr<void, Free>> small_;
+};
+
 template <class Arguments>
 py::list launch(py::handle call, const py::tuple& torch, const std::string& variant, int threads) {
   try {
-    return Binding(torch).run<Arguments>(call, [&](const Arguments& arguments, Memory& memory) {
+    return Binding(torch).run<Arguments>(call, [&](const Arguments& arguments, Memory& from_torch) {
+      HostMemory memory(from_torch);
       dispatch(variant, arguments, {memory, kOpenMp ? greater(threads, 1) : 1});
     });
   } catch (const Refusal& refusal) {

@@ -163,34 +163,20 @@ void transpose(const Matrix& m, int64_t labels, int64_t* ptr, int64_t* index, Mo
   }
 }
 
-// Csr.segments, as mlic_fast/graph.py builds it.
-void add_segments(const int64_t* ptr, int64_t labels, Memory& memory) {
-  const auto each_piece = [&](auto&& visit) {
-    for (int64_t i = 0; i < labels; ++i) {
-      if (ptr[i + 1] - ptr[i] <= kSegment) continue;
-      for (int64_t at = ptr[i]; at < ptr[i + 1]; at += kSegment) visit(i, at);
-    }
-  };
-  int64_t count = 0;
-  each_piece([&](int64_t, int64_t) { ++count; });
-  int64_t* entry = memory.result_indices(2 * count);
-  each_piece([&](int64_t row, int64_t at) { *entry++ = row, *entry++ = at; });
-}
-
 }  // namespace
 
-// Returns edge_index and weight, then the four tensors of the rows and of the columns.
+// Returns the weights, and one tensor of edge_index and the ptr, index and edge of the rows and of
+// the columns: at 80 labels, allocating each of those would be most of the time.
 template <>
 void Kernels<kVariant>::run(const Reweight& a, const Context& context) {
   Matrix m{};
   with_count(a.counts.dtype, [&](auto zero) { m = find_links<decltype(zero)>(a, context); });
   weigh(a, m, context);
 
-  Memory& memory = context.memory;
   const int64_t labels = a.labels, edges = m.ptr[labels];
-  int64_t* edge_index = memory.result_indices(2 * edges);
-  float* weight = memory.result_floats(edges);
-  const Matrix rows{memory.result_indices(labels + 1), memory.result_indices(edges), weight};
+  float* weight = context.memory.result_floats(edges);
+  int64_t* edge_index = context.memory.result_indices(6 * edges + 2 * (labels + 1));
+  const Matrix rows{edge_index + 2 * edges, edge_index + 2 * edges + labels + 1, weight};
   if (a.scheme == Scheme::reweighted) {
     transpose(m, labels, rows.ptr, rows.index,
               [&](int64_t from, int64_t to) { weight[to] = m.weight[from]; });
@@ -198,7 +184,7 @@ void Kernels<kVariant>::run(const Reweight& a, const Context& context) {
     for (int64_t i = 0; i <= labels; ++i) rows.ptr[i] = m.ptr[i];
     for (int64_t k = 0; k < edges; ++k) rows.index[k] = m.index[k], weight[k] = m.weight[k];
   }
-  int64_t* row_edge = memory.result_indices(edges);
+  int64_t* row_edge = rows.index + edges;
   for (int64_t i = 0; i < labels; ++i) {
     for (int64_t k = rows.ptr[i]; k < rows.ptr[i + 1]; ++k) {
       edge_index[k] = rows.index[k];
@@ -206,14 +192,11 @@ void Kernels<kVariant>::run(const Reweight& a, const Context& context) {
       row_edge[k] = k;
     }
   }
-  add_segments(rows.ptr, labels, memory);
 
-  int64_t* column_ptr = memory.result_indices(labels + 1);
-  int64_t* column_index = memory.result_indices(edges);
-  int64_t* column_edge = memory.result_indices(edges);
+  int64_t* column_ptr = row_edge + edges;
+  int64_t *column_index = column_ptr + labels + 1, *column_edge = column_index + edges;
   transpose(rows, labels, column_ptr, column_index,
             [&](int64_t from, int64_t to) { column_edge[to] = from; });
-  add_segments(column_ptr, labels, memory);
 }
 
 }  // namespace mlic::cpu

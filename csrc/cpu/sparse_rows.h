@@ -85,26 +85,51 @@ struct Neighbours {
   }
 };
 
-// out = the sum over edges k and over `heads` heads from `first` on of share[k][h] * vector(k, h).
-inline void weighted_sum(const Neighbours& from, const float* share, int64_t share_stride,
-                         int64_t first, int64_t heads, float* out) {
-  constexpr int kMost = kRegisters == 32 ? 16 : 12;
-  const int64_t vectors = from.width / kLanes, step = ceil_div(vectors, ceil_div(vectors, kMost));
-  for (int64_t done = 0; done < vectors; done += step) {
-    with_constant<kMost>(lesser(step, vectors - done), [&](auto block) {
-      constexpr int kBlock = block();
-      Vec total[kBlock] = {};
-      for (int64_t k = 0; k < from.count; ++k) {
-        const float* vector = from.at(k, first) + done * kLanes;
-        const float* weight = share + k * share_stride + first;
-        for (int64_t h = 0; h < heads; ++h, vector += from.head_stride) {
+// For kHeads heads from `head` on and kBlock vectors from `feature` on: the sum over edges k of
+// share[k][h] * vector(k, h). kShared says that all heads have the same vector.
+template <int kHeads, int kBlock, bool kShared>
+void weighted_block(const Neighbours& from, const float* share, int64_t share_stride, int64_t head,
+                    int64_t feature, bool merge_heads, float* out) {
+  Vec total[kHeads][kBlock] = {};
+  const int64_t head_stride = kShared ? 0 : from.head_stride;
+  for (int64_t k = 0; k < from.count; ++k) {
+    const float *vector = from.at(k, head) + feature, *weight = share + k * share_stride + head;
+#pragma GCC unroll 4
+    for (int h = 0; h < kHeads; ++h) {
 #pragma GCC unroll 16
-          for (int v = 0; v < kBlock; ++v) total[v] += weight[h] * load(vector + v * kLanes);
-        }
+      for (int v = 0; v < kBlock; ++v) {
+        total[h][v] += weight[h] * load(vector + h * head_stride + v * kLanes);
       }
+    }
+  }
 #pragma GCC unroll 16
-      for (int v = 0; v < kBlock; ++v) store(out + (done + v) * kLanes, total[v]);
-    });
+  for (int v = 0; v < kBlock; ++v) {
+    float* to = out + feature + v * kLanes;
+    Vec merged = merge_heads && head > 0 ? load(to) : Vec{};
+#pragma GCC unroll 4
+    for (int h = 0; h < kHeads; ++h) {
+      if (!merge_heads) store(to + (head + h) * from.width, total[h][v]);
+      merged += total[h][v];
+    }
+    if (merge_heads) store(to, merged);
+  }
+}
+
+// out[h] = the sum over edges k of share[k][h] * vector(k, h), or with `merge_heads` the sum of
+// those. Several heads go at once, so that narrow features too keep the multipliers busy.
+inline void weighted_sums(const Neighbours& from, const float* share, int64_t share_stride,
+                          int64_t heads, bool merge_heads, float* out) {
+  constexpr int kGroup = kRegisters / 8, kMost = 5;
+  const int64_t vectors = from.width / kLanes, step = ceil_div(vectors, ceil_div(vectors, kMost));
+  for (int64_t h = 0; h < heads; h += h + kGroup <= heads ? kGroup : 1) {
+    for (int64_t done = 0; done < vectors; done += step) {
+      with_constant<kMost>(lesser(step, vectors - done), [&](auto block) {
+        const auto run = h + kGroup > heads ? weighted_block<1, block(), false>
+                         : from.head_stride ? weighted_block<kGroup, block(), false>
+                                            : weighted_block<kGroup, block(), true>;
+        run(from, share, share_stride, h, done * kLanes, merge_heads, out);
+      });
+    }
   }
 }
 

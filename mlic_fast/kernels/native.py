@@ -113,6 +113,10 @@ class CpuBackend(NativeBackend):
         self.run(call, device, self.variant, torch.get_num_threads())
 
     def reweight(self, call: Reweight, device: torch.device) -> Graph:
-        edge_index, weight, *parts = self.run(call, device, self.variant, torch.get_num_threads())
-        rows, columns = (Csr(p[0], p[1], p[2], p[3].view(-1, 2)) for p in (parts[:4], parts[4:]))
-        return Graph(edge_index.view(2, -1), weight, rows, columns)
+        weight, indices = self.run(call, device, self.variant, torch.get_num_threads())
+        edges = weight.shape[0]
+        csr = (call.labels + 1, edges, edges)
+        edge_index, *parts = indices.split_with_sizes((2 * edges, *csr, *csr))
+        return Graph(
+            edge_index.view(2, edges), weight, Csr.build(*parts[:3]), Csr.build(*parts[3:])
+        )

@@ -22,7 +22,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Operator:
-    """``mlic_fast::<schema>``, whose first argument is a tensor and whose last is the back end.
+    """``mlic_fast::<schema>``, whose tensors come first and whose last argument is the back end.
 
     Args:
         check: refuses bad arguments. The public functions make their own checks, so this guards
@@ -48,7 +48,6 @@ class Operator:
         self.single = not schema.endswith(")")
 
         def run(*arguments: Any) -> Outputs:
-            arguments = tuple([a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
             outputs = allocate(*arguments)
             fill(outputs, *arguments)
             return outputs
@@ -57,7 +56,7 @@ class Operator:
             check(*arguments)
             check_call(arguments[0], arguments[-1])
             check_tensor("the first argument", arguments[0], KERNEL_DTYPES)
-            return self._as_in_schema(run(*arguments))
+            return self._as_in_schema(run(*_packed(arguments)))
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             if save is not None:
@@ -91,6 +90,7 @@ class Operator:
             self.op, differentiate, setup_context=setup_context, lib=_library
         )
         self.run = run
+        self.tensors = schema.partition("->")[0].count("Tensor")
         self.function: Any = type(
             name.title().replace("_", ""),
             (torch.autograd.Function,),
@@ -100,34 +100,51 @@ class Operator:
     def _as_in_schema(self, outputs: Outputs) -> Outputs | Tensor:
         return outputs[0] if self.single else outputs
 
+    def _direct(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """The arguments for the eager path, or None if the call needs the dispatcher."""
+        tensors = arguments[: self.tensors]
+        if is_direct(*tensors):
+            return arguments
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+            return None
+        arguments = _packed(arguments)
+        return arguments if is_direct(*arguments[: self.tensors]) else None
+
     def forward(self, *arguments: Any) -> Tensor:
         """The first output, with autograd attached."""
-        if not is_direct(*arguments):
+        direct = self._direct(arguments)
+        if direct is None:
             return self.op(*arguments) if self.single else self.op(*arguments)[0]
-        if torch.is_grad_enabled():
-            return self.function.apply(*arguments)
-        return self.run(*arguments)[0]
+        return self.function.apply(*direct) if torch.is_grad_enabled() else self.run(*direct)[0]
 
     def backward(self, *arguments: Any) -> Outputs:
         """All outputs. Under ``create_graph`` they raise when they are differentiated in turn."""
-        if torch.is_grad_enabled() or not is_direct(*arguments):
+        direct = None if torch.is_grad_enabled() else self._direct(arguments)
+        if direct is None:
             return (self.op(*arguments),) if self.single else self.op(*arguments)
-        return self.run(*arguments)
+        return self.run(*direct)
 
 
-def is_direct(*arguments: Any) -> bool:
-    """Whether nothing watches the dispatcher, and each tensor's memory holds its values."""
+def is_direct(*tensors: Tensor | None) -> bool:
+    """Whether nothing watches the dispatcher, and each tensor's memory holds its values in order."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return False
-    for value in arguments:
-        if isinstance(value, Tensor) and (
-            type(value) not in _PLAIN
-            or value.is_neg()
-            or value._is_zerotensor()
-            or not torch._C._has_storage(value)
-        ):
-            return False
+    try:
+        for x in tensors:
+            if x is not None and not (
+                type(x) in _PLAIN
+                and x.is_contiguous()
+                and not x.is_neg()
+                and (x.data_ptr() or not x.numel())  # autograd's lazy zeros have no address
+            ):
+                return False
+    except RuntimeError:  # a batched gradient has no storage
+        return False
     return True
+
+
+def _packed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
 
 
 def check_call(first: Tensor, backend: str) -> None:
@@ -146,4 +163,6 @@ def if_wanted(output: Tensor) -> Tensor | None:
 
 
 def empty_like(tensor: Tensor, wanted: bool = True) -> Tensor:
-    return tensor.new_empty(tensor.shape if wanted else 0)
+    if not wanted:
+        return tensor.new_empty(0)
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)

@@ -128,7 +128,6 @@ def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor]:
     if (
         not is_direct(upstream, pending, grad)
         or torch._C._autograd._get_current_graph_task_keep_graph()
-        or not grad.is_contiguous()
     ):
         return (grad * (upstream * pending),)
     # Nothing will read the saved gradient again, so it becomes the result.

@@ -19,7 +19,7 @@ from mlic_fast.reference.graph_attention import (
 )
 
 _TENSORS = 13  # values, two scores, bias, seed, and the two halves of the graph
-_INPUTS = _TENSORS + 3  # and slope, dropout, concat
+_OPTIONS = slice(-4, -1)  # slope, dropout and concat, which come just before the back end
 
 
 def graph_attention(
@@ -76,10 +76,11 @@ def graph_attention(
     )
 
 
-def _inputs(arguments: tuple[Any, ...]) -> Attention:
-    values, source_score, target_score, edge_bias, seed = arguments[:5]
-    rows, columns = Csr(*arguments[5:9]), Csr(*arguments[9:_TENSORS])
-    negative_slope, dropout, concat = arguments[_TENSORS:_INPUTS]
+def _inputs(
+    tensors: tuple[Any, ...], negative_slope: float, dropout: float, concat: bool
+) -> Attention:
+    values, source_score, target_score, edge_bias, seed = tensors[:5]
+    rows, columns = Csr(*tensors[5:9]), Csr(*tensors[9:_TENSORS])
     nodes, heads, features = values.shape[-3:]
     return Attention(
         *(values, source_score, target_score, edge_bias, seed, rows, columns),
@@ -101,10 +102,10 @@ def _out_shape(values: Tensor, concat: bool) -> tuple[int, ...]:
 
 
 def _check(*arguments: Any) -> None:
-    check_options(*arguments[_TENSORS:_INPUTS])
+    check_options(*arguments[_OPTIONS])
     if arguments[0].dim() not in (3, 4) or arguments[6].dim() != 1 or not arguments[6].numel():
         raise ValueError("values must be [N, H, F] or [B, N, H, F], over a graph that has edges")
-    call = _inputs(arguments)
+    call = _inputs(arguments, *arguments[_OPTIONS])
     floats, integers, device = (torch.float32,), (torch.int64,), call.values.device
     check_tensor("source_score", call.source_score, floats, call.values.shape[:-1], device)
     check_tensor("target_score", call.target_score, floats, call.values.shape[:-1], device)
@@ -124,46 +125,45 @@ def _allocate(values: Tensor, source_score: Tensor, *arguments: Any) -> Outputs:
 
 
 def _fill(outputs: Outputs, *arguments: Any) -> None:
-    call = AttentionForward(_inputs(arguments), *outputs)
+    call = AttentionForward(_inputs(arguments, *arguments[_OPTIONS]), *outputs)
     BACKENDS[arguments[-1]].launch(call, arguments[0].device)
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], outputs: Outputs) -> None:
     ctx.save_for_backward(*arguments[:_TENSORS], *outputs[1:])
-    ctx.options, ctx.backend = arguments[_TENSORS:_INPUTS], arguments[-1]
+    ctx.options, ctx.backend = arguments[_OPTIONS], arguments[-1]
 
 
 def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    *tensors, peak, inverse_sum = ctx.saved_tensors
     with_bias = ctx.needs_input_grad[3]
     *grads, grad_bias = _backward.backward(
-        *tensors, *ctx.options, peak, inverse_sum, grad_out, with_bias, ctx.backend
+        *ctx.saved_tensors, grad_out, with_bias, *ctx.options, ctx.backend
     )
     return (*grads, grad_bias if with_bias else None)
 
 
 def _check_backward(*arguments: Any) -> None:
     _check(*arguments)
-    values, (peak, inverse_sum, grad_out) = arguments[0], arguments[_INPUTS:-2]
+    values, (peak, inverse_sum, grad_out) = arguments[0], arguments[_TENSORS : _TENSORS + 3]
     check_tensor("peak", peak, (torch.float32,), values.shape[:-1], values.device)
     check_tensor("inverse_sum", inverse_sum, (torch.float32,), values.shape[:-1], values.device)
-    shape = _out_shape(values, concat=arguments[_INPUTS - 1])
+    shape = _out_shape(values, concat=arguments[-2])
     check_tensor("grad_out", grad_out, (values.dtype,), shape, values.device)
 
 
 def _allocate_backward(
     values: Tensor, score: Tensor, _: Tensor, edge_bias: Tensor | None, *arguments: Any
 ) -> Outputs:
-    with_bias = arguments[-2] and edge_bias is not None
+    with_bias = arguments[-5] and edge_bias is not None
     grad_bias = empty_like(score if edge_bias is None else edge_bias, with_bias)
     return empty_like(values), empty_like(score), empty_like(score), grad_bias
 
 
 def _fill_backward(outputs: Outputs, *arguments: Any) -> None:
     grad_values, grad_source, grad_target, grad_bias = outputs
-    peak, inverse_sum, grad_out = arguments[_INPUTS:-2]
+    peak, inverse_sum, grad_out = arguments[_TENSORS : _TENSORS + 3]
     call = AttentionBackward(
-        *(_inputs(arguments), peak, inverse_sum, grad_out),
+        *(_inputs(arguments, *arguments[_OPTIONS]), peak, inverse_sum, grad_out),
         *(grad_values, grad_source, grad_target, if_wanted(grad_bias)),
     )
     BACKENDS[arguments[-1]].launch(call, arguments[0].device)
@@ -172,10 +172,10 @@ def _fill_backward(outputs: Outputs, *arguments: Any) -> None:
 _ARGUMENTS = (
     "Tensor values, Tensor source_score, Tensor target_score, Tensor? edge_bias, Tensor? seed, "
     + "".join(f"Tensor {side}_{part}, " for side in ("row", "column") for part in Csr._fields)
-    + "float negative_slope, float dropout, bool concat"
 )
+_LAST = "float negative_slope, float dropout, bool concat, str backend"
 _forward = Operator(
-    f"graph_attention({_ARGUMENTS}, str backend) -> (Tensor out, Tensor peak, Tensor inverse_sum)",
+    f"graph_attention({_ARGUMENTS}{_LAST}) -> (Tensor out, Tensor peak, Tensor inverse_sum)",
     check=_check,
     allocate=_allocate,
     fill=_fill,
@@ -183,8 +183,8 @@ _forward = Operator(
     backward=_differentiate,
 )
 _backward = Operator(
-    f"graph_attention_backward({_ARGUMENTS}, Tensor peak, Tensor inverse_sum, Tensor grad_out, "
-    "bool with_bias, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"graph_attention_backward({_ARGUMENTS}Tensor peak, Tensor inverse_sum, Tensor grad_out, "
+    f"bool with_bias, {_LAST}) -> (Tensor, Tensor, Tensor, Tensor)",
     check=_check_backward,
     allocate=_allocate_backward,
     fill=_fill_backward,

@@ -54,7 +54,7 @@ def reweight_adjacency(
     backend = choose("reweight_adjacency", counts, counts.shape[0], any_dtype=True)
     if backend == REFERENCE or torch.compiler.is_compiling():
         return reference.reweight_adjacency(counts, tau=tau, p=p, scheme=scheme)
-    if counts.layout == torch.strided and not is_direct(counts):
+    if counts.layout == torch.strided and not is_direct(counts := counts.contiguous()):
         parts = torch.ops.mlic_fast.reweight_adjacency(counts, tau, p, scheme, backend)
         return Graph._from_tensors(parts)
     return _reweight(counts, tau, p, scheme, backend)
@@ -87,7 +87,8 @@ def _csr_parts(name: str, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _checked(counts: Tensor, tau: float, p: float, scheme: str, backend: str) -> list[Tensor]:
     check_arguments(counts, tau, p, scheme)
     check_call(counts, backend)
-    return _reweight(counts, tau, p, scheme, backend)._tensors()
+    graph = _reweight(counts, tau, p, scheme, backend)
+    return [part.clone() for part in graph._tensors()]  # an op's outputs may share no storage
 
 
 def _fake(counts: Tensor, *_: object) -> list[Tensor]:

@@ -41,7 +41,15 @@ def test_features(backend, shape, dtype):
         (1, 1),
         (2, 3, 4, 2),
         more=[
-            *[(32, 32, 20), (1, 70, 3), (2, 45, 30), (35, 9, 131), (300, 6, 5), (17, 97, 1)],
+            *[
+                (32, 32, 20),
+                (1, 70, 3),
+                (4, 67, 45),
+                (2, 45, 30),
+                (35, 9, 131),
+                (300, 6, 5),
+                (17, 97, 1),
+            ],
             *[(70, 41, 80), (3, 5, 1030), (0, 3, 2), (4, 0, 2), (4, 3, 0)],
         ],
     ),
@@ -55,8 +63,9 @@ def test_linear_without_bias(backend):
 
 
 @pytest.mark.parametrize("learned", [0, 1, 2])
-def test_linear_with_one_gradient_wanted(backend, learned):
-    inputs = make_layer(backend, (4, 6, 3))
+@pytest.mark.parametrize("rows", [2, pytest.param(9, marks=wide)])
+def test_linear_with_one_gradient_wanted(backend, learned, rows):
+    inputs = make_layer(backend, (rows, 6, 3))
     assert_matches(
         lambda ops, one: linear(
             ops, *(one if i == learned else x.to(one) for i, x in enumerate(inputs))
