@@ -1,5 +1,8 @@
 # Turns TORCH_CUDA_ARCH_LIST, such as "8.0 8.6;9.0+PTX" or "Hopper", into CUDA_ARCHITECTURES.
 function(cuda_architectures text result)
+  set(named_Maxwell "5.0")
+  set(named_Pascal "6.0")
+  set(named_Volta "7.0")
   set(named_Turing "7.5+PTX")
   set(named_Ampere "8.0;8.6+PTX")
   set(named_Ada "8.9+PTX")

@@ -11,6 +11,26 @@ constexpr int kItems = 4;  // per thread and step; their arithmetic hides other 
 // Up to here one block does everything, which is sooner done than a second launch.
 constexpr int64_t kOneBlock = 2 * kThreads * kItems;
 
+// For normal numbers these are __fdividef(1, x) and __logf(x), less the guards for subnormal ones,
+// which cost more than the instructions themselves.
+MLIC_DEVICE float rough_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return __fdividef(1.0f, x);
+#endif
+}
+
+MLIC_DEVICE float rough_log(float x) {
+#ifdef __CUDA_ARCH__
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x * 0.693147182f;
+#else
+  return __logf(x);
+#endif
+}
+
 // The library's logarithms serve any argument, and would make the pass wait for arithmetic rather
 // than memory. These serve only the ranges that common/asymmetric_loss.h needs.
 struct Math {
@@ -21,7 +41,7 @@ struct Math {
   // 2 atanh(s) with s = x / (2 + x), so |s| <= 1/3. As 2s = x - sx, the division's error reaches
   // only the small second term.
   static MLIC_DEVICE float log1p(float x) {
-    const float s = __fdividef(x, 2.0f + x), t = s * s;
+    const float s = x * rough_reciprocal(2.0f + x), t = s * s;
     float series = 2.0f / 13;
     series = fmaf(series, t, 2.0f / 11);
     series = fmaf(series, t, 2.0f / 9);
@@ -35,6 +55,66 @@ struct Math {
   static MLIC_DEVICE float log(float x) { return x > 0.5f && x < 2 ? log1p(x - 1) : __logf(x); }
 
   static MLIC_DEVICE bool all(bool holds) { return holds; }
+};
+
+// q^gamma and its derivative, for a whole gamma up to 8, without a branch.
+struct Focus {
+  float value, slope;
+
+  MLIC_DEVICE Focus(float q, float gamma, int gamma_less_one) {
+    const float square = q * q;
+    float power = gamma_less_one & 1 ? q : 1.0f;
+    if (gamma_less_one & 2) power *= square;
+    if (gamma_less_one & 4) power *= square * square;
+    value = gamma == 0 ? 1.0f : power * q;
+    slope = gamma * power;
+  }
+};
+
+// What nearly every element is: a target of 0 or 1, whole gammas, and a logit at which the sigmoid
+// does not underflow. element_cost branches on all three, and a warp would run every branch that
+// any lane takes. This is straight-line code, so a thread's elements also overlap one another.
+class UsualCase {
+ public:
+  MLIC_DEVICE explicit UsualCase(const Loss& a)
+      : a_(a),
+        limit_(is_small(a.gamma_pos) && is_small(a.gamma_neg) ? 80.0f : -1.0f),
+        lower_pos_(limit_ > 0 ? static_cast<int>(a.gamma_pos) - 1 : 0),
+        lower_neg_(limit_ > 0 ? static_cast<int>(a.gamma_neg) - 1 : 0) {}
+
+  MLIC_DEVICE bool covers(float x, float y) const {
+    return fabsf(x) <= limit_ && (y == 0 || y == 1);
+  }
+
+  // A positive is a negative of the opposite logit, with no clip.
+  MLIC_DEVICE Cost<float> cost(float x, float y) const {
+    const bool positive = y == 1;
+    const float clip = positive ? 0.0f : a_.clip;
+    const float e = Math::exp(-fabsf(x)), larger = reciprocal(1 + e), smaller = e * larger;
+    const bool wrong = (x < 0) == positive;
+    const float p = wrong ? larger : smaller, rest = wrong ? smaller : larger;
+    const float q = fmaxf(p - clip, 0.0f), others = rest + clip;
+    const float near = Math::log1p(-q), far = rough_log(others), cost = q < 0.5f ? -near : -far;
+    const Focus focus(q, positive ? a_.gamma_pos : a_.gamma_neg,
+                      positive ? lower_pos_ : lower_neg_);
+    float slope = focus.value * rough_reciprocal(others);
+    if (!a_.detach_focus) slope = fmaf(focus.slope, cost, slope);
+    const float grad = q > 0 ? p * rest * slope : 0.0f;
+    return {focus.value * cost, positive ? -grad : grad};
+  }
+
+ private:
+  static MLIC_DEVICE bool is_small(float gamma) { return is_whole(gamma) && gamma <= 8; }
+
+  // The power magnifies this one's error, so the hardware's estimate gets a Newton step.
+  static MLIC_DEVICE float reciprocal(float x) {
+    const float estimate = rough_reciprocal(x);
+    return fmaf(fmaf(-x, estimate, 1.0f), estimate, estimate);
+  }
+
+  const Loss& a_;
+  float limit_;
+  int lower_pos_, lower_neg_;
 };
 
 // In float64, where the count is exact and the order of the sum does not reach a float32 result.
@@ -93,6 +173,7 @@ __global__ void __launch_bounds__(kThreads, 2) loss_kernel(const Loss a, Tally* 
   // The label moves along with the element, so that the loop has no division.
   int64_t label = a.weight ? start % a.labels : 0;
   const int64_t label_stride = a.weight ? stride % a.labels : 0;
+  const UsualCase usual(a);
 
   Tally tally{};
   for (int64_t first = start; first < size; first += stride) {
@@ -107,18 +188,31 @@ __global__ void __launch_bounds__(kThreads, 2) loss_kernel(const Loss a, Tally* 
       if (label >= a.labels) label -= a.labels;
     }
 
-    int known = 0;
+    Cost<float> costs[kItems];
+    bool known[kItems], all_usual = true;
 #pragma unroll
     for (int k = 0; k < kItems; ++k) {
-      loss[k] = grad[k] = 0;
-      if (k >= count || y[k] == kUnknown) continue;
-      const Cost<float> cost = element_cost<Math>(x[k], y[k], a);
-      loss[k] = cost.loss * weight[k];
-      grad[k] = cost.grad * weight[k] * (scale * upstream[k]);
-      tally.loss += loss[k];
-      ++known;
+      costs[k] = usual.cost(x[k], y[k]);
+      known[k] = k < count && y[k] != kUnknown;
+      all_usual &= !known[k] || usual.covers(x[k], y[k]);
     }
-    tally.known += known;
+    if (!all_usual) {
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) {
+        if (known[k] && !usual.covers(x[k], y[k])) costs[k] = element_cost<Math>(x[k], y[k], a);
+      }
+    }
+
+    float step_loss = 0, step_known = 0;  // most cards are too slow at float64 to add each one
+#pragma unroll
+    for (int k = 0; k < kItems; ++k) {
+      loss[k] = known[k] ? costs[k].loss * weight[k] : 0.0f;
+      grad[k] = known[k] ? costs[k].grad * weight[k] * (scale * upstream[k]) : 0.0f;
+      step_loss += loss[k];
+      step_known += known[k];
+    }
+    tally.loss += step_loss;
+    tally.known += step_known;
     if (a.elements) store(a.elements + first, loss, count);
     if (a.grad) store(a.grad.as<T>() + first, grad, count);
   }
@@ -163,8 +257,10 @@ __global__ void __launch_bounds__(kThreads) rescale_kernel(const Rescale a) {
 void run(const Loss& a, const Gpu& gpu) {
   constexpr size_t kShared = kThreads / kWarp * sizeof(Tally);
   const int64_t size = a.rows * a.labels;
-  const int64_t blocks =
-      a.total && size <= kOneBlock ? 1 : gpu.whole_waves(ceil_div(size, kThreads * kItems));
+  // Each block ends with a reduction, so there are few. 24 per multiprocessor makes whole waves
+  // whether it holds one, two, three or four at a time.
+  const int64_t wished = lesser(ceil_div(size, kThreads * kItems), 24 * gpu.multiprocessors());
+  const int64_t blocks = a.total && size <= kOneBlock ? 1 : gpu.grid(wished);
   Tally* tallies = gpu.scratch<Tally>(a.total && blocks > 1 ? blocks : 0);
   with_real(a.logits.dtype, [&](auto real) {
     gpu.launch(loss_kernel<decltype(real)>, {blocks, kThreads, kShared}, a, tallies);

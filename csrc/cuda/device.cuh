@@ -6,6 +6,8 @@
 #include <cuda_runtime.h>
 
 #include <cmath>
+#include <cstring>
+#include <type_traits>
 
 #include "common/types.h"
 
@@ -66,74 +68,126 @@ MLIC_DEVICE Float16 narrow(float x) {
 
 // Packs ------------------------------------------------------------------------------------------
 
-// Neighbouring elements that move in one instruction. A thread owns the same elements whether or
-// not their address allows that, so alignment changes the speed and never the result.
-template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
-  T at[N];
+// A thread owns N neighbouring elements whether or not their address allows a vector access, so
+// alignment changes the speed and never the result.
+template <int N>
+struct Floats {
+  float at[N];
 
-  MLIC_DEVICE T& operator[](int k) { return at[k]; }
-  MLIC_DEVICE const T& operator[](int k) const { return at[k]; }
+  MLIC_DEVICE float& operator[](int k) { return at[k]; }
+  MLIC_DEVICE float operator[](int k) const { return at[k]; }
 };
 
-template <int N>
-using Floats = Pack<float, N>;
+template <class T, int N>
+MLIC_DEVICE Floats<N> widen(const T (&elements)[N]) {
+  Floats<N> wide;
+#pragma unroll
+  for (int k = 0; k < N; ++k) wide[k] = widen(elements[k]);
+  return wide;
+}
 
-// The elements in the widest load, of 16 bytes.
+// The elements in the widest access, of 16 bytes.
 template <class T>
 constexpr int kPack = 16 / sizeof(T);
 
+// N elements as they lie in memory. As words they stay packed in registers until they are used.
+template <class T, int N>
+struct Pack {
+  static constexpr int kBytes = sizeof(T) * N, kAlignment = kBytes < 16 ? kBytes : 16;
+  using Word =
+      std::conditional_t<kBytes >= 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t>>;
+  static constexpr int kWords = kBytes / sizeof(Word);
+  Word words[kWords];
+
+  MLIC_DEVICE static Pack of(const T (&elements)[N]) {
+    Pack pack;
+    memcpy(&pack, elements, kBytes);
+    return pack;
+  }
+
+  MLIC_DEVICE Floats<N> widened() const {
+    T elements[N];
+    memcpy(elements, words, kBytes);
+    return widen(elements);
+  }
+};
+
 template <int N, class T>
 MLIC_INLINE bool is_aligned(const T* address) {
-  return reinterpret_cast<uintptr_t>(address) % alignof(Pack<T, N>) == 0;
+  return reinterpret_cast<uintptr_t>(address) % Pack<T, N>::kAlignment == 0;
 }
 
 template <int N, class T>
 MLIC_DEVICE Pack<T, N> load_aligned(const T* from) {
-  return *reinterpret_cast<const Pack<T, N>*>(from);
-}
-
-template <int N, class T>
-MLIC_DEVICE void store_aligned(T* to, const Pack<T, N>& pack) {
-  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  using Word = typename Pack<T, N>::Word;
+  Pack<T, N> pack;
+#pragma unroll
+  for (int w = 0; w < pack.kWords; ++w) pack.words[w] = reinterpret_cast<const Word*>(from)[w];
+  return pack;
 }
 
 // The first `count` elements one by one, and zeros after them.
 template <int N, class T>
 MLIC_DEVICE Pack<T, N> load_each(const T* from, int count) {
-  Pack<T, N> pack{};
+  T elements[N];
 #pragma unroll
-  for (int k = 0; k < N; ++k) {
-    if (k < count) pack[k] = from[k];
-  }
-  return pack;
+  for (int k = 0; k < N; ++k) elements[k] = k < count ? from[k] : T{};
+  return Pack<T, N>::of(elements);
 }
 
-template <class T, int N>
-MLIC_DEVICE Floats<N> widen(const Pack<T, N>& pack) {
-  Floats<N> wide;
-#pragma unroll
-  for (int k = 0; k < N; ++k) wide[k] = widen(pack[k]);
-  return wide;
-}
-
-// These two take any address, and touch only the first `count` elements.
+// These two take any global address, and touch only the first `count` elements.
 template <int N, class T>
 MLIC_DEVICE Floats<N> load(const T* from, int count) {
-  if (count >= N && is_aligned<N>(from)) return widen(load_aligned<N>(from));
-  return widen(load_each<N>(from, count));
+  const bool whole = count >= N && is_aligned<N>(from);
+  return (whole ? load_aligned<N>(from) : load_each<N>(from, count)).widened();
 }
 
 template <class T, int N>
 MLIC_DEVICE void store(T* to, const Floats<N>& values, int count) {
-  Pack<T, N> pack;
+  T elements[N];
 #pragma unroll
-  for (int k = 0; k < N; ++k) pack[k] = narrow<T>(values[k]);
-  if (count >= N && is_aligned<N>(to)) return store_aligned(to, pack);
+  for (int k = 0; k < N; ++k) elements[k] = narrow<T>(values[k]);
+  if (count >= N && is_aligned<N>(to)) {
+    const auto pack = Pack<T, N>::of(elements);
+    // The compiler would merge a plain store with those below, and so split it up.
+#pragma unroll
+    for (int w = 0; w < pack.kWords; ++w) {
+      __stwb(reinterpret_cast<typename Pack<T, N>::Word*>(to) + w, pack.words[w]);
+    }
+    return;
+  }
 #pragma unroll
   for (int k = 0; k < N; ++k) {
-    if (k < count) to[k] = pack[k];
+    if (k < count) to[k] = elements[k];
   }
+}
+
+// For shared memory and scratch, whose layout is ours and so is aligned to 16 bytes.
+template <int N>
+MLIC_DEVICE Floats<N> read(const float* from) {
+  return load_aligned<N>(from).widened();
+}
+
+template <int N>
+MLIC_DEVICE void write(float* to, const Floats<N>& values) {
+  const auto pack = Pack<float, N>::of(values.at);
+#pragma unroll
+  for (int w = 0; w < pack.kWords; ++w) reinterpret_cast<uint4*>(to)[w] = pack.words[w];
+}
+
+// `count` elements that lie `step` apart, and `otherwise` after them. No load waits for another.
+template <int N, class T>
+MLIC_DEVICE Floats<N> load_strided(const T* from, int64_t step, int count, float otherwise = 0) {
+  T elements[N];
+  if (count >= N) {
+#pragma unroll
+    for (int k = 0; k < N; ++k, from += step) elements[k] = *from;
+  } else {
+#pragma unroll
+    for (int k = 0; k < N; ++k, from += step)
+      elements[k] = k < count ? *from : narrow<T>(otherwise);
+  }
+  return widen(elements);
 }
 
 // How many of a pack's N elements exist when `left` remain.
@@ -162,8 +216,8 @@ MLIC_DEVICE Floats<N> warp_sum(Floats<N> x, int low = 1, int high = kWarp) {
 }
 
 // Skips NaN.
-MLIC_DEVICE float warp_max(float x, int low = 1) {
-  for (int bit = low; bit < kWarp; bit *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, bit));
+MLIC_DEVICE float warp_max(float x) {
+  for (int bit = 1; bit < kWarp; bit *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, bit));
   return x;
 }
 

@@ -37,10 +37,6 @@ class Gpu {
   // The blocks that a launch gets when it wishes for `blocks`.
   int64_t grid(int64_t blocks) const { return lesser<int64_t>(blocks, max_blocks_); }
 
-  // For equal tasks too small to deserve a block each. The factor is a multiple of any number of
-  // blocks that a multiprocessor may hold of these kernels, so the last wave is a full one.
-  int64_t whole_waves(int64_t blocks) const { return grid(lesser(blocks, 24 * multiprocessors())); }
-
   template <class T>
   T* scratch(int64_t count) const {
     return count ? memory_.scratch<T>(count) : nullptr;

@@ -23,6 +23,7 @@ MLIC_DEVICE void stage_scores(const Attention& in, int head_bits, int64_t sample
   if (head >= in.heads) return;
   const int64_t base = sample * in.nodes * in.heads + head;
   const float own = in.target_score[base + piece.node * in.heads];
+#pragma unroll 1
   for (int k = place.edge; k < piece.size; k += kWarp) {
     const int64_t source = in.rows.index[piece.start + k];
     const int64_t edge = in.edge_bias ? in.rows.edge[piece.start + k] : 0;
@@ -141,7 +142,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
 #pragma unroll
           for (int d = 0; d < kDepth; ++d) {
             const int k = first + d * place.edges;
-            add_scaled(sum, k < piece.size ? numbers[k] : 0.0f, widen(packs[d]));
+            add_scaled(sum, k < piece.size ? numbers[k] : 0.0f, packs[d].widened());
           }
         }
         if (in.concat) {
@@ -156,12 +157,12 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
 
     // The weights already hold 1 / heads, so the mean is the sum over the warps.
     sum = warp_sum(sum, place.lanes);
-    if (place.edge == 0) store_aligned(numbers + place.pack * N, sum);
+    if (place.edge == 0) write(numbers + place.pack * N, sum);
     __syncthreads();
     if (thread_id() < place.lanes) {
 #pragma unroll 1
       for (int other = 1; other < block_warps(); ++other) {
-        add_scaled(sum, 1.0f, load_aligned<N>(staged(other) + place.pack * N));
+        add_scaled(sum, 1.0f, read<N>(staged(other) + place.pack * N));
       }
       out.put(sample, piece, feature, sum, count);
     }

@@ -126,6 +126,7 @@ class EdgeFactor {
         threshold_(in.seed ? in.drop_threshold : 0),
         kept_(in.concat ? in.keep_scale : in.keep_scale / static_cast<float>(in.heads)) {}
 
+  // By reference, so that the number is loaded only if there is dropout.
   MLIC_DEVICE float operator()(const int64_t& edge) const {
     return threshold_ == 0 || dropout_draw(key_, edge) >= threshold_ ? kept_ : 0.0f;
   }

@@ -20,7 +20,7 @@ MLIC_DEVICE bool is_leaky(float share) { return __float_as_uint(share) >> 31; }
 
 // A row's four sums for one head.
 using Totals = Floats<4>;
-enum { kShare, kPull, kLeakyShare, kLeakyPull };
+enum { kPull, kLeakyPull, kShare, kLeakyShare };
 
 // A block takes one piece of a column, with a warp for each head. The column's own values stay in
 // registers, so each pack of grad_out that is gathered serves grad_values and the pull at once.
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
 #pragma unroll
         for (int d = 0; d < kDepth; ++d) {
           const int k = first + place.edge + d * place.edges;
-          const Floats<N> grad = widen(packs[d]);
+          const Floats<N> grad = packs[d].widened();
           add_scaled(sum, k < piece.size ? numbers[k] : 0.0f, grad);
           dots[d] = dot(value, grad);
         }
@@ -142,10 +142,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 struct ScoreGrad {
   float biased, raw;
 
-  MLIC_DEVICE ScoreGrad(const Attention& in, const EdgeTerms& terms, const Totals* totals,
+  MLIC_DEVICE ScoreGrad(const Attention& in, const EdgeTerms& terms, const float* totals,
                         int64_t sample, int64_t edge, int64_t target, int64_t head) {
     const int64_t index = (sample * in.edges + edge) * in.heads + head;
-    const Totals row = totals[(sample * in.nodes + target) * in.heads + head];
+    const Totals row = read<4>(totals + 4 * ((sample * in.nodes + target) * in.heads + head));
     const float share = terms.share[index];
     biased = fmaf(-fabsf(share), row[kPull] + row[kLeakyPull], terms.pull[index]);
     raw = is_leaky(share) ? biased * in.negative_slope : biased;
@@ -158,7 +158,7 @@ MLIC_INLINE int64_t bias_tasks(const AttentionBackward& a, int head_bits) {
 }
 
 MLIC_DEVICE void write_grad_bias(const AttentionBackward& a, const HeadsFirst& place,
-                                 const EdgeTerms& terms, const Totals* totals, int64_t position) {
+                                 const EdgeTerms& terms, const float* totals, int64_t position) {
   const Attention& in = a.inputs;
   const bool exists = position < in.edges;
   const int64_t edge = exists ? in.columns.edge[position] : 0;
@@ -176,7 +176,7 @@ MLIC_DEVICE void write_grad_bias(const AttentionBackward& a, const HeadsFirst& p
 
 __global__ void __launch_bounds__(kWarps* kWarp)
     scores_kernel(const AttentionBackward a, const int head_bits, const EdgeTerms terms,
-                  const Totals* totals, const RowSums<float> grad_source) {
+                  const float* totals, const RowSums<float> grad_source) {
   const Attention& in = a.inputs;
   const HeadsFirst place(lane_id(), head_bits);
   const int step = kWarp >> head_bits;
@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     // of the ReLU. In this form a row that is all on one side gives exactly 0.
     for (int64_t head = lane_id(); piece.segment < 0 && head < in.heads; head += kWarp) {
       const int64_t index = (sample * in.nodes + piece.node) * in.heads + head;
-      const Totals row = totals[index];
+      const Totals row = read<4>(totals + 4 * index);
       a.grad_target[index] =
           (1 - in.negative_slope) * (row[kPull] * row[kLeakyShare] - row[kLeakyPull] * row[kShare]);
     }
@@ -237,8 +237,8 @@ void run(const AttentionBackward& a, const Gpu& gpu) {
   });
 
   const int head_bits = log2_to_hold(in.heads, kMaxHeads);
-  Totals* totals = gpu.scratch<Totals>(in.batch * in.nodes * in.heads);
-  const RowSums<float> sums(gpu, in, in.rows, 4 * in.heads, reinterpret_cast<float*>(totals));
+  float* totals = gpu.scratch<float>(in.batch * in.nodes * in.heads * 4);
+  const RowSums<float> sums(gpu, in, in.rows, 4 * in.heads, totals);
   gpu.launch(totals_kernel, warp_per_task(in.batch * num_pieces(in, in.rows)), in, head_bits, terms,
              sums);
   add_segments(gpu, sums);

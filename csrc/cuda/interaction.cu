@@ -7,38 +7,64 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 
-// Writing is the whole cost, so threads follow the flattened output in aligned packs, across the
-// ends of runs and rows, and fetch their factors from the cache.
+constexpr int kPacks = 4;  // that a thread writes, to repay finding its place
+
+// A place in the flattened output: a row of x, and a pair in it.
+template <class T>
+struct Cursor {
+  const T* x;
+  int features, i, j;
+
+  // Carries a j that has passed the end of its run into the next run, or the next row.
+  MLIC_DEVICE void carry() {
+    j -= features;
+    const bool new_row = ++i == features;
+    x += new_row ? features : 0;
+    j += new_row ? 0 : i;
+    i = new_row ? -1 : i;
+  }
+};
+
+template <int N, class T>
+MLIC_DEVICE Floats<N> products(Cursor<T> at, int count) {
+  Floats<N> out;
+  if (at.j + N <= at.features) {
+    const float left = factor(at.x, at.i);
+#pragma unroll
+    for (int k = 0; k < N; ++k) out[k] = left * widen(at.x[at.j + k]);
+    return out;
+  }
+  T left[N], right[N];
+#pragma unroll
+  for (int k = 0; k < N; ++k) {
+    left[k] = k < count && at.i >= 0 ? at.x[at.i] : narrow<T>(1);
+    right[k] = k < count ? at.x[at.j] : T{};
+    if (++at.j == at.features) at.carry();
+  }
+#pragma unroll
+  for (int k = 0; k < N; ++k) out[k] = widen(left[k]) * widen(right[k]);
+  return out;
+}
+
+// Writing is the whole cost, so a warp follows a stretch of the flattened output in aligned packs,
+// across the ends of runs and rows, and fetches its factors from the cache.
 template <class T>
 __global__ void __launch_bounds__(kThreads) expand_kernel(const ExpandForward a) {
-  constexpr int N = kPack<T>;
+  constexpr int N = kPack<T>, kStep = kWarp * N, kStretch = kPacks * kStep;
   const int features = static_cast<int>(a.features);
   const int64_t width = expanded_width(features), size = a.rows * width;
-  const int64_t start = grid_thread() * N, stride = grid_threads() * N;
-  const int64_t row_stride = stride / width, column_stride = stride % width;
-  int64_t row = start / width, column = start % width;
 
-  for (int64_t first = start; first < size; first += stride) {
-    const int count = up_to<N>(size - first);
-    const T* x = a.x.as<T>() + row * features;
-    auto [i, j] = pair_at(column, features);
-    Floats<N> out{};
-    if (j + N <= features) {
-      const float left = factor(x, i);
-#pragma unroll
-      for (int k = 0; k < N; ++k) out[k] = left * widen(x[j + k]);
-    } else {
-#pragma unroll
-      for (int k = 0; k < N; ++k) {
-        if (k < count) out[k] = factor(x, i) * widen(x[j]);
-        if (++j == features) j = ++i;
-        if (i == features) x += features, i = -1, j = 0;
-      }
+  for (int64_t start = grid_warp() * kStretch + lane_id() * N; start < size;
+       start += grid_warps() * kStretch) {
+    const Pair pair = pair_at(start % width, features);
+    Cursor<T> at{a.x.as<T>() + start / width * features, features, pair.i, pair.j};
+    T* out = a.out.as<T>() + start;
+#pragma unroll 1
+    for (int left = up_to<kStretch>(size - start); left > 0; left -= kStep, out += kStep) {
+      while (at.j >= features) at.carry();
+      store(out, products<N>(at, left), left);
+      at.j += kStep;
     }
-    store(a.out.as<T>() + first, out, count);
-
-    row += row_stride, column += column_stride;
-    if (column >= width) ++row, column -= width;
   }
 }
 
@@ -46,8 +72,9 @@ __global__ void __launch_bounds__(kThreads) expand_kernel(const ExpandForward a)
 // 32 values of k in one row. Each g is read by two blocks, which run together and share it through
 // L2; in return all blocks have the same work, and there is one launch and no scratch.
 template <class T>
-__global__ void __launch_bounds__(kThreads) expand_backward_kernel(const ExpandBackward a) {
-  constexpr int kRuns = kWarp / kWarps;  // that a warp reads along
+__global__ void __launch_bounds__(kThreads, 4) expand_backward_kernel(const ExpandBackward a) {
+  constexpr int kDepth = 8;  // loads of g that a thread has in flight
+  constexpr int kRuns = kWarp / kWarps, kSteps = kDepth / kRuns;
   const int features = static_cast<int>(a.features), lane = lane_id(), warp = warp_id();
   const int64_t panels = ceil_div(features, kWarp);
   float* sums = shared<float>();  // [kWarps][kWarp]
@@ -58,26 +85,42 @@ __global__ void __launch_bounds__(kThreads) expand_backward_kernel(const ExpandB
     const T* x = a.x.as<T>() + row * features;
     const T* g = a.grad_out.as<T>() + row * expanded_width(features);
 
-    // Across the runs: a lane is a k, and the warps share out i.
-    float sum = 0;
-    if (k < features) {
-#pragma unroll 8
-      for (int i = warp - 1; i <= k; i += kWarps) {
-        sum = fmaf(widen(g[run_base(i, features) + k]), factor(x, i), sum);
+    // Across the runs: a lane is a k, and a warp takes every kWarps-th batch of i.
+    const int last = k < features ? k : -1;
+    float sum = warp == 0 && k < features ? widen(g[k]) : 0.0f;
+#pragma unroll 1
+    for (int top = warp * kDepth; top <= last; top += kWarps * kDepth) {
+      const T* from = g + run_base(top, features) + k;
+      T grads[kDepth], lefts[kDepth];
+#pragma unroll
+      for (int d = 0; d < kDepth; from += features - 1 - top - d, ++d) {
+        grads[d] = top + d <= k ? *from : T{};
+        lefts[d] = top + d <= k ? x[top + d] : T{};
       }
+      sum = dot(widen(grads), widen(lefts), sum);
     }
 
     // Along the runs: a warp has kRuns values of k, and the lanes share out j.
     const int first_run = first + warp * kRuns;
+    const T* runs[kRuns];
     Floats<kRuns> along{};
-#pragma unroll 2
-    for (int j = k; j < features; j += kWarp) {
-      const float right = widen(x[j]);
 #pragma unroll
-      for (int r = 0; r < kRuns; ++r) {
-        const int i = first_run + r;
-        if (i <= j) along[r] = fmaf(widen(g[run_base(i, features) + j]), right, along[r]);
+    for (int r = 0; r < kRuns; ++r) {  // a run starts within the panel itself
+      runs[r] = g + run_base(first_run + r, features);
+      if (first_run + r <= last) along[r] = widen(runs[r][k]) * widen(x[k]);
+    }
+#pragma unroll 1
+    for (int j = k + kWarp; j < features; j += kSteps * kWarp) {
+      T grads[kSteps][kRuns], rights[kSteps];
+#pragma unroll
+      for (int s = 0; s < kSteps; ++s) {
+        const int column = j + s * kWarp;
+        rights[s] = column < features ? x[column] : T{};
+#pragma unroll
+        for (int r = 0; r < kRuns; ++r) grads[s][r] = column < features ? runs[r][column] : T{};
       }
+#pragma unroll
+      for (int s = 0; s < kSteps; ++s) add_scaled(along, widen(rights[s]), widen(grads[s]));
     }
     along = warp_sum(along);
 #pragma unroll
@@ -100,9 +143,9 @@ __global__ void __launch_bounds__(kThreads) expand_backward_kernel(const ExpandB
 void run(const ExpandForward& a, const Gpu& gpu) {
   with_real(a.x.dtype, [&](auto real) {
     using T = decltype(real);
-    // Four packs to a thread repay the divisions that it starts with.
-    const int64_t blocks = ceil_div(a.rows * expanded_width(a.features), 4 * kThreads * kPack<T>);
-    gpu.launch(expand_kernel<T>, {gpu.whole_waves(blocks), kThreads}, a);
+    const int64_t blocks =
+        ceil_div(a.rows * expanded_width(a.features), kPacks * kThreads * kPack<T>);
+    gpu.launch(expand_kernel<T>, {blocks, kThreads}, a);
   });
 }
 

@@ -18,30 +18,35 @@ template <int kWidth>
 struct alignas(16) Tile {
   float at[kSide][kWidth + 4];
 
-  MLIC_DEVICE Four four(int row, int column) const { return load_aligned<4>(&at[row][column]); }
+  MLIC_DEVICE Four four(int row, int column) const { return read<4>(&at[row][column]); }
 
-  // A thread keeps to one column, so that neighbouring threads read neighbouring addresses.
+  // A thread fills kLength rows of one column, so neighbouring threads read neighbouring addresses.
+  static constexpr int kLength = kSide * kWidth / kThreads;
+  using Column = Floats<kLength>;
   static MLIC_DEVICE int own_column() { return thread_id() % kWidth; }
+  static MLIC_DEVICE int own_top() { return thread_id() / kWidth * kLength; }
 
-  // Fills the thread's column with value(row) in the first `rows` rows, and with 0 below them.
-  template <class Value>
-  MLIC_DEVICE void fill(int rows, Value value) {
-    constexpr int kStep = kThreads / kWidth;
-    const int top = thread_id() / kWidth;
-#pragma unroll
-    for (int k = 0; k < kSide / kStep; ++k) {
-      const int row = top + k * kStep;
-      at[row][own_column()] = row < rows ? value(row) : 0.0f;
-    }
+  // The thread's part of a column of a [height, width] matrix, for the tile that starts at row
+  // `top`. Rows below the matrix read as 0, and columns beside it as `beside`.
+  template <class T>
+  static MLIC_DEVICE Column fetch(const T* matrix, int64_t height, int64_t width, int64_t top,
+                                  int64_t column, float beside = 0) {
+    const int64_t row = top + own_top();
+    const int rows = up_to<kLength>(height - row);
+    const bool inside = column >= 0 && column < width;
+    return load_strided<kLength>(matrix + row * width + column, width, inside ? rows : 0,
+                                 inside ? 0.0f : beside);
   }
 
-  // From a [height, width] matrix, starting at row `top`. Zeros where `column` is outside it.
+  MLIC_DEVICE void fill(const Column& values) {
+#pragma unroll
+    for (int k = 0; k < kLength; ++k) at[own_top() + k][own_column()] = values[k];
+  }
+
   template <class T>
   MLIC_DEVICE void copy(const T* matrix, int64_t height, int64_t width, int64_t top,
                         int64_t column) {
-    const T* from = matrix + top * width + column;
-    fill(column < width ? up_to<kSide>(height - top) : 0,
-         [&](int row) { return widen(from[row * width]); });
+    fill(fetch(matrix, height, width, top, column));
   }
 };
 using Square = Tile<kSide>;
@@ -50,13 +55,13 @@ using Wide = Tile<kColumns>;
 // The expansion's rows from `top` on. Columns past its end hold `beyond`.
 template <class T>
 MLIC_DEVICE void expand(Wide& tile, const Linear& in, int64_t top, int64_t column, float beyond) {
-  const int features = static_cast<int>(in.features), rows = up_to<kSide>(in.rows - top);
-  if (column >= expanded_width(features)) return tile.fill(rows, [&](int) { return beyond; });
-  const Pair pair = pair_at(column, features);
-  const T* x = in.x.as<T>() + top * features;
-  tile.fill(rows, [&](int row) {
-    return factor(x + row * features, pair.i) * widen(x[row * features + pair.j]);
-  });
+  const int features = static_cast<int>(in.features);
+  const Pair pair = column < expanded_width(features) ? pair_at(column, features) : Pair{-1, -1};
+  const Wide::Column left = Wide::fetch(in.x.as<T>(), in.rows, features, top, pair.i, 1.0f);
+  Wide::Column products = Wide::fetch(in.x.as<T>(), in.rows, features, top, pair.j, beyond);
+#pragma unroll
+  for (int k = 0; k < Wide::kLength; ++k) products[k] *= left[k];
+  tile.fill(products);
 }
 
 // A thread's share of a product. Each tile's sum starts from 0 and is then added to the total,
@@ -211,6 +216,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     __syncthreads();
     const int64_t output = first_output + lane_id();
+#pragma unroll 1
     for (int row = warp_id(); row < up_to<kSide>(in.rows - top); row += kWarps) {
       if (output >= in.outputs) break;
       float sum = 0;
@@ -324,14 +330,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 
       Sums g{};
       for (int64_t step = split.begin(part); step < split.end(part); ++step) {
-        const int64_t output = step * kSide + lane_id();
+        const Four grads =
+            Square::fetch(a.grad_out.as<T>(), in.rows, in.outputs, top, step * kSide + lane_id());
         tiles.weight.copy(in.weight.as<T>(), in.outputs, width, step * kSide, column);
-        for (int row = warp_id(); row < kSide; row += kWarps) {  // transposed
-          tiles.grad_out.at[lane_id()][row] =
-              top + row < in.rows && output < in.outputs
-                  ? widen(a.grad_out.as<T>()[(top + row) * in.outputs + output])
-                  : 0.0f;
-        }
+        write(&tiles.grad_out.at[lane_id()][Square::own_top()], grads);  // transposed
         __syncthreads();
         g += multiply(tiles.grad_out, tiles.weight, up_to<kSide>(in.outputs - step * kSide));
         __syncthreads();
@@ -356,9 +358,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int m = 0; m < kOwn; ++m) {
       const Four sum = warp_sum(grad_j.at[m], kRunLanes);
-      if (own_run == 0) store_aligned(&tiles.x_j.at[own_row + m][own_j], sum);
+      if (own_run == 0) write(&tiles.x_j.at[own_row + m][own_j], sum);
     }
     __syncwarp();
+#pragma unroll 1
     for (int row = own_row; row < lesser(own_row + kOwn, up_to<kSide>(in.rows - top)); ++row) {
       const int64_t index = (top + row) * features + lane_id();
       if (!diagonal) {

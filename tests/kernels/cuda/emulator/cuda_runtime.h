@@ -25,6 +25,13 @@ struct dim3 {
 };
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
 enum cudaError_t {
   cudaSuccess = 0,
   cudaErrorInvalidConfiguration = 9,
@@ -119,6 +126,11 @@ inline bool __any_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
 
 // One thread runs at a time. There is no overload for floats, whose sum would depend on the order.
 inline void atomicAdd(unsigned long long* to, unsigned long long value) { *to += value; }
+
+template <class Word>
+void __stwb(Word* to, Word value) {
+  *to = value;
+}
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline float __uint_as_float(uint32_t x) { return emulator::bit_cast<float>(x); }

@@ -27,7 +27,7 @@ FLAGS = {
         '-DMLIC_FAST_ARCHITECTURES="sm_80 sm_90"',
     ],
 }
-KERNEL_FLAGS = ["-O1", "-g1", *SANITIZE]
+KERNEL_FLAGS = ["-O0", "-g1", *SANITIZE]  # an optimiser would drop a stray load that is never used
 
 
 def digest(*parts):

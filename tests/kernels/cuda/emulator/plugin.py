@@ -1,5 +1,7 @@
 """A pytest plugin that puts the emulator in the place of the `cuda` back end. host.py loads it."""
 
+import os
+
 import pytest
 
 from mlic_fast.kernels import BACKENDS
@@ -12,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.pop("LD_PRELOAD", None)  # the sanitizer is not for compilers that torch starts
     BACKENDS["cuda"] = EmulatedBackend(config.option.emulated_module, config.option.multiprocessors)
 
 
