@@ -17,8 +17,8 @@ from mlic_fast.data import Preprocessing, eval_transform
 from mlic_fast.training import export as exporting
 from tests.models.common import MODELS, image_size, perturbed, small_model
 
-# The rest export as pooling and one matrix, as the trained run does.
-QUICK = ("dfa", "mlcnn_if", "sk_fusion")
+# The quick suite has the trained run, which stands for every folded head, and these.
+QUICK = ("dfa", "mlcnn_if")
 
 
 def run_of(name, trained_run, **options):
