@@ -95,7 +95,7 @@ def _interpreted() -> bool:
 
 
 def _launcher_failure() -> str | None:
-    """Triton builds a small C module on first use. Find out now, while another back end can serve."""
+    """Triton builds a C module on first use. Try now, while another back end can still serve."""
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler for its launcher: install gcc or clang, or set CC"
     try:

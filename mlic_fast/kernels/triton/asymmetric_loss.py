@@ -7,61 +7,60 @@ import triton.language as tl
 from mlic_fast import _labels
 from mlic_fast.kernels.contracts import Loss, Rescale
 from mlic_fast.kernels.triton.launch import cdiv, kernel, or_null, scratch
-from mlic_fast.kernels.triton.primitives import divide_span, exp, narrow, present, widen
+from mlic_fast.kernels.triton.primitives import (
+    divide_span,
+    exp,
+    narrow,
+    present,
+    quick_divide,
+    widen,
+)
 
 UNKNOWN = tl.constexpr(_labels.UNKNOWN)
 TILE = tl.constexpr(1024)
-POWER_BITS = tl.constexpr(3)  # whole gammas below 2³ are multiplied out
+SATURATED = tl.constexpr(80.0)  # past this logit, -log(1 - p) is the logit itself
+TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 _ALONE = 4  # tiles that one program sums sooner than a second launch could start
-_MAX_SUMS = 8192  # programs: several waves on an H100, and few enough for one to add up
-_TINY = torch.finfo(torch.float32).tiny
+_MAX_SUMS = 4096  # programs: several waves on an H100, and few enough for one to add up at once
+
+
+@triton.jit
+def _log(u: tl.tensor, excess: tl.tensor) -> tl.tensor:
+    """log(u) for a positive normal u, given ``excess`` = u - 1 with the digits that u has lost."""
+    bits = tl.abs(u).to(tl.int32, bitcast=True)  # lanes that are masked later may be negative
+    exponent = (bits - 0x3F2AAAAB) & -0x800000  # leaves a mantissa in [2/3, 4/3)
+    m = tl.where(tl.abs(excess) > 0.33, (bits - exponent).to(tl.float32, bitcast=True) - 1, excess)
+    # A minimax fit of (log(1 + m) - m) / m² on [-1/3, 1/3]. The relative error is 3.3e-8.
+    series = ((0.14026351 * m - 0.15388541) * m + 0.13995808) * m - 0.16415961
+    series = (((series * m + 0.20011169) * m - 0.2500782) * m + 0.33333197) * m - 0.49999937
+    return exponent.to(tl.float32) * (0.6931471805599453 / 2**23) + (series * m * m + m)
 
 
 @triton.jit
 def _side_cost(
-    z: tl.tensor, gamma: tl.tensor, clip: tl.tensor, whole: tl.tensor, detach_focus: tl.tensor
+    z: tl.tensor, gamma: tl.tensor, clip: tl.tensor, attached: tl.tensor, live: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """-q^gamma · log(1 - q) with q = max(sigmoid(z) - clip, 0), and its derivative in z.
 
     This is a negative's cost; a positive's is the same at -z with no clip. Each lane has its own
-    gamma and clip, so both kinds share one exponential and one logarithm.
+    gamma and clip, so one evaluation serves both kinds. Comparisons and selects run at half the
+    rate of multiply-adds and would bound the kernel, so there are as few as can be.
     """
-    e = exp(-tl.abs(z))
-    smaller = e / (1 + e)
-    p = tl.where(z < 0, smaller, 1 - smaller)
-    rest = tl.where(z < 0, 1 - smaller, smaller)
-    clipped = clip > 0
-    easy = p <= clip
-    q = tl.where(easy, 0.0, p - clip)
+    odds = exp(tl.where(z > SATURATED, SATURATED, z))
+    rest = quick_divide(1.0, 1 + odds)
+    p = odds * rest
+    q = p - clip
+    others = rest + clip  # 1 - q, with all its digits
 
-    # log(1 + t). The second term puts back what rounding the sum lost, which is all of a small t.
-    t = tl.where(clipped, -q, e)
-    far = t < -0.5
-    u = tl.where(far, rest + clip, 1 + t)
-    inverse = 1 / u
-    log_u = tl.log(u) + tl.where(far, 0.0, (t - (u - 1)) * inverse)
-
-    cost = tl.where(clipped, -log_u, tl.maximum(z, 0.0) + log_u)
-    q_slope = tl.where(easy, 0.0, p * rest)
-    safe_q = tl.where(easy, 1.0, q)
-    cost_slope = tl.where(clipped, q_slope * inverse, p)
-    log_q_slope = tl.where(clipped, q_slope / safe_q, rest)
-
-    if whole != 0:
-        bits = gamma.to(tl.int32)
-        focus = tl.where((bits & 1) != 0, q, 1.0)
-        for bit in tl.static_range(1, POWER_BITS):
-            q *= q
-            focus = tl.where((bits & (1 << bit)) != 0, focus * q, focus)
-    else:
-        log_q = tl.where(clipped, tl.log(safe_q), tl.minimum(z, 0.0) - log_u)
-        focus = tl.where(gamma == 0, 1.0, exp(gamma * log_q))
-
-    # At an infinite logit the cost is infinite and its factor is 0: the limit is 0.
-    frozen = (log_q_slope == 0) | (detach_focus != 0)
-    through_focus = tl.where(frozen, 0.0, gamma * focus * (log_q_slope * cost))
-    return focus * cost, focus * cost_slope + through_focus
+    cost = -_log(others, -q)
+    focus = exp(gamma * _log(q, -others))
+    q_slope = p * rest
+    slope = focus * quick_divide(q_slope, others)
+    slope += (attached * gamma * focus) * (quick_divide(q_slope, q) * cost)
+    cost += tl.where(clip == 0, tl.maximum(z - SATURATED, 0.0), 0.0)
+    counts = live & ~(q < TINY)  # true of a NaN
+    return tl.where(counts, focus * cost, 0.0), tl.where(counts, slope, 0.0)
 
 
 @triton.jit
@@ -78,7 +77,7 @@ def _store_total(
     tl.store(pending, (1 / divisor).to(tl.float32))
 
 
-@kernel(vectors=("logits", "targets", "upstream_each", "elements", "grad", "size"))
+@kernel(vectors=("logits", "targets", "upstream_each", "elements", "grad", "size", "span"))
 def _loss(
     logits: tl.tensor,
     targets: tl.tensor,
@@ -89,48 +88,48 @@ def _loss(
     grad: tl.tensor,
     size: tl.int64,
     labels: tl.int64,
-    tiles_each: tl.int64,
+    span: tl.int64,
     gamma_pos: tl.float32,
     gamma_neg: tl.float32,
     clip: tl.float32,
-    whole: tl.int32,
-    detach_focus: tl.int32,
+    attached: tl.float32,
     sums: tl.tensor,
     total: tl.tensor,
     pending: tl.tensor,
     scale: tl.float32,
     mean: tl.int32,
 ) -> None:
-    program = tl.program_id(0).to(tl.int64)
+    program = tl.program_id(0)
+    start = program * span
+    stop = tl.minimum(start + span, size)
+    lane = tl.arange(0, TILE)
     factor = scale * tl.load(upstream_all, present(upstream_all), 1.0)
+
     loss_sum = tl.zeros((TILE,), tl.float32)
     known_sum = tl.zeros((TILE,), tl.int32)
-    for tile in range(tiles_each):
-        first = (program * tiles_each + tile) * TILE
-        at = first + tl.arange(0, TILE)
-        inside = at < size
+    for first in range(start, stop, TILE):
+        at = first + lane.to(tl.int64)
+        inside = at < stop
         x = widen(tl.load(logits + at, inside, 0))
-        y = widen(tl.load(targets + at, inside, 0))
-        known = inside & (y != UNKNOWN)
-        soft = (y > 0) & (y < 1)
-        loss = tl.where(known & ~((y >= 0) & (y <= 1)), float("nan"), 0.0)
-        slope = loss
-
-        # A hard target has one term. Only a tile with a soft one goes round again, for the other.
+        y = tl.where(inside, widen(tl.load(targets + at, inside, 0)), UNKNOWN)
+        known = y != UNKNOWN
         positive = y > 0
-        share = tl.where(known, tl.where(positive, y, 1.0), 0.0)
-        for _ in range(1 + tl.max(soft.to(tl.int32))):
-            cost, cost_slope = _side_cost(
-                tl.where(positive, -x, x),
-                tl.where(positive, gamma_pos, gamma_neg),
-                tl.where(positive, 0.0, clip),
-                whole,
-                detach_focus,
-            )
-            loss += tl.where(share == 0, 0.0, share * cost)
-            slope += tl.where(share == 0, 0.0, tl.where(positive, -share, share) * cost_slope)
-            positive = tl.zeros((TILE,), tl.int1)
-            share = tl.where(soft, 1 - y, 0.0)
+        loss, slope = _side_cost(
+            tl.where(positive, -x, x),
+            tl.where(positive, gamma_pos, gamma_neg),
+            tl.where(positive, 0.0, clip),
+            attached,
+            known,
+        )
+        slope = tl.where(positive, -slope, slope)
+
+        # A hard target has that one term. Only a tile with any other target needs the second.
+        mixed = known & (y != 0) & (y != 1)
+        if tl.max(mixed.to(tl.int32)) != 0:
+            cost, cost_slope = _side_cost(x, gamma_neg, clip, attached, mixed)
+            share = tl.where(positive & (y < 1), y, float("nan"))
+            loss = tl.where(mixed, share * loss + (1 - share) * cost, loss)
+            slope = tl.where(mixed, share * slope + (1 - share) * cost_slope, slope)
 
         if present(weight):
             label_weight = tl.load(weight + divide_span(first, labels, TILE)[1])
@@ -140,7 +139,8 @@ def _loss(
             slope *= tl.load(upstream_each + at, inside, 0.0)
         if present(grad):
             tl.store(grad + at, narrow(tl.where(known, slope * factor, 0.0), grad), inside)
-        tl.store(elements + at, loss, inside & present(elements))
+        if present(elements):
+            tl.store(elements + at, loss, inside)
         loss_sum += loss
         known_sum += known.to(tl.int32)
 
@@ -162,42 +162,38 @@ def _add_sums(
     scale: tl.float32,
     mean: tl.int32,
     count: tl.int32,
+    MAX_COUNT: tl.constexpr,
 ) -> None:
-    loss = tl.zeros((2 * TILE,), tl.float64)
-    known = tl.zeros((2 * TILE,), tl.float64)
-    for first in range(0, count, 2 * TILE):
-        at = first + tl.arange(0, 2 * TILE)
-        loss += tl.load(sums + 2 * at, at < count, 0.0)
-        known += tl.load(sums + 2 * at + 1, at < count, 0.0)
-    _store_total(tl.sum(loss), tl.sum(known), total, pending, scale, mean)
+    at = tl.arange(0, MAX_COUNT)
+    loss = tl.sum(tl.load(sums + 2 * at, at < count, 0.0))
+    known = tl.sum(tl.load(sums + 2 * at + 1, at < count, 0.0))
+    _store_total(loss, known, total, pending, scale, mean)
 
 
-@kernel(vectors=("grad", "size"))
+@kernel(vectors=("grad", "size", "span"))
 def _rescale(
-    grad: tl.tensor, upstream: tl.tensor, pending: tl.tensor, size: tl.int64, tiles_each: tl.int64
+    grad: tl.tensor, upstream: tl.tensor, pending: tl.tensor, size: tl.int64, span: tl.int64
 ) -> None:
     factor = tl.load(upstream) * tl.load(pending)
     if factor != 1:
-        for tile in range(tiles_each):
-            at = (tl.program_id(0) * tiles_each + tile) * TILE + tl.arange(0, TILE)
+        for done in range(0, span, TILE):
+            at = tl.program_id(0) * span + done + tl.arange(0, TILE)
             scaled = widen(tl.load(grad + at, at < size, 0)) * factor
             tl.store(grad + at, narrow(scaled, grad), at < size)
 
 
 def _share_out(size: int) -> tuple[int, int]:
-    """Programs, and tiles for each. They depend on the size alone, and so does the sum's order."""
+    """Programs, and the span of each. They depend on the size alone, as the sum's order does."""
     tiles = cdiv(size, TILE.value)
     each = tiles if tiles <= _ALONE else cdiv(tiles, _MAX_SUMS)
-    return cdiv(tiles, each), each
+    return cdiv(tiles, each), each * TILE.value
 
 
 def loss(call: Loss) -> None:
     size = call.rows * call.labels
-    programs, tiles_each = _share_out(size)
+    programs, span = _share_out(size)
     two_steps = call.total is not None and programs > 1
     sums = scratch(call.logits, programs, 2, dtype=torch.float64) if two_steps else None
-    gammas = (call.gamma_pos, call.gamma_neg)
-    whole = all(gamma % 1 == 0 and gamma < 2**POWER_BITS.value for gamma in gammas)
     totals = (or_null(sums, torch.float64), or_null(call.total), or_null(call.pending))
     _loss.launch(
         programs,
@@ -208,17 +204,17 @@ def loss(call: Loss) -> None:
         or_null(call.upstream if call.upstream_step else None),
         or_null(call.elements),
         or_null(call.grad, call.logits.dtype),
-        *(size, call.labels, tiles_each, *gammas),
-        max(call.clip, _TINY) if call.clip else 0.0,  # its inverse must be finite
-        *(int(whole), int(call.detach_focus), *totals, call.scale, int(call.mean)),
+        *(size, call.labels, span),
+        *(call.gamma_pos, call.gamma_neg, call.clip),
+        *(float(not call.detach_focus), *totals, call.scale, int(call.mean)),
     )
     if two_steps:
-        _add_sums.launch(1, *totals, call.scale, int(call.mean), programs)
+        _add_sums.launch(1, *totals, call.scale, int(call.mean), programs, MAX_COUNT=_MAX_SUMS)
 
 
 def rescale(call: Rescale) -> None:
-    programs, tiles_each = _share_out(call.size)
-    _rescale.launch(programs, call.grad, call.upstream, call.pending, call.size, tiles_each)
+    programs, span = _share_out(call.size)
+    _rescale.launch(programs, call.grad, call.upstream, call.pending, call.size, span)
 
 
 LAUNCHERS = {Loss: loss, Rescale: rescale}

@@ -12,19 +12,25 @@ import triton.language as tl
 
 from mlic_fast.graph import Csr
 from mlic_fast.kernels.contracts import Attention, AttentionBackward, AttentionForward
-from mlic_fast.kernels.triton.launch import kernel, or_null, scratch
+from mlic_fast.kernels.triton.launch import cdiv, is_aligned, kernel, or_null, scratch
 from mlic_fast.kernels.triton.pieces import (
     EDGES,
+    LANES,
     claim,
     count_programs,
+    gather,
+    load_run,
     locate,
     merge_softmax,
     merge_sums,
     raise_peak,
     store_softmax,
+    strided,
 )
 from mlic_fast.kernels.triton.primitives import exp, narrow, present, widen
 from mlic_fast.kernels.triton.reduction import add_parts
+
+_MAX_NODE_SIZE = 2**30  # heads · features is an int32 stride
 
 
 @triton.jit
@@ -75,8 +81,8 @@ def _attend(
     segments: tl.tensor,
     pieces: tl.int64,
     nodes: tl.int64,
-    heads: tl.int64,
-    features: tl.int64,
+    heads: tl.int32,
+    features: tl.int32,
     slope: tl.float32,
     threshold: tl.int32,
     keep_scale: tl.float32,
@@ -87,10 +93,9 @@ def _attend(
     piece_sums: tl.tensor,
     piece_peak: tl.tensor,
     piece_total: tl.tensor,
-    LANES: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
-    sample, chunk, item, head = claim(pieces + nodes, heads, tl.cdiv(features, FEATURES), LANES)
+    sample, chunk, item, head = claim(pieces + nodes, heads, tl.cdiv(features, FEATURES))
     node, first, length, is_piece, is_whole = locate(item, ptr, segments, pieces, nodes)
     feature = chunk * FEATURES + tl.arange(0, FEATURES)
     base = sample * nodes * heads + head
@@ -101,29 +106,29 @@ def _attend(
     by_edge = dropping | present(edge_bias)
 
     top = tl.full((LANES,), float("-inf"), tl.float32)
-    total = tl.zeros((LANES,), tl.float32)
+    total = tl.zeros((EDGES, LANES), tl.float32)
     sums = tl.zeros((LANES, FEATURES), tl.float32)
     for done in range(0, tl.max(length), EDGES):
         step = done + tl.arange(0, EDGES)[:, None]
         live = step < length
-        other = base + tl.load(index + first + step, live, 0) * heads
-        edge = tl.load(edge_ids + first + step, live & by_edge, 0)
-        cell = other[:, :, None] * features + feature
-        value = widen(tl.load(values + cell, live[:, :, None] & (feature < features), 0))
-        joint = own + tl.load(source_score + other, live, 0.0)
+        other = load_run(index, first, step, live).to(tl.int32)
+        edge = load_run(edge_ids, first, step, live & by_edge)
+        value = gather(values + base * features, other, heads * features, live, feature, features)
+        joint = own + tl.load(strided(source_score + base, other, heads), live, 0.0)
         top, decay, term = raise_peak(top, _score(joint, slope, edge_bias, edge, live))
-        total = total * decay + tl.sum(term, 0)
+        total = total * decay + term
         if dropping:
             term = _drop(term, key, edge, threshold, keep_scale)
         sums = sums * decay[:, None] + tl.sum(term[:, :, None] * value, 0)
 
+    row_total = tl.sum(total, 0)
     store_softmax(
-        sums, top, total, out, per_head, peak, inverse_sum,
+        sums, top, row_total, out, per_head, peak, inverse_sum,
         at, feature, features, is_whole, chunk == 0,
     )  # fmt: skip
     piece = (sample * pieces + item) * heads + head
     tl.store(piece_peak + piece, top, is_piece & (chunk == 0))
-    tl.store(piece_total + piece, total, is_piece & (chunk == 0))
+    tl.store(piece_total + piece, row_total, is_piece & (chunk == 0))
     wanted = is_piece[:, None] & (feature < features)
     tl.store(piece_sums + piece[:, None] * features + feature, sums, wanted)
 
@@ -141,8 +146,8 @@ def _backward_rows(
     segments: tl.tensor,
     pieces: tl.int64,
     nodes: tl.int64,
-    heads: tl.int64,
-    features: tl.int64,
+    heads: tl.int32,
+    features: tl.int32,
     slope: tl.float32,
     threshold: tl.int32,
     keep_scale: tl.float32,
@@ -157,7 +162,6 @@ def _backward_rows(
     expected: tl.tensor,
     piece_sides: tl.tensor,
     piece_expected: tl.tensor,
-    LANES: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
     """The gradient d of each edge's share a, and each row's sums of a·d and of a.
@@ -165,7 +169,7 @@ def _backward_rows(
     ``expected`` is Σ a·d. ``sides`` holds both sums over the edges above the kink of the leaky
     ReLU, then both over the others.
     """
-    sample, _, item, head = claim(pieces + nodes, heads, 1, LANES)
+    sample, _, item, head = claim(pieces + nodes, heads, 1)
     node, first, length, is_piece, is_whole = locate(item, ptr, segments, pieces, nodes)
     base = sample * nodes * heads + head
     at = base + node * heads
@@ -176,47 +180,48 @@ def _backward_rows(
     key = _dropout_key(seed, sample, head)
     dropping = present(seed)
 
-    flow_above = tl.zeros((EDGES, LANES), tl.float32)
+    flow_above = tl.zeros((LANES,), tl.float32)
     share_above = flow_above
     flow_below = flow_above
     share_below = flow_above
     for done in range(0, tl.max(length), EDGES):
         step = done + tl.arange(0, EDGES)[:, None]
         live = step < length
-        other = base + tl.load(index + first + step, live, 0) * heads
-        edge = tl.load(edge_ids + first + step, live, 0)
-        joint = own + tl.load(source_score + other, live, 0.0)
+        other = load_run(index, first, step, live).to(tl.int32)
+        edge = load_run(edge_ids, first, step, live)
+        joint = own + tl.load(strided(source_score + base, other, heads), live, 0.0)
         share = exp(_score(joint, slope, edge_bias, edge, live) - top) * inverse
 
-        grad_share = tl.zeros((EDGES, LANES), tl.float32)
+        products = tl.zeros((EDGES, LANES, FEATURES), tl.float32)
         for chunk in range(tl.cdiv(features, FEATURES)):
             feature = chunk * FEATURES + tl.arange(0, FEATURES)
             wanted = (length > 0)[:, None] & (feature < features)
             grad = widen(tl.load(grad_out + grad_row[:, None] * features + feature, wanted, 0))
-            cell = other[:, :, None] * features + feature
-            value = widen(tl.load(values + cell, live[:, :, None] & (feature < features), 0))
-            grad_share += tl.sum(value * grad, 2)
-        grad_share *= head_scale
+            value = gather(
+                values + base * features, other, heads * features, live, feature, features
+            )
+            products += value * grad
+        grad_share = tl.sum(products, 2) * head_scale
         if dropping:
             grad_share = _drop(grad_share, key, edge, threshold, keep_scale)
         tl.store(grad_shares + (sample * edges + edge) * heads + head, grad_share, live)
 
         above = live & (joint > 0)
         below = live & ~above
-        flow_above += tl.where(above, share * grad_share, 0.0)
-        share_above += tl.where(above, share, 0.0)
-        flow_below += tl.where(below, share * grad_share, 0.0)
-        share_below += tl.where(below, share, 0.0)
+        flow_above += tl.sum(tl.where(above, share * grad_share, 0.0), 0)
+        share_above += tl.sum(tl.where(above, share, 0.0), 0)
+        flow_below += tl.sum(tl.where(below, share * grad_share, 0.0), 0)
+        share_below += tl.sum(tl.where(below, share, 0.0), 0)
 
     piece = (sample * pieces + item) * heads + head
     kept = is_piece | is_whole
     place = tl.where(is_piece, piece_sides + 4 * piece, sides + 4 * at)
-    tl.store(place, tl.sum(flow_above, 0), kept)
-    tl.store(place + 1, tl.sum(share_above, 0), kept)
-    tl.store(place + 2, tl.sum(flow_below, 0), kept)
-    tl.store(place + 3, tl.sum(share_below, 0), kept)
+    tl.store(place, flow_above, kept)
+    tl.store(place + 1, share_above, kept)
+    tl.store(place + 2, flow_below, kept)
+    tl.store(place + 3, share_below, kept)
     place = tl.where(is_piece, piece_expected + piece, expected + at)
-    tl.store(place, tl.sum(flow_above + flow_below, 0), kept)
+    tl.store(place, flow_above + flow_below, kept)
 
 
 @kernel(vectors=("features", "grad_out", "grad_values", "piece_values"))
@@ -232,8 +237,8 @@ def _backward_columns(
     segments: tl.tensor,
     pieces: tl.int64,
     nodes: tl.int64,
-    heads: tl.int64,
-    features: tl.int64,
+    heads: tl.int32,
+    features: tl.int32,
     slope: tl.float32,
     threshold: tl.int32,
     keep_scale: tl.float32,
@@ -251,11 +256,10 @@ def _backward_columns(
     grad_scores: tl.tensor,
     piece_values: tl.tensor,
     piece_source: tl.tensor,
-    LANES: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
     """Every gradient that belongs to a node. A score's gradient is a·(d - Σ a·d)."""
-    sample, chunk, item, head = claim(pieces + nodes, heads, tl.cdiv(features, FEATURES), LANES)
+    sample, chunk, item, head = claim(pieces + nodes, heads, tl.cdiv(features, FEATURES))
     node, first, length, is_piece, is_whole = locate(item, ptr, segments, pieces, nodes)
     feature = chunk * FEATURES + tl.arange(0, FEATURES)
     leads = chunk == 0  # the first chunk also does the work that has no features
@@ -264,6 +268,8 @@ def _backward_columns(
     own = tl.load(source_score + at, length > 0, 0.0)
     key = _dropout_key(seed, sample, head)
     dropping = present(seed)
+    grad_rows = grad_out + tl.where(concat != 0, base, sample * nodes) * features
+    grad_stride = tl.where(concat != 0, heads, 1) * features
     with_bias = leads & present(grad_scores)
 
     grad_joint = tl.zeros((EDGES, LANES), tl.float32)
@@ -271,11 +277,10 @@ def _backward_columns(
     for done in range(0, tl.max(length), EDGES):
         step = done + tl.arange(0, EDGES)[:, None]
         live = step < length
-        row = tl.load(index + first + step, live, 0)
-        edge = tl.load(edge_ids + first + step, live, 0)
-        other = base + row * heads
-        cell = tl.where(concat != 0, other, sample * nodes + row)[:, :, None] * features + feature
-        grad = widen(tl.load(grad_out + cell, live[:, :, None] & (feature < features), 0))
+        row = load_run(index, first, step, live).to(tl.int32)
+        edge = load_run(edge_ids, first, step, live)
+        other = strided(base, row, heads)
+        grad = gather(grad_rows, row, grad_stride, live, feature, features)
         joint = tl.load(target_score + other, live, 0.0) + own
         score = _score(joint, slope, edge_bias, edge, live)
         share = exp(score - tl.load(peak + other, live, 0.0))
@@ -308,9 +313,13 @@ def _backward_columns(
     tl.store(grad_target + at, (1 - slope) * cross, is_node)
 
 
-def _tile(call: Attention) -> dict[str, int]:
-    """32 gathered values a thread. At 8 heads and 64 features a program is one row."""
-    return {"LANES": 32, "FEATURES": 16} if call.features <= 32 else {"LANES": 8, "FEATURES": 64}
+def _tile(call: Attention, *gathered: torch.Tensor) -> dict[str, int]:
+    """With 16-byte loads, a tile of 8 heads and 64 features has one thread group for each lane."""
+    if call.heads * max(call.features, 4) > _MAX_NODE_SIZE:
+        raise ValueError(f"the triton back end takes at most {_MAX_NODE_SIZE} values per node")
+    if all(map(is_aligned, (call.features, *gathered))):
+        return {"FEATURES": 64}
+    return {"FEATURES": 32}
 
 
 def _walk(call: Attention, csr: Csr) -> tuple[Any, ...]:
@@ -328,12 +337,14 @@ def _per_piece(call: Attention, csr: Csr, *width: int) -> torch.Tensor:
 
 
 def forward(call: AttentionForward) -> None:
-    inputs, rows, tile = call.inputs, call.inputs.rows, _tile(call.inputs)
+    inputs, rows = call.inputs, call.inputs.rows
+    tile = _tile(inputs, inputs.values)
+    chunks = cdiv(inputs.features, tile["FEATURES"])
     averaged = not inputs.concat and inputs.heads > 1
     per_head = scratch(inputs.values, *inputs.values.shape) if averaged else None
     whole = (call.out, or_null(per_head), call.peak, call.inverse_sum)
     partial = tuple([_per_piece(inputs, rows, *width) for width in ((inputs.features,), (), ())])
-    programs = count_programs(inputs, rows.segments.shape[0] + inputs.nodes, inputs.features, tile)
+    programs = count_programs(inputs, rows.segments.shape[0] + inputs.nodes, chunks)
     _attend.launch(programs, inputs.values, *_walk(inputs, rows), *whole, *partial, **tile)
     merge_softmax(inputs, partial, whole)
     if per_head is not None:
@@ -341,7 +352,8 @@ def forward(call: AttentionForward) -> None:
 
 
 def backward(call: AttentionBackward) -> None:
-    inputs, tile = call.inputs, _tile(call.inputs)
+    inputs = call.inputs
+    tile = _tile(inputs, inputs.values, call.grad_out)
     values, rows, columns = inputs.values, inputs.rows, inputs.columns
     batch, nodes, heads, edges = inputs.batch, inputs.nodes, inputs.heads, inputs.edges
     head_scale = 1.0 if inputs.concat else 1 / heads
@@ -351,16 +363,18 @@ def backward(call: AttentionBackward) -> None:
 
     partial = (_per_piece(inputs, rows, 4), _per_piece(inputs, rows))
     _backward_rows.launch(
-        count_programs(inputs, rows.segments.shape[0] + nodes, 1, tile),
+        count_programs(inputs, rows.segments.shape[0] + nodes, 1),
         *(values, *_walk(inputs, rows), *saved, grad_shares, *row_sums, *partial),
-        **tile,
+        FEATURES=tile["FEATURES"] // 2,
     )
     merge_sums(inputs, rows, partial, row_sums)
 
     grad_scores = None if call.grad_bias is None else scratch(values, batch * heads, edges)
     partial = (_per_piece(inputs, columns, inputs.features), _per_piece(inputs, columns))
     _backward_columns.launch(
-        count_programs(inputs, columns.segments.shape[0] + nodes, inputs.features, tile),
+        count_programs(
+            inputs, columns.segments.shape[0] + nodes, cdiv(inputs.features, tile["FEATURES"])
+        ),
         *(call.grad_values, *_walk(inputs, columns), *saved, grad_shares, *row_sums),
         *(call.grad_source, call.grad_target, or_null(grad_scores), *partial),
         **tile,

@@ -9,13 +9,13 @@ import triton.language as tl
 
 from mlic_fast.kernels.contracts import ExpandBackward, ExpandForward
 from mlic_fast.kernels.triton.launch import cdiv, kernel
-from mlic_fast.kernels.triton.primitives import narrow, widen
+from mlic_fast.kernels.triton.primitives import count_inside, narrow, peel, widen
 from mlic_fast.reference.interaction import expanded_width
 
-ROWS = tl.constexpr(8)  # which share the cost of finding a column's pair
-COLUMNS = tl.constexpr(256)
+ROWS = tl.constexpr(16)  # which share the cost of finding a column's pair
+COLUMNS = tl.constexpr(128)
 OWN = tl.constexpr(32)  # features whose gradients a program sums
-PARTNERS = tl.constexpr(64)
+PARTNERS = tl.constexpr(32)
 
 
 @triton.jit
@@ -54,15 +54,17 @@ def load_factor(x_row: tl.tensor, i: tl.tensor, live: tl.tensor) -> tl.tensor:
 def _expand(
     x: tl.tensor, out: tl.tensor, rows: tl.int64, features: tl.int64, width: tl.int64
 ) -> None:
-    program = tl.program_id(0).to(tl.int64)
-    blocks = tl.cdiv(width, COLUMNS)
-    row = program // blocks * ROWS + tl.arange(0, ROWS)[:, None]
-    column = program % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    row_block, column_block = peel(tl.program_id(0), tl.cdiv(width, COLUMNS))
+    first = row_block * ROWS
+    row = tl.arange(0, ROWS)[:, None]
+    column = column_block * COLUMNS + tl.arange(0, COLUMNS)
     i, j = pair_of(column, features, width)
-    live = (row < rows) & (column < width)
-    x += row * features
-    product = load_factor(x, i, live) * widen(tl.load(x + j, live, 0))
-    tl.store(out + row * width + column, narrow(product, out), live)
+    live = row < tl.where(column < width, count_inside(first, rows, ROWS), 0)
+    x_row = x + first * features
+    offset = row * features.to(tl.int32)
+    left = tl.where(i < 0, 1.0, widen(tl.load(x_row + tl.maximum(i, 0) + offset, live, 0)))
+    product = left * widen(tl.load(x_row + j + offset, live, 0))
+    tl.store(out + first * width + column + row * width, narrow(product, out), live)
 
 
 @kernel()
@@ -74,31 +76,32 @@ def _expand_backward(
     Each element is thus read twice, by programs of one row that run together: once from memory.
     The square is in both, which is its factor of 2.
     """
-    program = tl.program_id(0).to(tl.int64)
-    blocks = tl.cdiv(features, OWN)
-    row = program // blocks
-    first = program % blocks * OWN
+    size = features.to(tl.int32)
+    row, block = peel(tl.program_id(0), tl.cdiv(size, OWN))
+    first = block.to(tl.int32) * OWN
     own = first + tl.arange(0, OWN)
     x += row * features
     grad_out += row * width
 
+    # Run a + k starts k·(features - a) - k·(k - 1) / 2 after run a, which fits int32.
     down = tl.zeros((PARTNERS, OWN), tl.float32)
-    for start in range(0, tl.minimum(first + OWN, features) + 1, PARTNERS):
-        a = start + tl.arange(0, PARTNERS).to(tl.int64)[:, None]
-        live = (a - 1 <= own) & (own < features)
-        grad = widen(tl.load(grad_out + run_origin(a, features) + own, live, 0))
-        down += tl.where(live, grad * load_factor(x, a - 1, a <= features), 0.0)
+    k = tl.arange(0, PARTNERS)[:, None]
+    last = tl.where(own < size, own + 1, -1)
+    for a in range(0, tl.max(last) + 1, PARTNERS):
+        live = a + k <= last
+        place = grad_out + run_origin(tl.cast(a, tl.int64), features)
+        grad = widen(tl.load(place + (k * (size - a) - k * (k - 1) // 2 + own), live, 0))
+        down += grad * load_factor(x, a + k - 1, a + k <= size)
 
     along = tl.zeros((OWN, PARTNERS), tl.float32)
-    run = grad_out + run_origin(own + 1, features)[:, None]
-    for start in range(first, features, PARTNERS):
+    run = grad_out + run_origin(own.to(tl.int64) + 1, features)[:, None]
+    for start in range(first, size, PARTNERS):
         j = start + tl.arange(0, PARTNERS)
-        in_run = (own[:, None] <= j) & (j < features)
-        run_grad = widen(tl.load(run + j, in_run, 0))
-        along += tl.where(in_run, run_grad * widen(tl.load(x + j, j < features, 0)), 0.0)
+        run_grad = widen(tl.load(run + j, own[:, None] <= tl.where(j < size, j, -1), 0))
+        along += run_grad * widen(tl.load(x + j, j < size, 0))
 
     total = tl.sum(down, 0) + tl.sum(along, 1)
-    tl.store(grad_x + row * features + own, narrow(total, grad_x), own < features)
+    tl.store(grad_x + row * features + own, narrow(total, grad_x), own < size)
 
 
 def expand(call: ExpandForward) -> None:

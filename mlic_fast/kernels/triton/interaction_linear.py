@@ -14,11 +14,20 @@ from torch import Tensor
 from mlic_fast.kernels.contracts import LinearBackward, LinearForward
 from mlic_fast.kernels.triton.interaction import load_factor, pair_of, run_origin, triangle
 from mlic_fast.kernels.triton.launch import cdiv, is_ampere_or_later, kernel, or_null, scratch
-from mlic_fast.kernels.triton.primitives import narrow, present, round_bits, widen
+from mlic_fast.kernels.triton.primitives import (
+    count_inside,
+    narrow,
+    peel,
+    present,
+    round_bits,
+    widen,
+)
 from mlic_fast.kernels.triton.reduction import add_parts
 from mlic_fast.reference.interaction import expanded_width
 
 SIDE = tl.constexpr(16)  # the gradient of x takes square patches of the triangle
+PATCH_ROWS = tl.constexpr(32)
+OUTPUTS = tl.constexpr(64)
 COLUMNS = tl.constexpr(64)
 
 # Four programs for each of an H100's 132 multiprocessors. It is not read from the card, so that the
@@ -42,7 +51,7 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl
     return total
 
 
-@kernel()
+@kernel(warps=8)
 def _linear(
     x: tl.tensor,
     weight: tl.tensor,
@@ -56,18 +65,17 @@ def _linear(
     splits: tl.int64,
     steps_each: tl.int64,
     ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
     """A step is one run's share of DEPTH features of x, which stay in registers from run to run."""
-    program = tl.program_id(0).to(tl.int64)
-    row_blocks = tl.cdiv(rows, ROWS)
-    row = program % row_blocks * ROWS + tl.arange(0, ROWS)[:, None]
-    split = program // row_blocks % splits
-    output = program // row_blocks // splits * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
-    x_row = x + row * features
-    weight_row = weight + output * width
+    rest, row_block = peel(tl.program_id(0), tl.cdiv(rows, ROWS))
+    output_block, split = peel(rest, splits)
+    row = row_block * ROWS + tl.arange(0, ROWS)[:, None]
+    output = output_block * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    # Lanes past the end repeat the last row or output, which spares the loop their masks.
+    x_row = x + tl.minimum(row, rows - 1) * features
+    weight_row = weight + tl.minimum(output, outputs - 1) * width
 
     total = tl.zeros((ROWS, OUTPUTS), tl.float32)
     ahead = split * steps_each  # how far this split's first step is from the block's run 0
@@ -79,14 +87,14 @@ def _linear(
         if start < stop:
             j = (first + tl.arange(0, DEPTH)).to(tl.int32)
             inside = j < features
-            right = widen(tl.load(x_row + j, (row < rows) & inside, 0))
+            right = widen(tl.load(x_row + j, inside[None, :], 0))
             for run in range(stop - start):
                 a = start + run
                 i = (a - 1).to(tl.int32)
                 live = inside & (j >= i)
-                products = tl.where(live, load_factor(x_row, i, row < rows) * right, 0.0)
-                place = weight_row + run_origin(a, features) + j[:, None]
-                tile = tl.load(place, live[:, None] & (output < outputs), 0)
+                products = tl.where(live, load_factor(x_row, i, True) * right, 0.0)
+                place = weight_row + (run_origin(a, features) + j[:, None])
+                tile = tl.load(place, live[:, None], 0)
                 total = _dot(narrow(products, x), tile, total, TF32)
 
     total += widen(tl.load(bias + output, (output < outputs) & (split == 0) & present(bias), 0))
@@ -97,8 +105,23 @@ def _linear(
         tl.store(parts + (split * rows + row) * outputs + output, total, wanted)
 
 
-@kernel()
-def _grad_weight(
+@triton.jit
+def _load_grad(
+    grad_out: tl.tensor,
+    first: tl.tensor,
+    output: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[OUTPUTS, DEPTH] of the transposed gradient, from row ``first``."""
+    row = tl.arange(0, DEPTH)
+    live = (row < count_inside(first, rows, DEPTH)) & (output < outputs)
+    return tl.load(grad_out + first * outputs + output + row * outputs, live, 0)
+
+
+@kernel(warps=8)
+def _grad_parameters(
     x: tl.tensor,
     grad_out: tl.tensor,
     grad_weight: tl.tensor,
@@ -107,35 +130,37 @@ def _grad_weight(
     features: tl.int64,
     outputs: tl.int64,
     width: tl.int64,
-    first_block: tl.int64,
-    OUTPUTS: tl.constexpr,
+    weight_blocks: tl.int64,
     DEPTH: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
-    """The bias is the weight of one more column, after the last, whose feature is 1."""
-    program = tl.program_id(0).to(tl.int64)
-    output_blocks = tl.cdiv(outputs, OUTPUTS)
-    output = program % output_blocks * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-    column = (first_block + program // output_blocks) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    i, j = pair_of(column, features, width)
+    """Blocks of the weight's columns, and after them one for the bias."""
+    column_block, output_block = peel(tl.program_id(0), tl.cdiv(outputs, OUTPUTS))
+    output = output_block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    if column_block < weight_blocks:
+        column = column_block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        i, j = pair_of(column, features, width)
+        row = tl.arange(0, DEPTH)[:, None]
+        offset = row * features.to(tl.int32)
+        total = tl.zeros((OUTPUTS, COLUMNS), tl.float32)
+        for first in range(0, rows, DEPTH):
+            grad = _load_grad(grad_out, first, output, rows, outputs, DEPTH)
+            live = row < count_inside(first, rows, DEPTH)
+            x_row = x + first * features
+            left = widen(tl.load(x_row + tl.maximum(i, 0) + offset, live, 0))
+            right = widen(tl.load(x_row + j + offset, live, 0))
+            total = _dot(grad, narrow(tl.where(i < 0, right, left * right), x), total, TF32)
+        wanted = (output < outputs) & (column < width)
+        tl.store(grad_weight + output * width + column, narrow(total, grad_weight), wanted)
+    else:
+        sums = tl.zeros((OUTPUTS, DEPTH), tl.float32)
+        for first in range(0, rows, DEPTH):
+            sums += widen(_load_grad(grad_out, first, output, rows, outputs, DEPTH))
+        bias = tl.sum(sums, 1, keep_dims=True)
+        tl.store(grad_bias + output, narrow(bias, grad_bias), output < outputs)
 
-    total = tl.zeros((OUTPUTS, COLUMNS), tl.float32)
-    for first in range(0, rows, DEPTH):
-        row = first + tl.arange(0, DEPTH).to(tl.int64)
-        grad = tl.load(grad_out + row * outputs + output, (row < rows) & (output < outputs), 0)
-        x_row = x + row[:, None] * features
-        live = row[:, None] < rows
-        products = load_factor(x_row, i, live) * widen(tl.load(x_row + j, live, 0))
-        total = _dot(grad, narrow(tl.where(column < width, products, 1.0), x), total, TF32)
 
-    wanted = (output < outputs) & (column < width) & present(grad_weight)
-    tl.store(grad_weight + output * width + column, narrow(total, grad_weight), wanted)
-    if present(grad_bias) & (first_block + program // output_blocks == width // COLUMNS):
-        last = tl.sum(tl.where(column == width, total, 0.0), 1, keep_dims=True)
-        tl.store(grad_bias + output, narrow(last, grad_bias), output < outputs)
-
-
-@kernel()
+@kernel(warps=8)
 def _grad_x(
     x: tl.tensor,
     weight: tl.tensor,
@@ -147,7 +172,6 @@ def _grad_x(
     width: tl.int64,
     splits: tl.int64,
     outputs_each: tl.int64,
-    ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
@@ -156,26 +180,28 @@ def _grad_x(
     ``parts`` is [splits, blocks + 1, rows, features]. Patch (A, B) writes the features of block B
     in slot A and those of block A in slot B + 1, which fills each slot exactly once.
     """
-    program = tl.program_id(0).to(tl.int64)
-    row_blocks = tl.cdiv(rows, ROWS)
-    row = program % row_blocks * ROWS + tl.arange(0, ROWS)[:, None]
-    split = program // row_blocks % splits
-    block_b, block_a = triangle(program // row_blocks // splits)
+    rest, row_block = peel(tl.program_id(0), tl.cdiv(rows, PATCH_ROWS))
+    patch_number, split = peel(rest, splits)
+    block_b, block_a = triangle(patch_number)
+    row = row_block * PATCH_ROWS + tl.arange(0, PATCH_ROWS)[:, None]
     pair = tl.arange(0, SIDE * SIDE)
     a = block_a * SIDE + pair // SIDE
     b = block_b * SIDE + pair % SIDE
     exists = (a <= b) & (b > 0) & (b <= features)
     weight += run_origin(a, features) + b - 1
 
-    total = tl.zeros((ROWS, SIDE * SIDE), tl.float32)
+    total = tl.zeros((PATCH_ROWS, SIDE * SIDE), tl.float32)
     stop = tl.minimum((split + 1) * outputs_each, outputs)
+    output = tl.arange(0, DEPTH)
+    grad_row = grad_out + tl.minimum(row, rows - 1) * outputs + output
     for first in range(split * outputs_each, stop, DEPTH):
-        output = first + tl.arange(0, DEPTH).to(tl.int64)
-        grad = tl.load(grad_out + row * outputs + output, (row < rows) & (output < stop), 0)
-        tile = tl.load(weight + output[:, None] * width, exists & (output[:, None] < stop), 0)
+        count = count_inside(first, stop, DEPTH)
+        grad = tl.load(grad_row + first, output[None, :] < count, 0)
+        place = weight + first * width + output[:, None] * width
+        tile = tl.load(place, output[:, None] < tl.where(exists, count, 0), 0)
         total = _dot(grad, tile, total, TF32)
 
-    patch = tl.reshape(tl.where(exists, total, 0.0), (ROWS, SIDE, SIDE))
+    patch = tl.reshape(tl.where(exists, total, 0.0), (PATCH_ROWS, SIDE, SIDE))
     i = block_a * SIDE - 1 + tl.arange(0, SIDE)
     j = block_b * SIDE - 1 + tl.arange(0, SIDE)
     has_i = (row < rows) & (i < features)
@@ -211,9 +237,8 @@ def _split(steps: int, tiles: int, fewest: int) -> tuple[int, int]:
 
 def forward(call: LinearForward) -> None:
     x, weight, rows, features, outputs = call.inputs
-    options = _precision(x)
-    options |= {"ROWS": 32, "OUTPUTS": 64} if rows <= 64 else {"ROWS": 128, "OUTPUTS": 64}
-    tiles = cdiv(rows, options["ROWS"]) * cdiv(outputs, options["OUTPUTS"])
+    options = _precision(x) | {"ROWS": 32 if rows <= 32 else 64}
+    tiles = cdiv(rows, options["ROWS"]) * cdiv(outputs, OUTPUTS.value)
     blocks = cdiv(features, options["DEPTH"])
     steps = options["DEPTH"] * blocks * (blocks - 1) // 2 + features + blocks
     splits, steps_each = _split(steps, tiles, _FEWEST_STEPS)
@@ -235,25 +260,22 @@ def backward(call: LinearBackward) -> None:
 
     if call.grad_x is not None:
         blocks = cdiv(features + 1, SIDE.value)
-        tiles = cdiv(rows, 32) * blocks * (blocks + 1) // 2
+        tiles = cdiv(rows, PATCH_ROWS.value) * blocks * (blocks + 1) // 2
         splits, steps_each = _split(cdiv(outputs, options["DEPTH"]), tiles, 2)
         parts = scratch(x, splits * (blocks + 1), rows * features)
         _grad_x.launch(
             tiles * splits,
             *(x, weight, call.grad_out, parts, *sizes, splits, steps_each * options["DEPTH"]),
-            ROWS=32,
             **options,
         )
         add_parts(parts, call.grad_x)
 
-    if call.grad_weight is not None or call.grad_bias is not None:
-        last_block = sizes[-1] // COLUMNS.value
-        first_block = last_block if call.grad_weight is None else 0
-        _grad_weight.launch(
-            cdiv(outputs, 64) * (last_block + 1 - first_block),
+    weight_blocks = 0 if call.grad_weight is None else cdiv(sizes[-1], COLUMNS.value)
+    if column_blocks := weight_blocks + (call.grad_bias is not None):
+        _grad_parameters.launch(
+            column_blocks * cdiv(outputs, OUTPUTS.value),
             *(x, call.grad_out, or_null(call.grad_weight, x.dtype)),
-            *(or_null(call.grad_bias, x.dtype), *sizes, first_block),
-            OUTPUTS=64,
+            *(or_null(call.grad_bias, x.dtype), *sizes, weight_blocks),
             **options,
         )
 

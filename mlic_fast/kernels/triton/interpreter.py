@@ -26,7 +26,7 @@ def interpret(
 
 
 def _as_declared(value: Any, kind: Any) -> Any:
-    """The interpreter ignores annotations: it would make sizes int32 and leave floats as doubles."""
+    """The interpreter ignores annotations: it would make sizes int32 and floats doubles."""
     if not isinstance(kind, tl.dtype):
         return value
     return tl.tensor(TensorHandle(np.array([value], _SCALARS[kind.name]), kind), kind)

@@ -45,7 +45,7 @@ class Kernel:
             raise ValueError(f"this call needs {programs} blocks, more than a GPU can launch")
         if not is_ampere_or_later(arguments[0].device):
             arguments = tuple(map(_bfloat16_as_bits, arguments))
-        aligned = all(_is_aligned(arguments[i]) for i in self.vectors)
+        aligned = all(is_aligned(arguments[i]) for i in self.vectors)
         self.run(self.aligned if aligned else self.general, programs, arguments, constants)
 
     def run(
@@ -91,7 +91,7 @@ def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def _is_aligned(value: Tensor | int) -> bool:
+def is_aligned(value: Tensor | int) -> bool:
     return (value.data_ptr() if isinstance(value, Tensor) else value) % 16 == 0
 
 

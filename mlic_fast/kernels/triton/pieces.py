@@ -1,7 +1,7 @@
 """Sharing out a graph's rows, and putting the long ones back together.
 
-An *item* is a piece of a long row (``Csr.segments``) or a whole short row; pieces come first, so the
-longest work starts first. A *lane* is one head of one item. A program takes LANES lanes of one
+An *item* is a piece of a long row (``Csr.segments``) or a whole short row; pieces come first, so
+the longest work starts first. A *lane* is one head of one item. A program takes LANES lanes of one
 sample and one chunk of FEATURES features, and walks their edges EDGES at a time.
 """
 
@@ -13,28 +13,57 @@ from mlic_fast import graph
 from mlic_fast.graph import Csr
 from mlic_fast.kernels.contracts import Attention
 from mlic_fast.kernels.triton.launch import Kernel, cdiv, kernel
-from mlic_fast.kernels.triton.primitives import divide_span, exp, narrow, present
+from mlic_fast.kernels.triton.primitives import divide_span, exp, narrow, peel, present, widen
 
 SEGMENT = tl.constexpr(graph.SEGMENT)
-EDGES = tl.constexpr(8)
-_MERGE_TILE = {"LANES": 4, "FEATURES": 64}
+LANES = tl.constexpr(8)
+EDGES = tl.constexpr(16)
+PIECES = tl.constexpr(8)  # of a long row, which a merge reads at a time
+MERGE_FEATURES = tl.constexpr(32)
 
 
-def count_programs(call: Attention, items: int, features: int, tile: dict[str, int]) -> int:
+def count_programs(call: Attention, items: int, chunks: int) -> int:
     """The grid that ``claim`` takes apart."""
-    return call.batch * cdiv(items * call.heads, tile["LANES"]) * cdiv(features, tile["FEATURES"])
+    return call.batch * cdiv(items * call.heads, LANES.value) * chunks
 
 
 @triton.jit
-def claim(
-    items: tl.tensor, heads: tl.tensor, chunks: tl.tensor, LANES: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def claim(items: tl.tensor, heads: tl.tensor, chunks: tl.tensor) -> tuple[tl.tensor, ...]:
     """This program's sample and chunk, and each lane's item (maybe past the last) and head."""
-    program = tl.program_id(0).to(tl.int64)
-    block = program // chunks
-    blocks = (items * heads + (LANES - 1)) // LANES
-    item, head = divide_span(block % blocks * LANES, heads, LANES)
-    return block // blocks, program % chunks, item, head
+    block, chunk = peel(tl.program_id(0), chunks)
+    sample, block = peel(block, tl.cdiv(items * heads, LANES))
+    item, head = divide_span(block * LANES, heads, LANES)
+    return sample, chunk.to(tl.int32), item, head
+
+
+@triton.jit
+def strided(first: tl.tensor, step: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """``first + step * stride`` for int32 factors: one widening multiply, which cannot overflow."""
+    return first + step.to(tl.int64) * stride.to(tl.int64)
+
+
+@triton.jit
+def load_run(array: tl.tensor, first: tl.tensor, step: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """[EDGES, LANES] from ``Csr.index`` or ``Csr.edge``.
+
+    Hiding that they are contiguous gives them the layout of the gathers that they feed, which saves
+    a trip through shared memory for each.
+    """
+    return tl.load(tl.max_contiguous(array + (first + step), (1, 1)), live, 0)
+
+
+@triton.jit
+def gather(
+    rows: tl.tensor,
+    step: tl.tensor,
+    stride: tl.tensor,
+    live: tl.tensor,
+    feature: tl.tensor,
+    features: tl.tensor,
+) -> tl.tensor:
+    """[steps, LANES, FEATURES] in float32, from each lane's pointer in ``rows``, or 0."""
+    place = strided(rows[:, None] + feature, step[:, :, None], stride)
+    return widen(tl.load(place, live[:, :, None] & (feature < features), 0))
 
 
 @triton.jit
@@ -114,25 +143,25 @@ def _merge_softmax(
     segments: tl.tensor,
     pieces: tl.int64,
     nodes: tl.int64,
-    heads: tl.int64,
-    features: tl.int64,
-    LANES: tl.constexpr,
-    FEATURES: tl.constexpr,
+    heads: tl.int32,
+    features: tl.int32,
 ) -> None:
-    sample, chunk, item, head = claim(pieces, heads, tl.cdiv(features, FEATURES), LANES)
+    sample, chunk, item, head = claim(pieces, heads, tl.cdiv(features, MERGE_FEATURES))
     node, count = _long_row(item, ptr, segments, pieces)
-    feature = chunk * FEATURES + tl.arange(0, FEATURES)
+    feature = chunk * MERGE_FEATURES + tl.arange(0, MERGE_FEATURES)
+    leader = (sample * pieces + item) * heads + head
     top = tl.full((LANES,), float("-inf"), tl.float32)
     total = tl.zeros((LANES,), tl.float32)
-    sums = tl.zeros((LANES, FEATURES), tl.float32)
-    for done in range(0, tl.max(count), EDGES):
-        step = done + tl.arange(0, EDGES)[:, None]
+    sums = tl.zeros((LANES, MERGE_FEATURES), tl.float32)
+    for done in range(0, tl.max(count), PIECES):
+        step = done + tl.arange(0, PIECES)[:, None]
         live = step < count
-        piece = (sample * pieces + item + step) * heads + head
+        piece = strided(leader, step, heads)
         top, decay, term = raise_peak(top, tl.load(piece_peak + piece, live, float("-inf")))
         total = total * decay + tl.sum(term * tl.load(piece_total + piece, live, 0.0), 0)
-        cell = piece[:, :, None] * features + feature
-        part = tl.load(piece_sums + cell, live[:, :, None] & (feature < features), 0.0)
+        part = gather(
+            piece_sums + leader * features, step, heads * features, live, feature, features
+        )
         sums = sums * decay[:, None] + tl.sum(term[:, :, None] * part, 0)
     at = (sample * nodes + node) * heads + head
     store_softmax(
@@ -151,23 +180,23 @@ def _merge_sums(
     segments: tl.tensor,
     pieces: tl.int64,
     nodes: tl.int64,
-    heads: tl.int64,
-    features: tl.int64,
-    LANES: tl.constexpr,
-    FEATURES: tl.constexpr,
+    heads: tl.int32,
+    features: tl.int32,
 ) -> None:
-    sample, chunk, item, head = claim(pieces, heads, tl.cdiv(features, FEATURES), LANES)
+    sample, chunk, item, head = claim(pieces, heads, tl.cdiv(features, MERGE_FEATURES))
     node, count = _long_row(item, ptr, segments, pieces)
-    feature = chunk * FEATURES + tl.arange(0, FEATURES)
+    feature = chunk * MERGE_FEATURES + tl.arange(0, MERGE_FEATURES)
+    leader = (sample * pieces + item) * heads + head
     scalar = tl.zeros((LANES,), tl.float32)
-    vector = tl.zeros((LANES, FEATURES), tl.float32)
-    for done in range(0, tl.max(count), EDGES):
-        step = done + tl.arange(0, EDGES)[:, None]
+    vector = tl.zeros((LANES, MERGE_FEATURES), tl.float32)
+    for done in range(0, tl.max(count), PIECES):
+        step = done + tl.arange(0, PIECES)[:, None]
         live = step < count
-        piece = (sample * pieces + item + step) * heads + head
+        piece = strided(leader, step, heads)
         scalar += tl.sum(tl.load(piece_scalars + piece, live, 0.0), 0)
-        cell = piece[:, :, None] * features + feature
-        part = tl.load(piece_vectors + cell, live[:, :, None] & (feature < features), 0.0)
+        part = gather(
+            piece_vectors + leader * features, step, heads * features, live, feature, features
+        )
         vector += tl.sum(part, 0)
     at = (sample * nodes + node) * heads + head
     tl.store(scalars + at, scalar, (count > 0) & (chunk == 0))
@@ -197,7 +226,6 @@ def _merge(
     pieces, features = csr.segments.shape[0], partial[0].shape[-1]
     if pieces:
         merger.launch(
-            count_programs(call, pieces, features, _MERGE_TILE),
+            count_programs(call, pieces, cdiv(features, MERGE_FEATURES.value)),
             *(*partial, *whole, csr.ptr, csr.segments, pieces, call.nodes, call.heads, features),
-            **_MERGE_TILE,
         )

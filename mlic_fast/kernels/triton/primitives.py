@@ -2,6 +2,11 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+
+from mlic_fast.kernels.triton.launch import INTERPRETED
+
+HAS_LIBDEVICE = tl.constexpr(not INTERPRETED)
 
 
 @triton.jit
@@ -40,6 +45,26 @@ def round_bits(value: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
 def exp(x: tl.tensor) -> tl.tensor:
     """As a card computes ``tl.exp``, so that the interpreter rounds the argument too."""
     return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def quick_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """``a / b`` to 2 ulp for b from 2⁻¹²⁶ to 2¹²⁶, in two instructions where ``/`` takes eight."""
+    return libdevice.fast_dividef(a, b) if HAS_LIBDEVICE else a / b
+
+
+@triton.jit
+def peel(program: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """``divmod`` of a program's number by one side of its grid: in int32, as the grid is."""
+    program = program.to(tl.int32)
+    count = tl.cast(count, tl.int32)
+    return (program // count).to(tl.int64), (program % count).to(tl.int64)
+
+
+@triton.jit
+def count_inside(first: tl.tensor, size: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
+    """How many of SPAN positions from ``first`` are below ``size``, so that masks are int32."""
+    return tl.maximum(tl.minimum(size - first, SPAN), 0).to(tl.int32)
 
 
 @triton.jit
