@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from mlic_fast._checks import check_count
+
 # In order of preference, for a name that comes without one.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),
@@ -21,17 +23,22 @@ _CHECK_BATCH = 256
 StrPath = str | os.PathLike[str]
 
 
-def load_image(path: StrPath) -> Image.Image:
+def load_image(path: StrPath, *, min_side: int | None = None) -> Image.Image:
     """Open an image as upright 8-bit RGB, with transparent parts white.
+
+    With ``min_side``, a JPEG is decoded at a half, a quarter or an eighth of its size, which is
+    faster, if both its sides then keep that many pixels.
 
     Raises:
         ValueError: The file is missing, broken or past Pillow's pixel limit.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file name, not {type(path).__name__}")
+    if min_side is not None:
+        check_count("min_side", min_side, 1)
     try:
         with _without_size_warning():
-            return _decode(path)
+            return _decode(path, min_side)
     except Exception as error:  # Pillow's decoders raise many types
         raise ValueError(f"{os.fspath(path)}: {_reason(error)}") from error
 
@@ -79,10 +86,10 @@ def find_images(sources: StrPath | Iterable[StrPath]) -> list[Path]:
     return found
 
 
-def _decode(path: StrPath, *, small: bool = False) -> Image.Image:
+def _decode(path: StrPath, min_side: int | None) -> Image.Image:
     with Image.open(path) as image:
-        if small:  # a JPEG is then decoded at an eighth of its size, but still to its last byte
-            image.draft(None, (1, 1))
+        if min_side is not None:
+            image.draft(None, (min_side, min_side))
         return upright_rgb(image)
 
 
@@ -102,7 +109,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 def _problem(path: StrPath) -> str | None:
     try:
-        _decode(path, small=True)
+        _decode(path, min_side=1)  # at an eighth of its size, a JPEG is still read to its end
     except Exception as error:
         return _reason(error)
     return None

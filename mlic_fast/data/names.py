@@ -1,12 +1,15 @@
 """Label names: when two spellings are one label, and how names appear in notes."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
+from decimal import Decimal
 
 MAX_LABELS = 100_000
 
 _TYPOGRAPHY = str.maketrans("‘’“”–", "''\"\"-")
 _INVISIBLE = str.maketrans("", "", "\0\ufeff\u200b")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # only an escape can write one
 
 
 def tidy(text: str) -> str:
@@ -51,10 +54,18 @@ class Vocabulary(dict[str, int]):
                     f"more than {MAX_LABELS:,} different labels, which is the limit; "
                     "in a table, check --label-column and --delimiter"
                 )
+            if _HALF_CHARACTER.search(name):
+                raise ValueError(f"the label {listing([name])} has an escape of half a character")
             self.names.append(name)
         elif index >= 0 and name != self.names[index]:
             self._respelled[name] = self.names[index]
         self[spelling] = index
+        return index
+
+    def require(self, spelling: str, where: str) -> int:
+        """The index of a label that cannot be blank."""
+        if (index := self[spelling]) < 0:
+            raise ValueError(f"{where} gives a label no visible name: {listing([spelling])}")
         return index
 
     def notes(self) -> list[str]:
@@ -68,5 +79,5 @@ class Vocabulary(dict[str, int]):
         """The labels' indices in the order of their names; numbers sort by value."""
         keys = [fold(name) for name in self.names]
         if all(key.isdecimal() for key in keys):
-            return sorted(range(len(keys)), key=lambda index: int(keys[index]))
+            return sorted(range(len(keys)), key=lambda index: Decimal(keys[index]))
         return sorted(range(len(keys)), key=keys.__getitem__)

@@ -11,6 +11,7 @@ Transform = Callable[[Image.Image], torch.Tensor]
 
 AUGMENTATIONS = ("none", "flip", "crop_flip", "randaugment", "affine_noise")
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic")
+_MAX_SIZE = 8192
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,19 @@ class Preprocessing:
     interpolation: str = "bicubic"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.size, int) or self.size < 1:
-            raise ValueError(f"size must be a positive integer, not {self.size!r}")
+        if type(self.size) is not int or not 1 <= self.size <= _MAX_SIZE:
+            raise ValueError(
+                f"size must be a positive integer up to {_MAX_SIZE}, not {self.size!r}"
+            )
         for name in ("mean", "std"):
             values = tuple(map(float, getattr(self, name)))
             if len(values) != 3:
                 raise ValueError(f"{name} must have 3 values, one per channel, not {len(values)}")
+            if not all(abs(value) <= 1e6 for value in values):
+                raise ValueError(f"{name} must be within ±1e6, not {values}")
             object.__setattr__(self, name, values)
-        if min(self.std) <= 0:
-            raise ValueError(f"std must be positive, not {self.std}")
+        if min(self.std) < 1e-6:
+            raise ValueError(f"std must be positive, and at least 1e-6, not {self.std}")
         if self.interpolation not in _INTERPOLATIONS:
             raise ValueError(
                 f"interpolation must be one of {_INTERPOLATIONS}, not {self.interpolation!r}"

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import os
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, cast
@@ -15,6 +16,7 @@ from mlic_fast.data.images import StrPath
 from mlic_fast.data.names import fold, listing
 
 _FILE_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".npy", ".npz", ".pkl", ".zip")
+_MAX_ENTRY = 1 << 20  # bytes of a word and its vector; a small .gz can hold an endless one
 
 
 def label_vectors(source: StrPath, names: Sequence[str]) -> tuple[torch.Tensor, list[str]]:
@@ -39,11 +41,15 @@ def label_vectors(source: StrPath, names: Sequence[str]) -> tuple[torch.Tensor, 
             vectors, notes = _read_array(path, names)
         else:
             vectors, notes = _average_words(path, names)
-        if not np.isfinite(vectors).all():
-            raise ValueError("the vectors hold NaN or infinity")
-    except (ValueError, OSError, EOFError) as error:
+        if not vectors.shape[1]:
+            raise ValueError("the vectors have no numbers")
+        if not (np.abs(vectors) <= np.finfo(np.float32).max).all():
+            raise ValueError("the vectors hold NaN or infinity, or are too large for float32")
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{os.fspath(source)}: not a whole gzip file ({error})") from error
+    except (ValueError, OSError) as error:
         raise ValueError(f"{os.fspath(source)}: {error}") from error
-    return torch.from_numpy(vectors.astype(np.float32)), notes
+    return torch.from_numpy(np.array(vectors, np.float32, order="C")), notes
 
 
 def _encode(model: str, names: Sequence[str]) -> np.ndarray:
@@ -63,8 +69,12 @@ def _encode(model: str, names: Sequence[str]) -> np.ndarray:
 
 
 def _read_array(path: Path, names: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    with path.open("rb") as file:
-        vectors = np.lib.format.read_array(file, allow_pickle=False)
+    try:  # mapping it refuses pickles, and a shape that the file is too short for
+        vectors = np.lib.format.open_memmap(path, mode="r")
+    except OSError:
+        raise
+    except Exception as error:  # the header is parsed as Python, which fails in many ways
+        raise ValueError(f"not a whole .npy array of plain numbers ({error})") from error
     if vectors.ndim != 2 or len(vectors) != len(names) or vectors.dtype.kind not in "fiub":
         raise ValueError(
             f"expected numbers of shape [{len(names)}, D], a row per label, "
@@ -119,7 +129,9 @@ def _read_words(path: Path, wanted: set[bytes]) -> dict[bytes, np.ndarray]:
 
 def _text_words(file: IO[bytes], wanted: set[bytes]) -> Iterator[tuple[bytes, np.ndarray]]:
     width = 0
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_ENTRY), b""), 1):
+        if len(line) == _MAX_ENTRY:
+            raise ValueError(f"line {number} is past the limit of {_MAX_ENTRY:,} bytes")
         fields = line.removeprefix(b"\xef\xbb\xbf").split(None, 1)
         if len(fields) < 2 or (number == 1 and all(f.strip().isdigit() for f in fields)):
             continue  # blank, or word2vec's "count width"
@@ -138,14 +150,16 @@ def _text_words(file: IO[bytes], wanted: set[bytes]) -> Iterator[tuple[bytes, np
 
 
 def _binary_words(file: IO[bytes], wanted: set[bytes]) -> Iterator[tuple[bytes, np.ndarray]]:
-    header = re.fullmatch(rb"(\d+) (\d{1,5})\s*", file.readline(64))
+    header = re.fullmatch(rb"(\d+) ([1-9]\d{0,4})\s*", file.readline(64))
     if not header:
         raise ValueError("not binary word2vec, which starts with a line of count and width")
     count, size = int(header[1]), 4 * int(header[2])
     buffer, start = b"", 0
     for _ in range(count):
         while (space := buffer.find(b" ", start)) < 0 or len(buffer) <= space + size:
-            if not (more := file.read(1 << 20)):
+            if len(buffer) - start > _MAX_ENTRY:
+                raise ValueError(f"a word is past the limit of {_MAX_ENTRY:,} bytes")
+            if not (more := file.read(_MAX_ENTRY)):
                 raise ValueError(f"the file ends before its {count:,} words do")
             buffer, start = buffer[start:] + more, 0
         word, start = buffer[start:space].lstrip(b"\n"), space + 1 + size

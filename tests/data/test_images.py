@@ -134,3 +134,13 @@ def test_the_dataset_feeds_a_data_loader(read, tmp_path):
     dataset = ImageDataset(read("image,labels / a.jpg,cat|dog / b.jpg,dog"))
     ((images, targets),) = torch.utils.data.DataLoader(dataset, batch_size=2)
     assert (images.shape, targets.tolist()) == ((2, 3, 224, 224), [[1, 1], [0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("min_side", "size"), [(None, (64, 48)), (25, (64, 48)), (24, (32, 24)), (1, (8, 6))]
+)
+def test_a_jpeg_is_decoded_no_smaller_than_asked_and_upright(tmp_path, min_side, size):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(STORED[6]).save(tmp_path / "a.jpg", exif=exif)
+    assert load_image(tmp_path / "a.jpg", min_side=min_side).size == size

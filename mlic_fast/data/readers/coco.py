@@ -37,13 +37,15 @@ def read(path: Path, options: Options) -> LabelSet:
         try:
             # Outlines are most of the file: dropping them at once keeps memory low.
             document = json.load(file, object_hook=lambda d: {k: d[k] for k in d.keys() & _KEYS})
-        except (json.JSONDecodeError, RecursionError) as error:
+        except UnicodeError:
+            raise
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"not valid JSON: {error}") from error
 
     vocabulary = Vocabulary()
     images: dict[str, int] = {}
     label_of = _by_id(document, "categories", "name")
-    labels = {key: vocabulary[name] for key, name in label_of.items()}
+    labels = {key: vocabulary.require(name, f"category {key}") for key, name in label_of.items()}
     name_of = _by_id(document, "images", "file_name")
     rows = {key: images.setdefault(name, len(images)) for key, name in name_of.items()}
 

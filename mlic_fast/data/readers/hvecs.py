@@ -48,7 +48,9 @@ def read(path: Path, options: Options) -> LabelSet:
 
     vocabulary = Vocabulary()
     words = read_lines(path.with_name(name + _DICTIONARY), options.encoding)
-    label_of = np.array([vocabulary[word] for _, word in words], dtype=np.int32)
+    label_of = np.array(
+        [vocabulary.require(word, f"{name}{_DICTIONARY}, line {n},") for n, word in words], np.int32
+    )
     image_list = path.with_name(f"{name}_{split}{_LIST}")
     images = [image for _, image in read_lines(image_list, options.encoding)]
 

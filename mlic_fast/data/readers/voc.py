@@ -104,7 +104,7 @@ def _read_class_lists(
     fixed = bool(rows)
     triples = []
     for name, file in files.items():
-        label = vocabulary[name]
+        label = vocabulary.require(name, file.name)
         listed = set()
         for number, line in read_lines(file, encoding):
             *image, value = line.rsplit(None, 1)

@@ -92,12 +92,16 @@ def _splitter(separators: list[str]) -> Callable[[str], list[str]]:
         return lambda text: [text]
     first, *others = separators
 
-    def parts(text: str) -> list[str]:
+    def parts(cell: str) -> list[str]:
+        text = cell
         for other in others:
             text = text.replace(other, first)
         if '"' in text and len(first) == 1 and first != "\n":  # "Cucumber, gourd", tomato
             line = " ".join(text.splitlines())
-            return next(csv.reader([line], delimiter=first, skipinitialspace=True))
+            try:
+                return next(csv.reader([line], delimiter=first, skipinitialspace=True))
+            except (csv.Error, ValueError) as error:
+                raise BadCell(cell, f"cannot be split at {first!r} ({error})") from None
         return text.split(None if first == " " else first)
 
     return parts

@@ -3,6 +3,7 @@
 So a cell costs one to four bytes, and each text is interpreted once however often it occurs.
 """
 
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,8 @@ from mlic_fast.data.readers.table.words import TICKS, Flag, flag, number, words
 MAX_COLUMNS = MAX_LABELS + 100
 _CHUNK_ROWS = 256  # small chunks stay in the cache, and out of the garbage collector's way
 _MAX_FLAG_SPELLINGS = 64
+# Short rows are padded to the widest. Past this many cells, only up to this factor.
+_FREE_CELLS, _MAX_PADDING = 2**24, 256
 
 Row = list[str]
 
@@ -125,12 +128,23 @@ def gather(header: Row, rows: Iterator[Row], first_number: int) -> Table:
     codebooks: list[dict[str, int]] = []
     codes: list[bytearray] = []
     dtypes: list[type] = []
-    total = 0
+    numbers = array("q")
+    seen, given = 0, len(header)
     while chunk := list(islice(rows, _CHUNK_ROWS)):
-        check_row_count(total + len(chunk))
+        total = len(numbers)
+        numbers.extend(compress(count(first_number + seen), chunk))
+        check_row_count(seen := seen + len(chunk))
+        if not (chunk := list(filter(None, chunk))):
+            continue
         width = max(len(header), len(codes), *map(len, chunk))
+        given += sum(map(len, chunk))
         if width > MAX_COLUMNS:
             raise ValueError(f"more than {MAX_COLUMNS:,} columns, which is the limit")
+        if len(numbers) * width > max(_FREE_CELLS, _MAX_PADDING * given):
+            raise ValueError(
+                f"a row has {width:,} cells, and the others about {given // len(numbers):,}; "
+                "look for a stray cell far to the right, or for missing line breaks"
+            )
         for _ in range(len(codes), width):
             codebooks.append(defaultdict(count(1).__next__, {"": 0}))
             codes.append(bytearray(total))
@@ -146,11 +160,10 @@ def gather(header: Row, rows: Iterator[Row], first_number: int) -> Table:
             codes[index] += (
                 bytes(found) if dtypes[index] is np.uint8 else np.array(found, np.int32).data
             )
-        total += len(chunk)
 
     headers = header + [""] * (len(codes) - len(header))
     columns = [
         Column(index, headers[index], list(book)[1:], np.frombuffer(codes[index], dtypes[index]))
         for index, book in enumerate(codebooks)
     ]
-    return Table(columns, np.arange(first_number, first_number + total), len(header))
+    return Table(columns, np.asarray(numbers), len(header))

@@ -3,14 +3,13 @@
 import csv
 import re
 import warnings
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
+from zipfile import ZipFile
 
 from mlic_fast.data.images import IMAGE_SUFFIXES
 from mlic_fast.data.names import fold
@@ -23,6 +22,9 @@ from mlic_fast.data.readers.table.words import is_image_name
 _WORKBOOKS = (".xlsx", ".xlsm")
 SUFFIXES = (".csv", ".tsv", ".tab", *_WORKBOOKS)
 
+_SHEET_ROWS = 2**20  # Excel's limit
+_FREE_BYTES, _MAX_UNPACKING = 2**26, 200  # past this size, a workbook may unpack to this factor
+
 _END = "\x00end"
 _IMAGE_NAME = "(?i:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
 
@@ -30,12 +32,9 @@ _IMAGE_NAME = "(?i:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
 def load_table(path: Path, options: Options) -> Table:
     if path.suffix.lower() not in _WORKBOOKS:
         return _load_text(path, options.encoding)
-    try:
-        # openpyxl warns of each feature that it would not keep on saving.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return _load_workbook(path, options.split)
-    except (BadZipFile, zlib.error, KeyError, SyntaxError, EOFError) as error:
-        raise ValueError(f"not an .xlsx workbook, or one with a password ({error})") from error
+    # openpyxl warns of each feature that it would not keep on saving.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return _load_workbook(path, options.split)
 
 
 def _load_text(path: Path, encoding: str) -> Table:
@@ -74,7 +73,7 @@ def _fit(head: list[str], separator: str) -> tuple[int, ...]:
 def _text_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
     # The csv module lets a stray quote swallow the rows after it: here, the added last line too.
     reader = csv.reader(chain(lines, [_END]), delimiter=separator, skipinitialspace=True)
-    swallowed = re.compile(rf"[\r\n].*{_IMAGE_NAME} *({re.escape(separator)}|[\r\n])")
+    swallowed = re.compile(rf"[\r\n][^\r\n]*{_IMAGE_NAME} *({re.escape(separator)}|[\r\n])")
     number = line = 0
     try:
         for row in reader:
@@ -94,7 +93,13 @@ def _text_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
 
 
 def _load_workbook(path: Path, split: str | None) -> Table:
-    with closing(_open_workbook(path, computed=False)) as book:
+    with _parsing_workbook(), ZipFile(path) as archive:
+        size = sum(part.file_size for part in archive.infolist())
+    if size > max(_FREE_BYTES, _MAX_UNPACKING * path.stat().st_size):
+        raise ValueError(f"it unpacks to {size:,} bytes, over {_MAX_UNPACKING} times its size")
+    with _parsing_workbook():
+        book = _open_workbook(path, computed=False)
+    with closing(book):
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         heads = {s.title: list(islice(_sheet_rows(path, s), HEAD_ROWS)) for s in sheets}
         titles = [title for title in heads if split and fold(title) == fold(split)]
@@ -111,6 +116,19 @@ def _load_workbook(path: Path, split: str | None) -> Table:
     return table
 
 
+@contextmanager
+def _parsing_workbook() -> Iterator[None]:
+    try:
+        yield
+    except (PermissionError, ImportError):
+        raise
+    except Exception as error:  # openpyxl lets through whatever a damaged part causes
+        why = str(error).partition("\n")[0]
+        raise ValueError(
+            f"not an .xlsx workbook, or one that is damaged or has a password ({why})"
+        ) from error
+
+
 def _open_workbook(path: Path, *, computed: bool) -> Any:
     import openpyxl
 
@@ -122,9 +140,11 @@ def _open_workbook(path: Path, *, computed: bool) -> Any:
 
 def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
     """A formula gives its stored result. One that has none stays text, lest it pass for blank."""
-    with ExitStack() as stack:
+    with _parsing_workbook(), ExitStack() as stack:
         results = None
         for number, cells in enumerate(sheet.iter_rows(), 1):
+            if number > _SHEET_ROWS:
+                raise ValueError(f"a sheet has more than {_SHEET_ROWS:,} rows")
             if results is None and any(cell.data_type == "f" for cell in cells):
                 book = stack.enter_context(closing(_open_workbook(path, computed=True)))
                 results = book[sheet.title].iter_rows(min_row=number)
@@ -133,7 +153,10 @@ def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
                     cell if result.value is None and result.data_type == "n" else result
                     for cell, result in zip(cells, next(results), strict=True)
                 ]
-            yield [_cell_text(cell) for cell in cells]
+            row = [_cell_text(cell) for cell in cells]
+            while row and not row[-1]:  # cells that have a format and no value
+                row.pop()
+            yield row
 
 
 def _cell_text(cell: Any) -> str:

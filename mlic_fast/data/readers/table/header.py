@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice
 
+from mlic_fast.data.names import fold
 from mlic_fast.data.readers.table.columns import Row, Table, gather
 from mlic_fast.data.readers.table.words import (
     Flag,
@@ -28,7 +29,9 @@ def table_from(rows: Iterator[Row]) -> Table:
     head = [[cell.strip() for cell in row] for row in islice(rows, HEAD_ROWS)]
     start, has_header = _start(head)
     header, body = (head[start], head[start + 1 :]) if has_header else ([], head[start:])
-    header = ["" if _PANDAS_NO_HEADER.fullmatch(cell) else cell for cell in header]
+    header = [
+        cell if fold(cell) and not _PANDAS_NO_HEADER.fullmatch(cell) else "" for cell in header
+    ]
     if header and not image_header_rank(header[0]) and _lacks_first_header(header, body):
         header = ["", *header]
 
