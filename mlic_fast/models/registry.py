@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mlic_fast._checks import check_flag
+from mlic_fast.models._budget import Budget
 from mlic_fast.models.base import Model, Spec
 
 _MODELS: dict[str, type[Model]] = {}
@@ -74,13 +75,18 @@ def restore_model(config: Mapping[str, Any], state_dict: Mapping[str, Tensor]) -
         options = dict(config["options"])
     except KeyError as error:
         raise ValueError(f"config has no {error}") from None
+    if not isinstance(labels, list | tuple):
+        raise TypeError(f"config must list the labels' names, got {type(labels).__name__}")
     embeddings = None if options.get("one_hot") else state_dict.get("head.embeddings")
-    with torch.random.fork_rng(devices=[]):  # opening a model should not move the caller's seed
+    # Opening a model should not move the caller's seed.
+    with torch.random.fork_rng(devices=[]), Budget(state_dict):
         model = build_model(name, labels, backbone, False, None, embeddings, options)
     try:
         model.load_state_dict(state_dict)
     except RuntimeError as error:
         raise ValueError(f"state_dict does not fit the {name} of its config: {error}") from error
+    if (graph := model.label_graph) is not None and graph.num_nodes != len(labels):
+        raise ValueError(f"state_dict has a graph of {graph.num_nodes} labels, not {len(labels)}")
     return model.eval()
 
 

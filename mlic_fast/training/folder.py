@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -57,6 +58,8 @@ def check_version(folder: Path, record: Mapping[str, Any]) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():  # opening a pipe would wait for ever
+        raise ValueError(f"{path} is missing or damaged: it is not a file")
     try:
         return safetensors.torch.load_file(path)
     except (OSError, SafetensorError) as error:
@@ -66,21 +69,28 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def read_history(folder: Path) -> list[dict[str, Any]]:
     path = folder / HISTORY
     # What follows the last line break is nothing, or a line that is still being written.
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
     return [_parsed(path, line) for line in lines]
 
 
-def read_evaluation(folder: Path) -> Evaluation | None:
-    if not (folder / SCORES).exists() or not (folder / SCORED_IMAGES).exists():
+def read_evaluation(folder: Path, labels: int) -> Evaluation | None:
+    if not (folder / SCORES).is_file() or not (folder / SCORED_IMAGES).is_file():
         return None
     scores = read_tensors(folder / SCORES)
     images = _parsed(folder / SCORED_IMAGES, (folder / SCORED_IMAGES).read_bytes())
-    paths = [Path(path) for path in images["paths"]]
-    return Evaluation(scores["logits"], scores["targets"], paths, images["held_out"])
+    try:
+        paths, held_out = [Path(path) for path in images["paths"]], bool(images["held_out"])
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{folder / SCORED_IMAGES} is damaged: {error!r}") from error
+    shape = [len(paths), labels]
+    for name, dtype in (("logits", torch.float32), ("targets", torch.int8)):
+        if name not in scores or (scores[name].dtype, list(scores[name].shape)) != (dtype, shape):
+            raise ValueError(f"{folder / SCORES} is damaged: it has no {name} of {dtype} {shape}")
+    return Evaluation(scores["logits"], scores["targets"], paths, held_out)
 
 
 def _parsed(path: Path, text: bytes) -> dict[str, Any]:
     try:
         return dict(json.loads(text))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error

@@ -67,7 +67,7 @@ class Run:
     @cached_property
     def evaluation(self) -> Evaluation | None:
         """The scores that training stored, unless their files were deleted."""
-        return files.read_evaluation(self.folder)
+        return files.read_evaluation(self.folder, len(self.labels))
 
     def logits(
         self,
@@ -180,11 +180,13 @@ def restore_run(
             Preprocessing(**description["preprocessing"]),
             torch.tensor(description["thresholds"], dtype=torch.float32),
             description["thresholds_tuned"],
-            description["recipe"],
-            description["summary"],
+            dict(description["recipe"]),
+            dict(description["summary"]),
         )
         run.decision_rule()
-    except (KeyError, TypeError, ValueError) as error:
+        if run.preprocessing.size < run.model.min_image_size:
+            raise ValueError(f"size {run.preprocessing.size} is too small for its model")
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         why = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{folder / files.DESCRIPTION} is damaged: {why}") from error
     place(run.model, default_device() if device is None else torch.device(device))
