@@ -26,7 +26,7 @@ class Results:
 
     def summary(self) -> list[str]:
         lines = []
-        for row in self.rows:
+        for row in (row for row in self.rows if "ms" in row):
             line = f"{row['op']}, {row['shape']}:"
             for name, ms in row.get("ms", {}).items():
                 line += f" {name} {ms:.3g} ms;"

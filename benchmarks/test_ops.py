@@ -65,6 +65,9 @@ ODD_SIZES = [
     ("linear", (33, 127, 1021)),
 ]
 
+# Sizes that outgrow a GPU's cache, to set against its copy bandwidth.
+GPU_SIZES = [("loss", (4096, 30_000)), ("features", (1024, 512))]
+
 
 def each(rows):
     return [pytest.param(*row, id="-".join(map(str, [row[0], *row[1]]))) for row in rows]
@@ -77,6 +80,14 @@ def build(kind, size, rows, setting, quick):
     if size != next(row[1] for row in rows if row[0] == kind):
         pytest.skip("a quick run takes one size of each kind")
     return make(setting, *small)
+
+
+@pytest.mark.parametrize(("kind", "size"), each(GPU_SIZES))
+def test_gpu_size(race, device, quick, kind, size):
+    if device.type == "cpu" and not quick:
+        pytest.skip("needs a GPU")
+    setting = Setting(device, compiler=None if quick else "inductor")
+    race("gpu", build(kind, size, GPU_SIZES, setting, quick))
 
 
 @pytest.mark.parametrize(("kind", "size", "target"), each(TARGETS))

@@ -1,6 +1,6 @@
 """The `backend` fixture, which runs a test on every back end and every CPU variant."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -42,6 +42,9 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(BACKENDS["cpu"], "variant", variant)
     elif reason := BACKENDS[name].refusal(device):
         pytest.skip(reason)
+    watch = nullcontext
+    if name == "triton" and not on_gpu:
+        from tests.kernels.triton.checker import checked as watch
     torch.manual_seed(0)
-    with use_backend(name), poisoned():
+    with use_backend(name), poisoned(), watch():
         yield Under(name, device)

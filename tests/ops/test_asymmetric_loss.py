@@ -14,6 +14,7 @@ OPTIONS = {
     "focal": {"gamma_pos": 2, "gamma_neg": 2, "clip": 0},
     "roots": {"gamma_pos": 0.5, "gamma_neg": 0.5, "clip": 0},
     "clip_only": {"gamma_neg": 0, "clip": 0.1},
+    "whole": {"gamma_pos": 6, "gamma_neg": 8},
     "steep": {"gamma_pos": 3, "gamma_neg": 20, "clip": 0.01},
 }
 EVERY_OPTION = [

@@ -57,6 +57,7 @@ def test_float32_scores_beside_half_values(backend, dtype):
     [
         ((SEGMENT + 9, 2, 4), {}),
         pytest.param((2, 2 * SEGMENT + 30, 3, 9), {"concat": True, "dropout": 0.3}, marks=wide),
+        pytest.param((2, SEGMENT + 12, 11, 12), {"dropout": 0.2}, marks=wide),
     ],
 )
 def test_hubs_are_split(backend, shape, options):
@@ -69,7 +70,7 @@ def test_hubs_are_split(backend, shape, options):
 
 
 @wide
-@pytest.mark.parametrize("degree", [SEGMENT, SEGMENT + 1, 2 * SEGMENT])
+@pytest.mark.parametrize("degree", [SEGMENT, SEGMENT + 1, 2 * SEGMENT, 33 * SEGMENT + 5])
 def test_rows_at_the_length_of_a_piece(backend, degree):
     others = torch.arange(1, degree + 1)
     star = torch.stack([others, torch.zeros_like(others)])

@@ -1,0 +1,50 @@
+# Every target but gpu-check first makes .venv and builds the package in it.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt
+NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# One thread per worker: the tests that are about threads ask for their own.
+PYTEST := PATH="$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
+
+# Nothing is compiled at install, so Python must keep the bytecode of what it does import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-full lint format bench gpu-check
+
+demo: $(VENV)/.built
+	$(BIN)/mlic-fast demo
+
+test: lint
+	$(PYTEST) tests benchmarks --quick --benchmark-disable -n auto --dist worksteal -m "not slow"
+
+test-full: lint
+	$(PYTEST) tests benchmarks --quick --benchmark-disable -n auto --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m pytest benchmarks -q --results benchmarks/results.json
+	$(BIN)/python -m benchmarks.publish
+
+# Uses the Python that is there, and downloads nothing.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
+
+$(VENV)/.built: pyproject.toml constraints.txt $(NATIVE)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.built
+	$(PIP) "mlic-fast[dev]"
+	touch $@
