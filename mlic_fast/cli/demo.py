@@ -15,7 +15,7 @@ _SHOWN = 5
 
 def demo(
     scenes: Annotated[int, Option(min=10, help="How many scenes to train on.")] = 2000,
-    epochs: Annotated[int, Option(min=1, help="Passes over them.")] = 8,
+    epochs: Annotated[int, Option(min=1, help="Passes over them.")] = 6,
 ) -> None:
     """Train a graph model on generated pictures, and time the kernels. Needs no network."""
     from mlic_fast import metrics

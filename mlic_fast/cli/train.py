@@ -73,6 +73,9 @@ def train(
     workers: Annotated[
         int | None, Option(min=0, help="Processes that load training images.")
     ] = None,
+    compile: Annotated[
+        bool, Option("--compile", help="Use torch.compile: a slower start, and faster steps.")
+    ] = False,
     report: Annotated[bool, Option(help="Write report.html into the run folder.")] = True,
     *,
     read: LabelReader,
@@ -124,6 +127,7 @@ def train(
             feature_cache=feature_cache,
             skip_broken=skip_broken,
             workers=workers,
+            compile=compile,
             track=console.track,
             note=console.note,
         )

@@ -33,14 +33,16 @@ class Batches(Dataset[list[Batch] | ValueError]):
 
 
 class ImageBatches(Batches):
-    def __init__(self, data: LabelSet, transform: Transform) -> None:
-        self.data, self.transform = data, transform
+    """Over image files. A large JPEG is decoded at reduced size, with no side below ``size``."""
+
+    def __init__(self, data: LabelSet, transform: Transform, size: int) -> None:
+        self.data, self.transform, self.size = data, transform, size
 
     def inputs(self, draw: Draw) -> Tensor:
         images = []
         for row, seed in zip(draw.rows, draw.seeds, strict=True):
             torch.default_generator.manual_seed(seed)
-            images.append(self.transform(load_image(self.data.paths[row])))
+            images.append(self.transform(load_image(self.data.paths[row], min_side=self.size)))
         return torch.stack(images).contiguous(memory_format=torch.channels_last)
 
 

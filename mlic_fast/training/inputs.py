@@ -32,7 +32,8 @@ class Inputs:
     def batches(self, data: LabelSet) -> Batches:
         """Inputs and targets to train on."""
         if not self.recipe.freeze_backbone:
-            return ImageBatches(data, train_transform(self.preprocessing, self.recipe.augment))
+            transform = train_transform(self.preprocessing, self.recipe.augment)
+            return ImageBatches(data, transform, self.preprocessing.size)
         half = half_precision(device_of(self.model)) if self.recipe.mixed_precision else None
         return FeatureBatches(data, self._features(data, half))
 

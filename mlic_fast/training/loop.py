@@ -37,6 +37,7 @@ class Trainer:
         recipe: The settings, with the final number of epochs.
         workers: Processes that load images.
         processes: Those that share each batch.
+        compile: Pass the network through ``torch.compile``.
 
     Attributes:
         epoch: The epoch under way, counted from 1.
@@ -51,6 +52,8 @@ class Trainer:
         recipe: Recipe,
         workers: int = 0,
         processes: Processes = ALONE,
+        *,
+        compile: bool = False,
     ) -> None:
         frozen = recipe.freeze_backbone
         self.batches, self.recipe, self._processes = batches, recipe, processes
@@ -72,6 +75,8 @@ class Trainer:
         self._network, self._optimizer = self._accelerator.prepare(
             nn.Sequential(self._part), optimizer
         )
+        if compile:
+            self._network = torch.compile(self._network)
 
     def remaining_steps(self, track: Track = untracked) -> Iterator[None]:
         """Take the steps that this epoch still lacks, and yield after each."""

@@ -44,6 +44,7 @@ def train(
     feature_cache: StrPath | None = None,
     skip_broken: bool = False,
     workers: int | None = None,
+    compile: bool = False,
     track: Track = untracked,
     note: Note = unnoted,
 ) -> Run:
@@ -65,6 +66,7 @@ def train(
         feature_cache: A folder that keeps a frozen backbone's features between runs.
         skip_broken: Leave out images that cannot be read, rather than raise.
         workers: Processes that load training images.
+        compile: Train through ``torch.compile``, which pays off in long runs.
         track: Draws progress bars.
         note: Receives what the user should know, and a line per epoch.
     """
@@ -103,7 +105,8 @@ def train(
             inputs = Inputs(model, preprocessing, recipe, feature_cache, signals.track, processes)
             if workers is None:
                 workers = hardware.default_workers(hardware.default_device())
-            trainer = Trainer(model, inputs.batches(splits.train), recipe, workers, processes)
+            batches = inputs.batches(splits.train)
+            trainer = Trainer(model, batches, recipe, workers, processes, compile=compile)
             facts = {"embeddings": embeddings, "notes": notes}
             fit = Fit(trainer, inputs, splits, writer, identity, facts, checkpoint_every, started)
             if checkpoint is not None:

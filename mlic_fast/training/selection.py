@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mlic_fast import metrics
 from mlic_fast.data import LabelSet
+from mlic_fast.models.backbones import evaluating
 from mlic_fast.training.batches import FeatureBatches
 from mlic_fast.training.folder import Evaluation
 from mlic_fast.training.inference import device_of, feature_logits
@@ -72,6 +74,7 @@ class Judge:
         with trainer.weights(kind) as state:
             trainer.check_finite(*state.values())
             if self._logits is None or validation is None:
+                trainer.check_finite(self._blank_logits())
                 return Candidate(trainer.epoch, kind, state)
             logits = self._logits()
         trainer.check_finite(logits)
@@ -79,6 +82,12 @@ class Judge:
         loss = trainer.loss(logits.to(device), validation.targets.to(device)).item()
         scores = {"val_loss": loss} | _scores(logits, validation)
         return Candidate(trainer.epoch, kind, state, logits, scores)
+
+    def _blank_logits(self) -> Tensor:
+        """Weights that are finite may still be large enough to overflow on any image."""
+        model, size = self._inputs.model, self._inputs.preprocessing.size
+        with evaluating(model):
+            return model(torch.zeros(1, 3, size, size, device=device_of(model)))
 
 
 def _scores(logits: Tensor, data: LabelSet) -> dict[str, float]:

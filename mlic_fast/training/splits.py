@@ -68,10 +68,10 @@ def make_splits(data: LabelSet, validation: LabelSet | None, recipe: Recipe, not
     if recipe.test_fraction and len(data) > 1:
         data, test = split_labels(data, recipe.test_fraction, recipe.seed)
     if validation is not None:
-        aligned = validation.aligned(data.names)
-        for text in aligned.notes[len(validation.notes) :]:
-            note(f"Validation set: {text}")
-        validation = aligned
+        validation = validation.aligned(data.names)
+        for text in validation.notes:
+            if text not in data.notes:
+                note(f"Validation set: {text}")
         if shared := set(data.paths) & set(validation.paths):
             note(
                 f"The training and validation sets share {counted(len(shared), 'image')}, "

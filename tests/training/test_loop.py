@@ -4,12 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerate.state import AcceleratorState
+from PIL import Image
+from torchvision.transforms.functional import pil_to_tensor
 
 from mlic_fast.data import Preprocessing, eval_transform, read_labels
 from mlic_fast.models import create_model
 from mlic_fast.training import Recipe, loop
 from mlic_fast.training.batches import FeatureBatches, ImageBatches
 from mlic_fast.training.loop import Trainer
+from mlic_fast.training.sampling import Draw
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +76,24 @@ def test_ema_averages_the_steps_and_gives_the_raw_weights_back(model, data):
     assert torch.equal(model.head.weight, steps[1])
 
 
+def test_a_large_jpeg_is_decoded_at_reduced_size(tmp_path):
+    Image.new("RGB", (400, 300)).save(tmp_path / "a.jpg")
+    (tmp_path / "labels.csv").write_text("image,labels\na.jpg,cat")
+    batches = ImageBatches(read_labels(tmp_path / "labels.csv"), pil_to_tensor, 64)
+    assert batches.inputs(Draw([0], [0], 1.0)).shape == (1, 3, 75, 100)
+
+
+@pytest.mark.slow
+def test_compiled_training_takes_the_same_steps(model, data):
+    plain = head_trainer(copy.deepcopy(model), data, batch_size=8)
+    compiled = Trainer(model, plain.batches, plain.recipe, compile=True)
+    traced = []
+    model.head.register_forward_hook(lambda *_: traced.append(torch.compiler.is_compiling()))
+    assert run_epoch(compiled) == pytest.approx(run_epoch(plain))
+    assert traced == [True, True]
+    torch.testing.assert_close(compiled.state_dict()["weights"], plain.state_dict()["weights"])
+
+
 @pytest.mark.parametrize("mixed", [True, False])
 def test_bfloat16_is_used_where_the_hardware_has_it(model, data, monkeypatch, request, mixed):
     def forget_precision():
@@ -83,7 +104,7 @@ def test_bfloat16_is_used_where_the_hardware_has_it(model, data, monkeypatch, re
     monkeypatch.setattr(loop, "half_precision", lambda device: torch.bfloat16)
     seen = []
     model.head.register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
-    batches = ImageBatches(data, eval_transform(Preprocessing(32)))
+    batches = ImageBatches(data, eval_transform(Preprocessing(32)), 32)
     run_epoch(Trainer(model, batches, Recipe(mixed_precision=mixed)))
     model(torch.zeros(2, 3, 32, 32))  # the model itself is left without autocast
     assert seen == [torch.bfloat16 if mixed else torch.float32, torch.float32]

@@ -124,6 +124,7 @@ def test_a_run_is_never_overwritten(squares, trained_run):
         ({"pooling": "median"}, "pooling must be one of"),
         ({"optimizer": "sgd", "lr": 1e30, "batch_size": 4}, "diverged in epoch 1"),
         ({"model": "mlcnn_if", "backbone": "", "freeze_backbone": True}, "no backbone to freeze"),
+        ({"lr": 1e20, "epochs": 1, "val_fraction": 0}, "diverged in epoch 1"),
         ({"patience": 2, "val_fraction": 0}, "needs a validation set"),
         ({"options": {"feature_cache": "cache"}}, "needs a frozen backbone"),
     ],
