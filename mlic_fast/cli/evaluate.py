@@ -66,10 +66,9 @@ def evaluate(
 
     scores = metrics.evaluate(logits, labelled.targets, **rule)
     unscored = [run.labels[label] for label in scores["labels_without_positives"]]
+    thresholds: str | float | None = threshold
     if threshold is None and top_k is None:
         thresholds = "tuned" if run.thresholds_tuned else 0.5
-    else:
-        thresholds = threshold
     annotation = thresholds is None  # that literature has names of its own for three figures
     scores |= {name: scores[key] for key, name in _ANNOTATION_NAMES.items() if annotation}
     scores |= {

@@ -57,7 +57,8 @@ class Trainer:
     ) -> None:
         frozen = recipe.freeze_backbone
         self.batches, self.recipe, self._processes = batches, recipe, processes
-        self._part, self._prefix = (model.head, "head.") if frozen else (model, "")
+        self._part: nn.Module = model.head if frozen else model
+        self._prefix = "head." if frozen else ""
         self._device = device_of(model)
         self._steps = Steps(batches.data, recipe, processes)
         self._loader = _loader(batches, self._steps, 0 if frozen else workers, self._device)

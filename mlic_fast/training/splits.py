@@ -31,7 +31,8 @@ def readable(
     processes: Processes = ALONE,
 ) -> list[LabelSet]:
     """Decode every image, and name all that fail: in one error, or with ``skip`` in a note."""
-    kept, faults = [], []
+    kept = []
+    faults: list[str] = []
     for data in sets:
         checks = processes.merged(_checks(data, processes.share(len(data)), track))
         failed = dict(sorted(item for check in checks for item in check.items()))
