@@ -8,6 +8,7 @@ from mlic_fast import _labels
 from mlic_fast.kernels.contracts import Loss, Rescale
 from mlic_fast.kernels.triton.launch import cdiv, kernel, or_null, scratch
 from mlic_fast.kernels.triton.primitives import (
+    count_inside,
     divide_span,
     exp,
     narrow,
@@ -77,7 +78,9 @@ def _store_total(
     tl.store(pending, (1 / divisor).to(tl.float32))
 
 
-@kernel(vectors=("logits", "targets", "upstream_each", "elements", "grad", "size", "span"))
+@kernel(
+    vectors=("logits", "targets", "upstream_each", "elements", "grad", "size", "span"), warps=(4, 8)
+)
 def _loss(
     logits: tl.tensor,
     targets: tl.tensor,
@@ -108,10 +111,9 @@ def _loss(
     loss_sum = tl.zeros((TILE,), tl.float32)
     known_sum = tl.zeros((TILE,), tl.int32)
     for first in range(start, stop, TILE):
-        at = first + lane.to(tl.int64)
-        inside = at < stop
-        x = widen(tl.load(logits + at, inside, 0))
-        y = tl.where(inside, widen(tl.load(targets + at, inside, 0)), UNKNOWN)
+        inside = lane < count_inside(first, stop, TILE)
+        x = widen(tl.load(logits + first + lane, inside, 0))
+        y = tl.where(inside, widen(tl.load(targets + first + lane, inside, 0)), UNKNOWN)
         known = y != UNKNOWN
         positive = y > 0
         loss, slope = _side_cost(
@@ -136,11 +138,13 @@ def _loss(
             loss *= label_weight
             slope *= label_weight
         if present(upstream_each):
-            slope *= tl.load(upstream_each + at, inside, 0.0)
+            slope *= tl.load(upstream_each + first + lane, inside, 0.0)
         if present(grad):
-            tl.store(grad + at, narrow(tl.where(known, slope * factor, 0.0), grad), inside)
+            tl.store(
+                grad + first + lane, narrow(tl.where(known, slope * factor, 0.0), grad), inside
+            )
         if present(elements):
-            tl.store(elements + at, loss, inside)
+            tl.store(elements + first + lane, loss, inside)
         loss_sum += loss
         known_sum += known.to(tl.int32)
 
@@ -154,7 +158,7 @@ def _loss(
             _store_total(loss_total, known_total, total, pending, scale, mean)
 
 
-@kernel(warps=8)
+@kernel(warps=(8,))
 def _add_sums(
     sums: tl.tensor,
     total: tl.tensor,

@@ -30,7 +30,7 @@ from mlic_fast.kernels.triton.pieces import (
 from mlic_fast.kernels.triton.primitives import exp, narrow, present, widen
 from mlic_fast.kernels.triton.reduction import add_parts
 
-_MAX_NODE_SIZE = 2**30  # heads · features is an int32 stride
+_MAX_NODE_SIZE = 2**28  # heads · features is an int32 stride, and so is heads · 4
 
 
 @triton.jit
@@ -313,13 +313,11 @@ def _backward_columns(
     tl.store(grad_target + at, (1 - slope) * cross, is_node)
 
 
-def _tile(call: Attention, *gathered: torch.Tensor) -> dict[str, int]:
-    """With 16-byte loads, a tile of 8 heads and 64 features has one thread group for each lane."""
-    if call.heads * max(call.features, 4) > _MAX_NODE_SIZE:
+def _chunk(call: Attention, *gathered: torch.Tensor) -> int:
+    """Features to a tile. Without 16-byte loads each value needs an address, so half as many."""
+    if call.heads * call.features > _MAX_NODE_SIZE:
         raise ValueError(f"the triton back end takes at most {_MAX_NODE_SIZE} values per node")
-    if all(map(is_aligned, (call.features, *gathered))):
-        return {"FEATURES": 64}
-    return {"FEATURES": 32}
+    return 64 if all(map(is_aligned, (call.features, *gathered))) else 32
 
 
 def _walk(call: Attention, csr: Csr) -> tuple[Any, ...]:
@@ -338,14 +336,15 @@ def _per_piece(call: Attention, csr: Csr, *width: int) -> torch.Tensor:
 
 def forward(call: AttentionForward) -> None:
     inputs, rows = call.inputs, call.inputs.rows
-    tile = _tile(inputs, inputs.values)
-    chunks = cdiv(inputs.features, tile["FEATURES"])
+    chunk = _chunk(inputs, inputs.values)
     averaged = not inputs.concat and inputs.heads > 1
     per_head = scratch(inputs.values, *inputs.values.shape) if averaged else None
     whole = (call.out, or_null(per_head), call.peak, call.inverse_sum)
     partial = tuple([_per_piece(inputs, rows, *width) for width in ((inputs.features,), (), ())])
-    programs = count_programs(inputs, rows.segments.shape[0] + inputs.nodes, chunks)
-    _attend.launch(programs, inputs.values, *_walk(inputs, rows), *whole, *partial, **tile)
+    programs = count_programs(
+        inputs, rows.segments.shape[0] + inputs.nodes, cdiv(inputs.features, chunk)
+    )
+    _attend.launch(programs, inputs.values, *_walk(inputs, rows), *whole, *partial, FEATURES=chunk)
     merge_softmax(inputs, partial, whole)
     if per_head is not None:
         add_parts(per_head, call.out, 1 / inputs.heads)
@@ -353,7 +352,6 @@ def forward(call: AttentionForward) -> None:
 
 def backward(call: AttentionBackward) -> None:
     inputs = call.inputs
-    tile = _tile(inputs, inputs.values, call.grad_out)
     values, rows, columns = inputs.values, inputs.rows, inputs.columns
     batch, nodes, heads, edges = inputs.batch, inputs.nodes, inputs.heads, inputs.edges
     head_scale = 1.0 if inputs.concat else 1 / heads
@@ -365,19 +363,18 @@ def backward(call: AttentionBackward) -> None:
     _backward_rows.launch(
         count_programs(inputs, rows.segments.shape[0] + nodes, 1),
         *(values, *_walk(inputs, rows), *saved, grad_shares, *row_sums, *partial),
-        FEATURES=tile["FEATURES"] // 2,
+        FEATURES=_chunk(inputs, values, call.grad_out) // 2,  # it sums a whole tile of products
     )
     merge_sums(inputs, rows, partial, row_sums)
 
     grad_scores = None if call.grad_bias is None else scratch(values, batch * heads, edges)
     partial = (_per_piece(inputs, columns, inputs.features), _per_piece(inputs, columns))
+    chunk = _chunk(inputs, call.grad_out)
     _backward_columns.launch(
-        count_programs(
-            inputs, columns.segments.shape[0] + nodes, cdiv(inputs.features, tile["FEATURES"])
-        ),
+        count_programs(inputs, columns.segments.shape[0] + nodes, cdiv(inputs.features, chunk)),
         *(call.grad_values, *_walk(inputs, columns), *saved, grad_shares, *row_sums),
         *(call.grad_source, call.grad_target, or_null(grad_scores), *partial),
-        **tile,
+        FEATURES=chunk,
     )
     merge_sums(inputs, columns, partial, (call.grad_values, call.grad_source))
     if grad_scores is not None and call.grad_bias is not None:

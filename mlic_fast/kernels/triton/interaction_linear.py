@@ -51,7 +51,7 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl
     return total
 
 
-@kernel(warps=8)
+@kernel(warps=(8,))
 def _linear(
     x: tl.tensor,
     weight: tl.tensor,
@@ -120,7 +120,7 @@ def _load_grad(
     return tl.load(grad_out + first * outputs + output + row * outputs, live, 0)
 
 
-@kernel(warps=8)
+@kernel(warps=(8,))
 def _grad_parameters(
     x: tl.tensor,
     grad_out: tl.tensor,
@@ -160,7 +160,7 @@ def _grad_parameters(
         tl.store(grad_bias + output, narrow(bias, grad_bias), output < outputs)
 
 
-@kernel(warps=8)
+@kernel(warps=(8,))
 def _grad_x(
     x: tl.tensor,
     weight: tl.tensor,

@@ -26,9 +26,12 @@ class Kernel:
 
     Args:
         vectors: the arguments that allow 16-byte accesses when they are all multiples of 16.
+        warps: of a program, and then of one without those accesses, if that differs.
     """
 
-    def __init__(self, function: Callable[..., None], vectors: tuple[str, ...], warps: int) -> None:
+    def __init__(
+        self, function: Callable[..., None], vectors: tuple[str, ...], warps: tuple[int, ...]
+    ) -> None:
         parameters = inspect.signature(function).parameters
         names = [name for name in parameters if parameters[name].annotation is not tl.constexpr]
         self.name = function.__name__
@@ -56,10 +59,13 @@ class Kernel:
 
             interpret(form, programs, arguments, self.types, constants)
         else:
-            form[(programs,)](*arguments, **{"num_warps": self.warps, **constants})
+            warps = self.warps[0 if form is self.aligned else -1]
+            form[(programs,)](*arguments, num_warps=warps, **constants)
 
 
-def kernel(*, vectors: tuple[str, ...] = (), warps: int = 4) -> Callable[..., Kernel]:
+def kernel(
+    *, vectors: tuple[str, ...] = (), warps: tuple[int, ...] = (4,)
+) -> Callable[..., Kernel]:
     return lambda function: Kernel(function, vectors, warps)
 
 

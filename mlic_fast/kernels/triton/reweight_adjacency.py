@@ -76,7 +76,7 @@ def _link_weight(
     return tl.where(scheme == BINARY, 1.0, p / neighbours.to(tl.float64))
 
 
-@kernel(warps=8)
+@kernel(warps=(8,))
 def _count_links(
     row_degree: tl.tensor,
     column_degree: tl.tensor,
@@ -103,7 +103,7 @@ def _count_links(
     tl.atomic_or(faults + 1, 1, tl.max(orphaned.to(tl.int32)) > 0, sem="relaxed")
 
 
-@kernel(warps=8)
+@kernel(warps=(8,))
 def _list_links(
     row_degree: tl.tensor,
     column_degree: tl.tensor,
@@ -142,7 +142,7 @@ def _list_links(
     tl.store(scale + label, tl.where(degree > 0, 1 / tl.sqrt(degree), 0.0), exists)
 
 
-@kernel(warps=8)
+@kernel(warps=(8,))
 def _weigh_links(
     row_degree: tl.tensor,
     column_degree: tl.tensor,

@@ -28,7 +28,11 @@ def test_without_a_fault(op):
     [
         pytest.param(
             *("asymmetric_loss", "asymmetric_loss"),
-            *("tl.load(logits + at, inside, 0)", "tl.load(logits + at)", "out of bounds: logits"),
+            *(
+                "tl.load(logits + first + lane, inside, 0)",
+                "tl.load(logits + first + lane)",
+                "out of bounds: logits",
+            ),
             id="a missing mask that changes no result",
         ),
         pytest.param(

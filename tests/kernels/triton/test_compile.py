@@ -11,7 +11,11 @@ from mlic_fast.kernels.triton.launch import Kernel
 from tests.kernels.triton.compiler import compile_for
 
 SWEEP, FAULTS = "tests.kernels.triton.sweep:", "tests.kernels.triton.faults:"
-SHARED_MEMORY = 48 * 1024  # what every card gives a block; sm_75 has 64 KiB at most
+SHARED_MEMORY = {
+    75: 64 * 1024,
+    80: 99 * 1024,
+    90: 99 * 1024,
+}  # the least of any such card, or later
 
 # The product of what each kernel's forms may differ in. There are 3 dtypes, and TF32 is a fourth
 # where the card has it. Targets have 4 dtypes, or 5 beside half precision.
@@ -47,7 +51,7 @@ def complaints(form, arch):
     tf32 = form["constants"].get("TF32")
     checks = {
         "spills": arch >= 80 and form["stack"] > 0,
-        "too much shared memory": form["shared"] > SHARED_MEMORY,
+        "too much shared memory": form["shared"] > SHARED_MEMORY[arch],
         "TF32 against torch's setting": uses("mma", "tf32") != bool(tf32),
         "no tensor cores": arch >= 80 and tf32 is not None and half and not uses("mma."),
         "no vector loads": form["aligned"] and not uses("ld.global.v"),

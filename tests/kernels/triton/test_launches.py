@@ -130,7 +130,11 @@ def run_ends(calls, monkeypatch):
         (loss, (1, 2**32 + 5), "logits weight grad"),
         (attention, (2**17, 600, 8, 64, 3), "values per_head out grad_out grad_values"),
         (attention, (1, 2**27, 8, 9, 64), "values index edge_ids edge_bias grad_shares parts"),
-        (attention, (2**17, 256, 8, 64, 256), "piece_sums per_head piece_values grad_values grad_scores"),
+        (
+            attention,
+            (2**17, 256, 8, 64, 256),
+            "piece_sums per_head piece_values grad_values grad_scores",
+        ),
         (expansion, (2**16 + 1, 513), "out grad_out"),
         (expansion, (2, 100_000), "out grad_out"),
         (linear, (2**27 + 1, 33, 40), "x out grad_out parts"),
