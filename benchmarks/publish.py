@@ -1,0 +1,145 @@
+"""Writes the tables and the plot of docs/benchmarks.md, and the README's, from results.json."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+from benchmarks.timing import OURS
+
+ROOT = Path(__file__).resolve().parent.parent
+Row = dict[str, Any]
+HEADLINES = (
+    "512 × 30,000",
+    "9,605 nodes",
+    "9,605 labels, dense",
+    "32 × 512",
+    "9,605 labels, batch",
+)
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def peers(values: dict[str, float]) -> dict[str, float]:
+    return {name: v for name, v in values.items() if not name.startswith((OURS, "floor"))}
+
+
+def race(row: Row) -> list[str]:
+    name, ms = min(peers(row["ms"]).items(), key=lambda item: item[1])
+    ours, speedup = figure(row["ms"][OURS]), f"{row['speedup']:.2f}×"
+    return [row["op"], row["shape"], ours, name, figure(ms), speedup]
+
+
+def target(row: Row) -> str:
+    if not row["target"]:
+        return ""
+    return f"{row['target']:g}×" + ("" if row["speedup"] >= row["target"] else ", **missed**")
+
+
+def over_floor(row: Row) -> str:
+    floors = [ms for name, ms in row["ms"].items() if name.startswith("floor")]
+    return f"{row['ms'][OURS] / max(floors):.1f}×" if floors else ""
+
+
+def memory(row: Row) -> list[str]:
+    held = peers(row["peak_mb"])
+    ends = (min(held, key=held.__getitem__), max(held, key=held.__getitem__))
+    ours = figure(row["peak_mb"][OURS])
+    return [row["op"], row["shape"], ours, *(f"{figure(held[name])} ({name})" for name in ends)]
+
+
+def machine(facts: dict[str, Any], floor: list[Row]) -> str:
+    copy, product = (next(row for row in floor if key in row) for key in ("bytes", "flop"))
+    return (
+        f"{facts['device']}, {facts['threads']} threads, {facts['cpu_kernels']} kernels, "
+        f"torch {facts['torch']}, {facts['date']}.\n"
+        f"The same run copied {copy['bytes'] / copy['ms'][OURS] / 1e6:.0f} GB/s, counting reads and "
+        f"writes, and torch multiplied float32 matrices at "
+        f"{product['flop'] / product['ms'][OURS] / 1e6:.0f} GFLOP/s.\n\n"
+        f"```sh\n{facts['command']}\n```"
+    )
+
+
+def blocks(results: dict[str, Any]) -> dict[str, str]:
+    """The text of each generated block, by its name."""
+
+    def section(name: str) -> list[Row]:
+        return [row for row in results["rows"] if row["section"] == name]
+
+    header = ["Op", "Shape", "ms", "Fastest peer", "Its ms", "Speed-up"]
+    targets = section("targets")
+    fused = [row for row in targets if row["op"] != "mAP"]  # it allocates outside torch
+    headlines = [row for row in targets if row["shape"].startswith(HEADLINES)]
+    training = [
+        [row["shape"], name, figure(1000 * row["images"] / ms)]
+        for row in section("training")
+        for name, ms in row["ms"].items()
+    ]
+    plain = {name: table(header, list(map(race, section(name)))) for name in ("papers", "odd")}
+    twins = {
+        name: table(
+            ["Model", "Shape", "ms", "Twin's ms", "Speed-up"],
+            [race(row)[:3] + race(row)[4:] for row in section(name)],
+        )
+        for name in ("models", "heads")
+    }
+    return {
+        "machine": machine(results["machine"], section("floor")),
+        "targets": table(
+            [*header, "Target", "Over its floor"],
+            [[*race(row), target(row), over_floor(row)] for row in targets],
+        ),
+        "memory": table(["Op", "Shape", "MB", "Leanest peer", "Largest"], list(map(memory, fused))),
+        "headlines": table(header, list(map(race, headlines))),
+        "training": table(["Setting", "Loop", "Images a second"], training),
+        **plain,
+        **twins,
+    }
+
+
+def fill(text: str, generated: dict[str, str]) -> str:
+    def block(match: re.Match[str]) -> str:
+        return f"<!-- {match[1]} -->\n{generated[match[1]]}\n<!-- end -->"
+
+    return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", block, text, flags=re.DOTALL)
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    """A panel of time and one of memory for each series."""
+    rows = [row for row in rows if row["section"] == "growth"]
+    series = list(dict.fromkeys(row["series"] for row in rows))
+    colours: dict[str, str] = {}
+    picture, axes = plt.subplots(len(series), 2, figsize=(9, 2.3 * len(series)), layout="tight")
+    for name, pair in zip(series, axes, strict=True):
+        for axis, key, unit in zip(pair, ("ms", "peak_mb"), ("ms", "peak MB"), strict=True):
+            lines: dict[str, list[tuple[int, float]]] = {}
+            for row in (row for row in rows if row["series"] == name):
+                for who, value in row[key].items():
+                    label = who if row["dtype"] == "float32" else f"{who}, {row['dtype']}"
+                    lines.setdefault(label, []).append((row["x"], value))
+            for label, points in lines.items():
+                ours = label.startswith(OURS)
+                colour = colours.setdefault(label, f"C{len(colours)}") if ours else "black"
+                axis.loglog(*zip(*points, strict=True), ".-", label=label, color=colour)
+            axis.set(xlabel=name, ylabel=unit)
+        pair[0].legend(fontsize=7)
+    picture.savefig(path, dpi=80)
+
+
+def main() -> None:
+    results = json.loads((ROOT / "benchmarks/results.json").read_text("utf-8"))
+    for page in (ROOT / "README.md", ROOT / "docs/benchmarks.md"):
+        page.write_text(fill(page.read_text("utf-8"), blocks(results)), "utf-8")
+    plot(results["rows"], ROOT / "docs/growth.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+import ast
+from pathlib import Path
+
+import mlic_fast
+
+ORDER = ["graph", "reference", "kernels", "ops", "nn", "models", "metrics", "data", "training"]
+ORDER += ["report", "cli"]
+PACKAGE = Path(mlic_fast.__file__).parent
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                package, _, rest = (prefix + alias.name).partition(".")
+                if package == "mlic_fast":
+                    yield rest.partition(".")[0]
+
+
+def test_imports_run_one_way():
+    backward = []
+    for path in sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}):
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        later = ORDER if part.startswith("_") else ORDER[ORDER.index(part) + 1 :]
+        backward += [(str(path), name) for name in imported_parts(path) if name in later]
+    assert backward == []
