@@ -113,7 +113,7 @@ def _attend(
         live = step < length
         other = load_run(index, first, step, live).to(tl.int32)
         edge = load_run(edge_ids, first, step, live & by_edge)
-        value = gather(values + base * features, other, heads * features, live, feature, features)
+        value = gather(values, base, other, heads, live, feature, features)
         joint = own + tl.load(strided(source_score + base, other, heads), live, 0.0)
         top, decay, term = raise_peak(top, _score(joint, slope, edge_bias, edge, live))
         total = total * decay + term
@@ -197,9 +197,7 @@ def _backward_rows(
             feature = chunk * FEATURES + tl.arange(0, FEATURES)
             wanted = (length > 0)[:, None] & (feature < features)
             grad = widen(tl.load(grad_out + grad_row[:, None] * features + feature, wanted, 0))
-            value = gather(
-                values + base * features, other, heads * features, live, feature, features
-            )
+            value = gather(values, base, other, heads, live, feature, features)
             products += value * grad
         grad_share = tl.sum(products, 2) * head_scale
         if dropping:
@@ -268,8 +266,8 @@ def _backward_columns(
     own = tl.load(source_score + at, length > 0, 0.0)
     key = _dropout_key(seed, sample, head)
     dropping = present(seed)
-    grad_rows = grad_out + tl.where(concat != 0, base, sample * nodes) * features
-    grad_stride = tl.where(concat != 0, heads, 1) * features
+    grad_rows = tl.where(concat != 0, base, sample * nodes)
+    grad_stride = tl.where(concat != 0, heads, 1)
     with_bias = leads & present(grad_scores)
 
     grad_joint = tl.zeros((EDGES, LANES), tl.float32)
@@ -280,7 +278,7 @@ def _backward_columns(
         row = load_run(index, first, step, live).to(tl.int32)
         edge = load_run(edge_ids, first, step, live)
         other = strided(base, row, heads)
-        grad = gather(grad_rows, row, grad_stride, live, feature, features)
+        grad = gather(grad_out, grad_rows, row, grad_stride, live, feature, features)
         joint = tl.load(target_score + other, live, 0.0) + own
         score = _score(joint, slope, edge_bias, edge, live)
         share = exp(score - tl.load(peak + other, live, 0.0))
@@ -317,7 +315,7 @@ def _chunk(call: Attention, *gathered: torch.Tensor) -> int:
     """Features to a tile. Without 16-byte loads each value needs an address, so half as many."""
     if call.heads * call.features > _MAX_NODE_SIZE:
         raise ValueError(f"the triton back end takes at most {_MAX_NODE_SIZE} values per node")
-    return 64 if all(map(is_aligned, (call.features, *gathered))) else 32
+    return 64 if is_aligned(call.features) and all(map(is_aligned, gathered)) else 32
 
 
 def _walk(call: Attention, csr: Csr) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from mlic_fast.kernels.contracts import ExpandBackward, ExpandForward
 from mlic_fast.kernels.triton.launch import cdiv, kernel
-from mlic_fast.kernels.triton.primitives import count_inside, narrow, peel, widen
+from mlic_fast.kernels.triton.primitives import count_inside, flatten, narrow, peel, widen
 from mlic_fast.reference.interaction import expanded_width
 
 ROWS = tl.constexpr(16)  # which share the cost of finding a column's pair
@@ -50,6 +50,19 @@ def load_factor(x_row: tl.tensor, i: tl.tensor, live: tl.tensor) -> tl.tensor:
     return tl.where(i < 0, 1.0, widen(tl.load(x_row + i, live & (i >= 0), 0)))
 
 
+@triton.jit
+def load_pairs(
+    x_row: tl.tensor, offset: tl.tensor, i: tl.tensor, j: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """[rows, columns] of x[i]·x[j], in the rows that start at each int32 ``offset``."""
+    # Loaded flat: neither axis is known to be contiguous, and Triton 3.6 would run down the rows.
+    wanted = flatten(tl.broadcast_to(live, (offset.shape[0], j.shape[1])))
+    left = widen(tl.load(x_row + flatten(offset + tl.maximum(i, 0)), wanted, 0))
+    right = widen(tl.load(x_row + flatten(offset + j), wanted, 0))
+    left = tl.where(i < 0, 1.0, tl.reshape(left, (offset.shape[0], j.shape[1])))
+    return left * tl.reshape(right, left.shape)
+
+
 @kernel()
 def _expand(
     x: tl.tensor, out: tl.tensor, rows: tl.int64, features: tl.int64, width: tl.int64
@@ -57,13 +70,10 @@ def _expand(
     row_block, column_block = peel(tl.program_id(0), tl.cdiv(width, COLUMNS))
     first = row_block * ROWS
     row = tl.arange(0, ROWS)[:, None]
-    column = column_block * COLUMNS + tl.arange(0, COLUMNS)
+    column = column_block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     i, j = pair_of(column, features, width)
     live = row < tl.where(column < width, count_inside(first, rows, ROWS), 0)
-    x_row = x + first * features
-    offset = row * features.to(tl.int32)
-    left = tl.where(i < 0, 1.0, widen(tl.load(x_row + tl.maximum(i, 0) + offset, live, 0)))
-    product = left * widen(tl.load(x_row + j + offset, live, 0))
+    product = load_pairs(x + first * features, row * features.to(tl.int32), i, j, live)
     tl.store(out + first * width + column + row * width, narrow(product, out), live)
 
 

@@ -12,7 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from mlic_fast.kernels.contracts import LinearBackward, LinearForward
-from mlic_fast.kernels.triton.interaction import load_factor, pair_of, run_origin, triangle
+from mlic_fast.kernels.triton.interaction import (
+    load_factor,
+    load_pairs,
+    pair_of,
+    run_origin,
+    triangle,
+)
 from mlic_fast.kernels.triton.launch import cdiv, is_ampere_or_later, kernel, or_null, scratch
 from mlic_fast.kernels.triton.primitives import (
     count_inside,
@@ -146,10 +152,8 @@ def _grad_parameters(
         for first in range(0, rows, DEPTH):
             grad = _load_grad(grad_out, first, output, rows, outputs, DEPTH)
             live = row < count_inside(first, rows, DEPTH)
-            x_row = x + first * features
-            left = widen(tl.load(x_row + tl.maximum(i, 0) + offset, live, 0))
-            right = widen(tl.load(x_row + j + offset, live, 0))
-            total = _dot(grad, narrow(tl.where(i < 0, right, left * right), x), total, TF32)
+            products = load_pairs(x + first * features, offset, i, j, live)
+            total = _dot(grad, narrow(products, x), total, TF32)
         wanted = (output < outputs) & (column < width)
         tl.store(grad_weight + output * width + column, narrow(total, grad_weight), wanted)
     else:

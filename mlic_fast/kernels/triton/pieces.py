@@ -13,7 +13,15 @@ from mlic_fast import graph
 from mlic_fast.graph import Csr
 from mlic_fast.kernels.contracts import Attention
 from mlic_fast.kernels.triton.launch import Kernel, cdiv, kernel
-from mlic_fast.kernels.triton.primitives import divide_span, exp, narrow, peel, present, widen
+from mlic_fast.kernels.triton.primitives import (
+    divide_span,
+    exp,
+    flatten,
+    narrow,
+    peel,
+    present,
+    widen,
+)
 
 SEGMENT = tl.constexpr(graph.SEGMENT)
 LANES = tl.constexpr(8)
@@ -54,16 +62,21 @@ def load_run(array: tl.tensor, first: tl.tensor, step: tl.tensor, live: tl.tenso
 
 @triton.jit
 def gather(
-    rows: tl.tensor,
+    array: tl.tensor,
+    first: tl.tensor,
     step: tl.tensor,
     stride: tl.tensor,
     live: tl.tensor,
     feature: tl.tensor,
     features: tl.tensor,
 ) -> tl.tensor:
-    """[steps, LANES, FEATURES] in float32, from each lane's pointer in ``rows``, or 0."""
-    place = strided(rows[:, None] + feature, step[:, :, None], stride)
-    return widen(tl.load(place, live[:, :, None] & (feature < features), 0))
+    """[steps, LANES, FEATURES] in float32: rows ``first + step * stride`` of ``array``, or 0."""
+    # Loaded as a matrix, because releases of Triton spread threads over three axes differently.
+    flat_first = flatten(tl.broadcast_to(first[None, :], live.shape))[:, None]
+    flat_step = flatten(tl.where(live, step, -1))[:, None]
+    place = strided(array + flat_first * features + feature, flat_step, stride * features)
+    rows = widen(tl.load(place, (flat_step >= 0) & (feature < features), 0))
+    return tl.reshape(rows, (live.shape[0], live.shape[1], feature.shape[0]))
 
 
 @triton.jit
@@ -159,9 +172,7 @@ def _merge_softmax(
         piece = strided(leader, step, heads)
         top, decay, term = raise_peak(top, tl.load(piece_peak + piece, live, float("-inf")))
         total = total * decay + tl.sum(term * tl.load(piece_total + piece, live, 0.0), 0)
-        part = gather(
-            piece_sums + leader * features, step, heads * features, live, feature, features
-        )
+        part = gather(piece_sums, leader, step, heads, live, feature, features)
         sums = sums * decay[:, None] + tl.sum(term[:, :, None] * part, 0)
     at = (sample * nodes + node) * heads + head
     store_softmax(
@@ -194,9 +205,7 @@ def _merge_sums(
         live = step < count
         piece = strided(leader, step, heads)
         scalar += tl.sum(tl.load(piece_scalars + piece, live, 0.0), 0)
-        part = gather(
-            piece_vectors + leader * features, step, heads * features, live, feature, features
-        )
+        part = gather(piece_vectors, leader, step, heads, live, feature, features)
         vector += tl.sum(part, 0)
     at = (sample * nodes + node) * heads + head
     tl.store(scalars + at, scalar, (count > 0) & (chunk == 0))

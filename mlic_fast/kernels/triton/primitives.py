@@ -54,6 +54,11 @@ def quick_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def flatten(matrix: tl.tensor) -> tl.tensor:
+    return tl.reshape(matrix, (matrix.shape[0] * matrix.shape[1],))
+
+
+@triton.jit
 def peel(program: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """``divmod`` of a program's number by one side of its grid: in int32, as the grid is."""
     program = program.to(tl.int32)

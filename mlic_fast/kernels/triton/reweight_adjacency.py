@@ -11,7 +11,7 @@ import triton.language as tl
 
 from mlic_fast.kernels.contracts import CountEdges, Reweight, WeighEdges
 from mlic_fast.kernels.triton.launch import cdiv, kernel, or_null, scratch
-from mlic_fast.kernels.triton.primitives import present
+from mlic_fast.kernels.triton.primitives import flatten, present
 from mlic_fast.reference.reweight_adjacency import SCHEMES
 
 PAPER = tl.constexpr(SCHEMES.index("paper"))
@@ -42,7 +42,7 @@ def _rows(
         first = label * labels
         length = tl.where(exists, labels, 0)
         own = tl.load(counts + first + label, exists, 0)
-    return label, first, length, own.to(tl.float64)
+    return label, first, length.to(tl.int32), own.to(tl.float64)
 
 
 @triton.jit
@@ -50,10 +50,10 @@ def _entries(
     counts: tl.tensor, index: tl.tensor, first: tl.tensor, length: tl.tensor, done: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The columns and counts of each row's next SPAN entries. Counts are 0 past its end."""
-    step = done + tl.arange(0, SPAN).to(tl.int64)[None, :]
+    step = done + tl.arange(0, SPAN)[None, :]
     live = step < length
     sparse = present(index)
-    other = tl.where(sparse, tl.load(index + first + step, live & sparse, 0), step)
+    other = tl.where(sparse, tl.load(index + first + step, live & sparse, 0).to(tl.int32), step)
     return other, tl.load(counts + first + step, live, 0).to(tl.float64)
 
 
@@ -90,17 +90,18 @@ def _count_links(
     label, first, length, own = _rows(counts, ptr, index, labels)
     links = tl.zeros((ROWS, SPAN), tl.int32)
     bad = tl.zeros((ROWS, SPAN), tl.int1)
-    orphaned = tl.zeros((ROWS, SPAN), tl.int1)
+    paired = tl.zeros((ROWS, SPAN), tl.int1)
     for done in range(0, tl.max(length), SPAN):
         other, count = _entries(counts, index, first, length, done)
         bad |= ~((count >= 0) & (count < float("inf")))
-        orphaned |= (count > 0) & (own == 0)
-        linked = _is_linked(count, own, tau) & (other != label)
+        paired |= count > 0
+        linked = _is_linked(count, own, tau) & (other != label.to(tl.int32))
         links += linked.to(tl.int32)
-        tl.atomic_add(column_degree + other, 1, linked, sem="relaxed")  # integers: any order
+        # Integers add up the same in any order.
+        tl.atomic_add(column_degree + flatten(other), 1, flatten(linked), sem="relaxed")
     tl.store(row_degree + label, tl.sum(links, 1, keep_dims=True), label < labels)
     tl.atomic_or(faults, 1, tl.max(bad.to(tl.int32)) > 0, sem="relaxed")
-    tl.atomic_or(faults + 1, 1, tl.max(orphaned.to(tl.int32)) > 0, sem="relaxed")
+    tl.atomic_or(faults + 1, 1, tl.max((paired & (own == 0)).to(tl.int32)) > 0, sem="relaxed")
 
 
 @kernel(warps=(8,))
@@ -131,7 +132,7 @@ def _list_links(
     degree = tl.zeros((ROWS, 1), tl.float64) + _self_weight(p, scheme)
     for done in range(0, tl.max(length), SPAN):
         other, count = _entries(counts, index, first, length, done)
-        linked = _is_linked(count, own, tau) & (other != label)
+        linked = _is_linked(count, own, tau) & (other != label.to(tl.int32))
         if tl.max(linked.to(tl.int32)) > 0:
             place = last + tl.cumsum(linked.to(tl.int32), 1)
             tl.store(row + place, label, linked)
