@@ -61,8 +61,8 @@ def machine(facts: dict[str, Any], floor: list[Row]) -> str:
     return (
         f"{facts['device']}, {facts['threads']} threads, {facts['cpu_kernels']} kernels, "
         f"torch {facts['torch']}, {facts['date']}.\n"
-        f"The same run copied {copy['bytes'] / copy['ms'][OURS] / 1e6:.0f} GB/s, counting reads and "
-        f"writes, and torch multiplied float32 matrices at "
+        f"The same run copied {copy['bytes'] / copy['ms'][OURS] / 1e6:.0f} GB/s, counting reads "
+        "and writes, and torch multiplied float32 matrices at "
         f"{product['flop'] / product['ms'][OURS] / 1e6:.0f} GFLOP/s.\n\n"
         f"```sh\n{facts['command']}\n```"
     )

@@ -126,7 +126,7 @@ class Operator:
 
 
 def is_direct(*tensors: Tensor | None) -> bool:
-    """Whether nothing watches the dispatcher, and each tensor's memory holds its values in order."""
+    """Whether nothing watches the dispatcher, and each tensor's memory is its plain values."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return False
     try:
