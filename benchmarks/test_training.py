@@ -119,5 +119,6 @@ def test_training(race, device, quick, tmp_path, peer):
     task = data, size, batch_size, device
     theirs = ordinary_epoch(copy.deepcopy(model), *task, tuned=peer == "timm's settings")
     shape = f"{backbone}, {len(data)} images at {size} px"
-    case = Case("train", shape, our_epoch(model, *task), {peer: theirs}, tolerance=0.05)
+    ours = our_epoch(model, *task)
+    case = Case("train", shape, ours, {peer: theirs}, tolerance=0.05, repeatable=False)
     race("training", case, images=len(data))

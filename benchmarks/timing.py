@@ -31,6 +31,8 @@ class Case:
     variants: dict[str, Run] = field(default_factory=dict)
     """Other ways to run ours, which are timed but are not peers."""
     tolerance: float = 1e-3
+    repeatable: bool = True
+    """Whether a second call gives the first one's answer."""
 
 
 def with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> Run:
@@ -99,8 +101,10 @@ class Race:
     def _other_back_ends(self, case: Case) -> dict[str, Run]:
         """On a GPU, each back end beside the automatic choice."""
         device = self.results.device
+        if device.type == "cpu" or not case.peers or not case.repeatable:
+            return {}
         names = [n for n in ("cuda", "triton") if BACKENDS[n].refusal(device) is None]
-        return {f"{OURS}, {n}": use_backend(n)(case.ours) for n in names if case.peers}
+        return {f"{OURS}, {n}": use_backend(n)(case.ours) for n in names}
 
     def _waiting(self, run: Run) -> Run:
         device = self.results.device

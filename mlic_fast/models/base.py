@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from mlic_fast._checks import check_count
 from mlic_fast.graph import Graph
 from mlic_fast.models import backbones
-
-POOLINGS = ("avg", "max")
+from mlic_fast.models._pooling import merge_regions, pool
 
 Features = Any
 """One [B, D, h, w] map, or a list of them for a model that taps several stages."""
@@ -73,7 +72,7 @@ class Head(nn.Module):
 
 
 class PooledHead(Head):
-    """A head that starts with global pooling, and so needs one vector of each image."""
+    """A head that starts with pooling, and so needs only a vector or a few of each image."""
 
     def __init__(self, pooling: str) -> None:
         super().__init__()
@@ -83,15 +82,22 @@ class PooledHead(Head):
     def signature(self) -> str:
         return self.pooling
 
+    def forward(self, features: Tensor) -> Tensor:
+        x = self.compact(features)
+        if x.ndim == 2:
+            return self.score(x)
+        return merge_regions(self.score(x.flatten(0, 1)).unflatten(0, (-1, x.shape[1])))
+
+    def score(self, x: Tensor) -> Tensor:
+        """The logits [N, C] of vectors [N, D]."""
+        raise NotImplementedError
+
     def compact(self, features: Tensor) -> Tensor:
-        if features.ndim == 2:
-            return features
-        if self.pooling == "max":
-            return F.max_pool2d(features, features.shape[2:]).flatten(1)
-        return features.mean((2, 3))
+        return pool(features, self.pooling) if features.ndim == 4 else features
 
     def embed(self, features: Tensor) -> Tensor:
-        return self.compact(features)
+        x = self.compact(features)
+        return x if x.ndim == 2 else x.mean(1)
 
     def extra_repr(self) -> str:
         return f"pooling={self.pooling!r}"
@@ -107,8 +113,8 @@ class LinearHead(PooledHead):
         self.weight = nn.Parameter(weight.detach())
         self.bias = None if bias is None else nn.Parameter(bias.detach())
 
-    def forward(self, features: Tensor) -> Tensor:
-        return F.linear(self.compact(features), self.weight, self.bias)
+    def score(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
 
     def classifiers(self) -> Tensor:
         return self.weight

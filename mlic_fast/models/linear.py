@@ -3,8 +3,9 @@
 from torch import nn
 
 from mlic_fast._checks import check_choice
+from mlic_fast.models._pooling import POOLINGS
 from mlic_fast.models.backbones import create_backbone
-from mlic_fast.models.base import POOLINGS, LinearHead, Model, Spec
+from mlic_fast.models.base import LinearHead, Model, Spec
 from mlic_fast.models.registry import register
 
 

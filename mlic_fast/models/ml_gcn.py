@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from mlic_fast._checks import check_choice
 from mlic_fast.graph import Graph
 from mlic_fast.models._label_inputs import label_vectors, pair_counts
+from mlic_fast.models._pooling import POOLINGS
 from mlic_fast.models.backbones import create_backbone
-from mlic_fast.models.base import POOLINGS, LinearHead, Model, PooledHead, Spec, hidden_widths
+from mlic_fast.models.base import LinearHead, Model, PooledHead, Spec, hidden_widths
 from mlic_fast.models.registry import register
 from mlic_fast.nn import GraphBuffer, GraphConv
 from mlic_fast.ops import reweight_adjacency
@@ -48,8 +49,7 @@ class GCNHead(PooledHead):
         sizes = pairwise([embeddings.shape[1], *widths])
         self.layers: Any = nn.ModuleList(GraphConv(*size) for size in sizes)
 
-    def forward(self, features: Tensor) -> Tensor:
-        x = self.compact(features)
+    def score(self, x: Tensor) -> Tensor:
         last = self.layers[-1].weight
         if not self._images_first(x.shape[0]):
             return F.linear(x, self.classifiers())

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from mlic_fast._checks import check_choice, check_count, check_flag
 from mlic_fast.graph import Graph
 from mlic_fast.models._label_inputs import label_vectors, pair_counts
+from mlic_fast.models._pooling import POOLINGS
 from mlic_fast.models.backbones import create_backbone
-from mlic_fast.models.base import POOLINGS, LinearHead, Model, PooledHead, Spec
+from mlic_fast.models.base import LinearHead, Model, PooledHead, Spec
 from mlic_fast.models.registry import register
 from mlic_fast.nn import GraphAttention, GraphBuffer
 from mlic_fast.reference.reweight_adjacency import BAD_COUNT, NO_DIAGONAL
@@ -63,8 +64,8 @@ class GATHead(PooledHead):
             nn.init.eye_(self.classifier.weight)
             nn.init.zeros_(self.classifier.bias)
 
-    def forward(self, features: Tensor) -> Tensor:
-        scores = self.scores(self.hidden(self.compact(features)))
+    def score(self, x: Tensor) -> Tensor:
+        scores = self.scores(self.hidden(x))
         return self.classifier(self._mix(scores, self._relations()))
 
     def classifiers(self) -> Tensor:

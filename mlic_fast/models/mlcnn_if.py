@@ -40,8 +40,8 @@ class InteractionHead(PooledHead):
         self.dropout = nn.Dropout(0.5)
         self.classifier = nn.Linear(hidden, labels)
 
-    def forward(self, features: Tensor) -> Tensor:
-        return self.classifier(self.dropout(self.hidden(self.compact(features)).relu()))
+    def score(self, x: Tensor) -> Tensor:
+        return self.classifier(self.dropout(self.hidden(x).relu()))
 
     def classifiers(self) -> Tensor:
         return self.classifier.weight

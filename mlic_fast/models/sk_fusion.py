@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mlic_fast._checks import check_count, check_number
 from mlic_fast.models import backbones
+from mlic_fast.models._pooling import grid_windows
 from mlic_fast.models.base import Features, Head, Model, Spec, hidden_widths
 from mlic_fast.models.registry import register
 
@@ -23,10 +24,7 @@ GRIDS = (1, 2, 4)
 
 def grid_max_pool(feature_map: Tensor, grid: int) -> Tensor:
     """[B, D, h, w] to [B, D, grid, grid], with the paper's windows: one size and one stride."""
-    sides = feature_map.shape[2:]
-    stride = [side // grid for side in sides]
-    kernel = [side - (grid - 1) * (side // grid) for side in sides]
-    return F.max_pool2d(feature_map, kernel, stride)
+    return F.max_pool2d(feature_map, *grid_windows(feature_map, grid))
 
 
 class SelectiveFusion(nn.Module):

@@ -22,6 +22,9 @@ from tests.models.common import (
 
 ABLATIONS = [
     ("linear", {"pooling": "max"}),
+    ("linear", {"pooling": "regions"}),
+    ("ml_gcn", {"pooling": "regions"}),
+    ("ml_m_gat", {"pooling": "regions"}),
     ("ml_gcn", {"pooling": "max", "scheme": "paper", "tau": 0.3, "p": 0.5}),
     ("ml_gcn", {"hidden": [], "one_hot": True}),
     ("ml_gcn", {"hidden": [24, 8, 16], "scheme": "binary"}),

@@ -1,7 +1,9 @@
 """What the twins' heads share."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -45,3 +47,28 @@ def global_pool(features: Tensor, pooling: str) -> Tensor:
         return features
     pool = F.adaptive_max_pool2d if pooling == "max" else F.adaptive_avg_pool2d
     return pool(features, 1).flatten(1)
+
+
+def pooled_logits(features: Tensor, pooling: str, score: Callable[[Tensor], Tensor]) -> Tensor:
+    """``score``, from [B, D] to [B, C], of the pooled image or of each of its regions."""
+    if pooling != "regions":
+        return score(global_pool(features, pooling))
+    regions = _regions(features) if features.ndim == 4 else features
+    logits = torch.stack([score(region) for region in regions.unbind(1)])
+    return logits.mean(0) + 0.5 * logits.max(0).values
+
+
+def _regions(features: Tensor) -> Tensor:
+    def spans(side: int) -> list[slice]:
+        count = min(3, side)
+        step = side // count
+        return [slice(i * step, side - (count - 1 - i) * step) for i in range(count)]
+
+    roots = []
+    for rows in spans(features.shape[2]):
+        for columns in spans(features.shape[3]):
+            window = features[:, :, rows, columns]
+            square = (window * window.abs()).mean((2, 3))
+            roots.append(square / (square.abs() + 1e-6).sqrt())
+    regions = torch.stack(roots, dim=1)
+    return 6 * regions / (regions.mean(1).square().sum(1) + 1e-6).sqrt()[:, None, None]

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mlic_fast.reference.twins.base import TwinHead, global_pool
+from mlic_fast.reference.twins.base import TwinHead, pooled_logits
 
 
 class LinearTwin(TwinHead):
@@ -14,5 +14,8 @@ class LinearTwin(TwinHead):
         self.has_bias = head.bias is not None
 
     def forward(self, features: Tensor) -> Tensor:
-        logits = global_pool(features, self.pooling) @ self.weight.T
+        return pooled_logits(features, self.pooling, self._score)
+
+    def _score(self, x: Tensor) -> Tensor:
+        logits = x @ self.weight.T
         return logits + self.bias.to(logits.dtype) if self.has_bias else logits

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlic_fast.reference.twins.base import GraphTwinHead, global_pool
+from mlic_fast.reference.twins.base import GraphTwinHead, pooled_logits
 
 
 class MLGCNTwin(GraphTwinHead):
@@ -13,4 +13,4 @@ class MLGCNTwin(GraphTwinHead):
             if depth:
                 nodes = F.leaky_relu(nodes, 0.2)
             nodes = self.matrix @ (nodes @ layer.weight.T)
-        return global_pool(features, self.pooling) @ nodes.T
+        return pooled_logits(features, self.pooling, lambda x: x @ nodes.T)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlic_fast.reference.twins.base import GraphTwinHead, global_pool
+from mlic_fast.reference.twins.base import GraphTwinHead, pooled_logits
 
 
 class MLMGATTwin(GraphTwinHead):
@@ -17,7 +17,10 @@ class MLMGATTwin(GraphTwinHead):
         self.edge_prior = head.edge_prior
 
     def forward(self, features: Tensor) -> Tensor:
-        x = self.scores(self.hidden(global_pool(features, self.pooling)))  # (1), (2)
+        return pooled_logits(features, self.pooling, self._score)
+
+    def _score(self, pooled: Tensor) -> Tensor:
+        x = self.scores(self.hidden(pooled))  # (1), (2)
         nodes = self.projection(self.embeddings)  # (3)
         layer = self.attention
         heads = []

@@ -23,6 +23,7 @@ INSIDE = sorted(str(path) for path in (host.HERE.parent / "inside").glob("check_
     ],
 )
 def test_the_matrix_passes(host_cache, selection, multiprocessors):
+    selection = [*selection, "--ignore=tests/ops/test_streams.py"]  # only a card has streams
     run = host.run_pytest(host.build(host_cache), *selection, multiprocessors=multiprocessors)
     assert run.returncode == 0, run.stdout
     assert "skipped" not in run.stdout.splitlines()[-1], run.stdout

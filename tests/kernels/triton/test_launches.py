@@ -133,7 +133,7 @@ def run_ends(calls, monkeypatch):
         (
             attention,
             (2**17, 256, 8, 64, 256),
-            "piece_sums per_head piece_values grad_values grad_scores",
+            "piece_sums per_head piece_values vectors grad_scores",
         ),
         (expansion, (2**16 + 1, 513), "out grad_out"),
         (expansion, (2, 100_000), "out grad_out"),
