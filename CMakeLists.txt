@@ -1,6 +1,14 @@
 # The native modules. Neither links torch, so they build in isolation and outlive its upgrades.
 cmake_minimum_required(VERSION 3.25)
-project(mlic_fast LANGUAGES CXX)
+project(mlic_fast LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR "mlic_fast needs a C++17 compiler, and found none that works. Install one "
+    "(Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++), or name it in CXX.")
+endif()
+enable_language(CXX)
 
 option(MLIC_FAST_WERROR "Treat warnings as errors" OFF)
 
@@ -12,7 +20,8 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+  REASON_FAILURE_MESSAGE "mlic_fast needs Python's headers (Debian, Ubuntu: apt install python3-dev)")
 find_package(pybind11 CONFIG REQUIRED)
 
 set(MLIC_FAST_WARNINGS -Wall -Wextra)

@@ -11,16 +11,19 @@ PYTEST := PATH="$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 # Nothing is compiled at install, so Python must keep the bytecode of what it does import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full lint format bench gpu-check
+.PHONY: demo test test-full test-install lint format bench gpu-check
 
 demo: $(VENV)/.built
 	$(BIN)/mlic-fast demo
 
 test: lint
-	$(PYTEST) tests benchmarks --quick --benchmark-disable -n auto --dist worksteal -m "not slow"
+	$(PYTEST) tests benchmarks --quick --benchmark-disable -n auto --dist worksteal -m "not slow and not install"
 
 test-full: lint
 	$(PYTEST) tests benchmarks --quick --benchmark-disable -n auto --dist worksteal
+
+test-install: $(VENV)/.dev
+	$(BIN)/python -m pytest -q tests/test_install.py -m install --durations=0
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

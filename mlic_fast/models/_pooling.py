@@ -10,6 +10,7 @@ POOLINGS = ("avg", "max", "regions")
 _GRID = 3
 _LENGTH = 6.0  # that of the backbone's own averages, so that one learning rate suits both
 _PEAK_WEIGHT = 0.5
+_SHORTCUT_GAIN = 10.0  # a linear classifier wants ten times the learning rate of a deep head
 
 
 def grid_windows(feature_map: Tensor, grid: int) -> tuple[list[int], list[int]]:
@@ -36,3 +37,8 @@ def pool(feature_map: Tensor, pooling: str) -> Tensor:
 def merge_regions(logits: Tensor) -> Tensor:
     """[B, regions, C] to [B, C]. The peak lets a small object count, which a mean would dilute."""
     return logits.mean(1) + _PEAK_WEIGHT * logits.amax(1)
+
+
+def shortcut_logits(feature_map: Tensor, weight: Tensor) -> Tensor:
+    """A linear classifier [C, D] of the regions, to add to a deep head's logits."""
+    return _SHORTCUT_GAIN * merge_regions(F.linear(pool(feature_map, "regions"), weight))

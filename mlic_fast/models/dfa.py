@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlic_fast._checks import check_count, check_number
+from mlic_fast._checks import check_count, check_flag, check_number
+from mlic_fast.models._pooling import shortcut_logits
 from mlic_fast.models.backbones import create_backbone
 from mlic_fast.models.base import Head, Model, Spec
 from mlic_fast.models.registry import register
@@ -76,8 +77,10 @@ class DualAttentionHead(Head):
         image_layers: int,
         joint_layers: int,
         dropout: float,
+        shortcut: bool,
     ) -> None:
         super().__init__()
+        self.shortcut = nn.Parameter(torch.zeros(labels, channels)) if shortcut else None
         self.projection = nn.Identity() if dim is None else nn.Linear(channels, dim)
         dim = dim or channels
         self.image_layers = nn.Sequential(
@@ -98,7 +101,10 @@ class DualAttentionHead(Head):
         *inner, last = self.joint_layers
         for layer in inner:
             tokens = layer(tokens)
-        return (last(tokens, image.shape[1]) * self.weight).sum(2) + self.bias
+        logits = (last(tokens, image.shape[1]) * self.weight).sum(2) + self.bias
+        if self.shortcut is None:
+            return logits
+        return logits + shortcut_logits(features, self.shortcut)
 
     def embed(self, features: Tensor) -> Tensor:
         return self._image_tokens(features).mean(1)
@@ -128,8 +134,10 @@ class DFA(Model):
         heads: int = 4,
         dropout: float = 0.1,
         stage: int = -1,
+        shortcut: bool = False,
     ) -> None:
         super().__init__(spec)
+        check_flag("shortcut", shortcut)
         check_count("image_layers", image_layers)
         check_count("joint_layers", joint_layers, 1)
         check_count("heads", heads, 1)
@@ -155,4 +163,5 @@ class DFA(Model):
             image_layers=image_layers,
             joint_layers=joint_layers,
             dropout=dropout,
+            shortcut=shortcut,
         )

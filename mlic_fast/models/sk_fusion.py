@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlic_fast._checks import check_count, check_number
+from mlic_fast._checks import check_count, check_flag, check_number
 from mlic_fast.models import backbones
-from mlic_fast.models._pooling import grid_windows
+from mlic_fast.models._pooling import grid_windows, shortcut_logits
 from mlic_fast.models.base import Features, Head, Model, Spec, hidden_widths
 from mlic_fast.models.registry import register
 
@@ -53,8 +53,10 @@ class FusionHead(Head):
         reduction_dim: int,
         hidden: Sequence[int],
         dropout: float,
+        shortcut: bool,
     ) -> None:
         super().__init__()
+        self.shortcut = nn.Parameter(torch.zeros(labels, channels[-1])) if shortcut else None
         self.channels = list(channels)
         self.projections = nn.ModuleList(nn.Conv2d(count, width, 1) for count in channels)
         self.fusions = nn.ModuleList(SelectiveFusion(width, reduction_dim) for _ in GRIDS)
@@ -71,10 +73,14 @@ class FusionHead(Head):
         return "taps"
 
     def forward(self, features: Features) -> Tensor:
-        return self.classifier(self.embed(features))
+        maps = self._maps(features)
+        logits = self.classifier(self.embed(maps))
+        if self.shortcut is None:
+            return logits
+        return logits + shortcut_logits(maps[-1], self.shortcut)
 
     def embed(self, features: Features) -> Tensor:
-        maps = self._unpacked(features) if isinstance(features, Tensor) else features
+        maps = self._maps(features)
         taps = [_unit(project(tap)) for project, tap in zip(self.projections, maps, strict=True)]
         parts = []
         for index, (grid, fuse) in enumerate(zip(GRIDS, self.fusions, strict=True)):
@@ -92,7 +98,10 @@ class FusionHead(Head):
         sides = sides.to(rows[0].device, torch.float32).expand(len(rows[0]), -1)
         return torch.cat([sides, *rows], dim=1)
 
-    def _unpacked(self, packed: Tensor) -> list[Tensor]:
+    def _maps(self, packed: Features) -> list[Tensor]:
+        """Undo `compact`, if it was applied."""
+        if not isinstance(packed, Tensor):
+            return packed
         sides = packed[0, : 2 * TAPS].int().view(TAPS, 2).tolist()
         shapes = [(*pair, count) for pair, count in zip(sides, self.channels, strict=True)]
         rows = packed[:, 2 * TAPS :].split([math.prod(shape) for shape in shapes], dim=1)
@@ -135,8 +144,10 @@ class SKFusion(Model):
         width: int = 512,
         hidden: int | Sequence[int] = (4096, 4096),
         dropout: float = 0.5,
+        shortcut: bool = False,
     ) -> None:
         super().__init__(spec)
+        check_flag("shortcut", shortcut)
         check_count("reduction_dim", reduction_dim, 1)
         check_count("width", width, 1)
         check_number("dropout", dropout, 0.0, 1.0)
@@ -152,6 +163,7 @@ class SKFusion(Model):
             reduction_dim=reduction_dim,
             hidden=widths,
             dropout=dropout,
+            shortcut=shortcut,
         )
 
     @staticmethod

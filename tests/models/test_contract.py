@@ -35,7 +35,9 @@ ABLATIONS = [
     ("dfa", {"dim": 18, "heads": 3}),
     ("mlcnn_if", {"interactions": False, "blocks": 1}),
     ("mlcnn_if", {"blocks": 5}),
+    ("dfa", {"shortcut": True}),
     ("sk_fusion", {"hidden": []}),
+    ("sk_fusion", {"shortcut": True}),
 ]
 every_model = pytest.mark.parametrize("name", MODELS)
 every_form = pytest.mark.parametrize(

@@ -58,6 +58,12 @@ def pooled_logits(features: Tensor, pooling: str, score: Callable[[Tensor], Tens
     return logits.mean(0) + 0.5 * logits.max(0).values
 
 
+def with_shortcut(logits: Tensor, head: TwinHead, features: Tensor) -> Tensor:
+    if not hasattr(head, "shortcut"):
+        return logits
+    return logits + 10 * pooled_logits(features, "regions", lambda x: x @ head.shortcut.T)
+
+
 def _regions(features: Tensor) -> Tensor:
     def spans(side: int) -> list[slice]:
         count = min(3, side)

@@ -1,0 +1,81 @@
+"""A frozen backbone's last three stages for every image, computed once for all the runs."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlic_fast import create_model
+from mlic_fast.data import LabelSet, Preprocessing
+from mlic_fast.models import Model
+from mlic_fast.models.base import PooledHead
+from mlic_fast.training import hardware
+from mlic_fast.training.batches import Batches
+from mlic_fast.training.inference import Reader
+from mlic_fast.training.sampling import Draw
+
+
+class Stages:
+    """The maps of the images of ``data``, as bfloat16 in ``file``: 1.4 MB each on a ResNet-50."""
+
+    def __init__(self, backbone: str, size: int, data: LabelSet, file: Path) -> None:
+        model = create_model("sk_fusion", 1, backbone=backbone, width=1, hidden=1).eval()
+        with torch.no_grad():
+            blank = model.forward_features(torch.zeros(1, 3, size, size))
+        sizes = [stage.numel() for stage in blank]
+        shape = len(data), sum(sizes)
+        if not file.exists():
+            _extract(model, size, data, file, shape)
+        rows = _mapped(file, "c", shape).split(sizes, dim=1)
+        self.maps = [
+            row.unflatten(1, stage.permute(0, 2, 3, 1).shape[1:]).permute(0, 3, 1, 2)
+            for row, stage in zip(rows, blank, strict=True)
+        ]
+        self.row_of = {path: row for row, path in enumerate(data.paths)}
+
+
+class StageBatches(Batches):
+    """What ``model.frozen_features`` gives for the images of ``data``."""
+
+    def __init__(self, stages: Stages, model: Model, data: LabelSet) -> None:
+        self.data, self._head = data, model.head
+        self._rows = torch.tensor([stages.row_of[path] for path in data.paths])
+        self._maps = stages.maps if model.frozen_signature == "taps" else stages.maps[-1:]
+        self._vectors: Tensor | None = None
+        if isinstance(model.head, PooledHead):
+            parts = torch.arange(len(data)).split(32)
+            self._vectors = torch.cat([self.features(part.tolist()) for part in parts])
+
+    def features(self, images: list[int]) -> Tensor:
+        if self._vectors is not None:
+            return self._vectors[images]
+        rows = self._rows[images]
+        maps = [
+            stage.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2).float()
+            for stage in self._maps
+        ]
+        return self._head.compact(maps if len(maps) > 1 else maps[0])
+
+    def inputs(self, draw: Draw) -> Tensor:
+        return self.features(draw.rows)
+
+
+def _extract(model: Model, size: int, data: LabelSet, file: Path, shape: tuple[int, int]) -> None:
+    def flat(images: Tensor) -> Tensor:
+        maps = model.forward_features(images)
+        return torch.cat([stage.permute(0, 2, 3, 1).flatten(1) for stage in maps], dim=1)
+
+    device, config = hardware.default_device(), model.data_config
+    hardware.place(model, device)
+    preprocessing = Preprocessing(size, config["mean"], config["std"], config["interpolation"])
+    reader = Reader(model, preprocessing, autocast=hardware.half_precision(device))
+    partial = file.with_suffix(".partial")
+    stored = _mapped(partial, "w+", shape)
+    for indices, rows in reader.batches(flat, data.paths, range(len(data))):
+        stored[indices] = rows.bfloat16()
+    partial.replace(file)
+
+
+def _mapped(file: Path, mode: str, shape: tuple[int, int]) -> Tensor:
+    return torch.from_numpy(np.memmap(file, np.int16, mode, shape=shape)).view(torch.bfloat16)

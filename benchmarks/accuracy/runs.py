@@ -1,0 +1,99 @@
+"""One run of the package's own trainer, scored on a split that it never saw."""
+
+import dataclasses
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import mlic_fast as mf
+from benchmarks.accuracy.features import StageBatches, Stages
+from mlic_fast.data import LabelSet, Preprocessing
+from mlic_fast.models import Model
+from mlic_fast.training import Recipe, hardware
+from mlic_fast.training.inference import device_of, folded_head
+from mlic_fast.training.inputs import Inputs
+from mlic_fast.training.loop import Trainer
+from mlic_fast.training.processes import ALONE
+from mlic_fast.training.progress import untracked
+from mlic_fast.training.sampling import Steps
+
+_stages = cache(Stages)
+
+
+@dataclasses.dataclass(frozen=True)
+class Voc:
+    """The data set in ``folder``, with a frozen backbone's features kept in ``features``."""
+
+    folder: Path
+    features: Path
+    splits: tuple[str, str]
+    """To train on, and to score."""
+
+    @property
+    def labels(self) -> list[str]:
+        return _read(self.folder, self.splits[0]).names
+
+    def extract(self, recipe: Recipe) -> None:
+        """Compute the features ahead of runs that go side by side."""
+        self.features.mkdir(parents=True, exist_ok=True)
+        for split in self.splits:
+            self._stages(recipe, split)
+
+    def run(self, recipe: Recipe, vectors: Path | None = None) -> dict[str, Any]:
+        """The last epoch's metrics, at threshold 0.5, and the F1 of top-5 annotation."""
+        train, held_out = (_read(self.folder, split) for split in self.splits)
+        recipe = dataclasses.replace(recipe, epochs=Steps(train, recipe).epochs)
+        torch.manual_seed(recipe.seed)
+        model = mf.create_model(
+            recipe.model,
+            train.names,
+            backbone=recipe.backbone or None,
+            pretrained=False,  # a frozen backbone never runs here, and mlcnn_if has no weights
+            cooccurrence=mf.ops.cooccurrence(train.positives),
+            embeddings=None if vectors is None else mf.data.label_vectors(vectors, train.names)[0],
+            **recipe.options,
+        )
+        hardware.place(model, hardware.default_device())
+        if recipe.freeze_backbone:
+            batches, scored = (self._frozen(model, recipe, split) for split in self.splits)
+            _train(Trainer(model, batches, recipe))
+            logits = _logits(model, scored)
+        else:
+            config = model.data_config
+            size = recipe.image_size or config["image_size"]
+            plain = Preprocessing(size, config["mean"], config["std"], config["interpolation"])
+            inputs = Inputs(model, plain, recipe, None, untracked, ALONE)
+            _train(Trainer(model, inputs.batches(train), recipe))
+            logits = inputs.scorer(held_out)()
+        scores = mf.metrics.evaluate(logits, held_out.targets)
+        annotation = mf.metrics.evaluate(logits, held_out.targets, threshold=None, top_k=5)
+        return {key: scores[key] for key in ("mAP", "CF1", "OF1")} | {"F1@5": annotation["CF1"]}
+
+    def _frozen(self, model: Model, recipe: Recipe, split: str) -> StageBatches:
+        return StageBatches(self._stages(recipe, split), model, _read(self.folder, split))
+
+    def _stages(self, recipe: Recipe, split: str) -> Stages:
+        whole, size = "test" if split == "test" else "trainval", recipe.image_size or 224
+        file = self.features / f"{recipe.backbone}-{size}-{whole}.bf16"
+        return _stages(recipe.backbone, size, _read(self.folder, whole), file)
+
+
+@cache
+def _read(folder: Path, split: str) -> LabelSet:
+    return mf.read_labels(folder, split=split)
+
+
+def _train(trainer: Trainer) -> None:
+    for _ in range(trainer.recipe.epochs):
+        for _ in trainer.remaining_steps():
+            pass
+        trainer.end_epoch()
+
+
+@torch.no_grad()
+def _logits(model: Model, batches: StageBatches) -> Tensor:
+    head, parts = folded_head(model), torch.arange(len(batches.data)).split(32)
+    return torch.cat([head(batches.features(p.tolist()).to(device_of(model))).cpu() for p in parts])

@@ -1,0 +1,33 @@
+import json
+
+import pytest
+
+from tests.promises.surface import REFERENCE, RELEASED, breaks, reference, surface
+
+
+def test_what_was_released_still_works():
+    assert breaks(json.loads(RELEASED.read_text()), surface()) == []
+
+
+def test_the_reference_page_is_current():
+    assert REFERENCE.read_text("utf-8") == reference(), "run python -m tests.promises.surface"
+
+
+@pytest.mark.parametrize(
+    ("changed", "broken"),
+    [
+        (["x", "y=1", "*", "k=2", "new=0"], False),
+        (["x", "y=1", "new=0", "k=2"], False),
+        (["x", "y=1", "*", "k=2", "required"], True),
+        (["x", "y=1", "*", "k=3"], True),
+        (["x", "*", "y=1", "k=2"], True),
+        (["x", "new=0", "y=1", "*", "k=2"], True),
+        (["renamed", "y=1", "*", "k=2"], True),
+        (["x", "y=1"], True),
+        (None, True),
+    ],
+)
+def test_what_counts_as_a_break(changed, broken):
+    released = {"f": ["x", "y=1", "*", "k=2"]}
+    assert breaks(released, {"f": changed}) == ["f"] * broken
+    assert breaks(released, {}) == ["f"]

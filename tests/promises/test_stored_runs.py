@@ -1,0 +1,45 @@
+"""Run folders and checkpoints of every format that was released."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import mlic_fast as mf
+from mlic_fast.training.folder import FORMAT_VERSION
+from tests.promises.store import STORED
+
+FORMATS = [STORED / f"format{version}" for version in range(1, FORMAT_VERSION + 1)]
+RUNS = [path.parent for folder in FORMATS for path in sorted(folder.glob("*/run.json"))]
+
+
+def test_every_model_has_a_stored_run():
+    assert sorted({run.name for run in RUNS}) == mf.list_models()
+
+
+@pytest.mark.parametrize("folder", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
+def test_a_stored_run_opens_whole_and_predicts_the_same(folder):
+    data = mf.read_labels(folder.parent / "images/labels.csv")
+    expected = json.loads((folder.parent / "probabilities.json").read_text())[folder.name]
+    expected = torch.tensor(expected)
+    assert expected.std(0).min() > 0.01  # a model that ignored its input would prove nothing
+
+    run = mf.load(folder, "cpu")
+    torch.testing.assert_close(run.probabilities(data.paths), expected, rtol=0, atol=1e-4)
+    assert run.labels == ["blue", "green", "red"]
+    assert [record["epoch"] for record in run.history] == list(range(1, 26))
+    assert torch.equal(run.evaluation.targets, data.targets)
+    assert run.summary["finished"] and run.recipe["model"] == folder.name
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_a_stored_checkpoint_resumes(folder, tmp_path):
+    out = shutil.copytree(folder / "stopped", tmp_path / "run")
+    checkpoint = torch.load(out / "checkpoint.pt", weights_only=True)
+    recipe, notes = mf.training.Recipe(**checkpoint["recipe"]), []
+    data = mf.read_labels(folder / "images/labels.csv")
+    run = mf.training.train(data, out, recipe, resume=True, note=notes.append)
+    assert any(note.startswith("Resuming epoch 2") for note in notes)
+    assert run.history[0]["loss"] == checkpoint["history"][0]["loss"]
+    assert len(run.history) == 3 and run.summary["finished"]
