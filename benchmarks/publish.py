@@ -56,6 +56,12 @@ def memory(row: Row) -> list[str]:
     return [row["op"], row["shape"], ours, *(f"{figure(held[name])} ({name})" for name in ends)]
 
 
+def throughput(row: Row) -> list[str]:
+    ((name, ms),) = peers(row["ms"]).items()
+    ours, theirs = (figure(1000 * row["images"] / time) for time in (row["ms"][OURS], ms))
+    return [row["shape"], ours, name, theirs, f"{row['speedup']:.2f}×", target(row)]
+
+
 def machine(facts: dict[str, Any], floor: list[Row]) -> str:
     copy, product = (next(row for row in floor if key in row) for key in ("bytes", "flop"))
     return (
@@ -78,11 +84,6 @@ def blocks(results: dict[str, Any]) -> dict[str, str]:
     targets = section("targets")
     fused = [row for row in targets if row["op"] != "mAP"]  # it allocates outside torch
     headlines = [row for row in targets if row["shape"].startswith(HEADLINES)]
-    training = [
-        [row["shape"], name, figure(1000 * row["images"] / ms)]
-        for row in section("training")
-        for name, ms in row["ms"].items()
-    ]
     plain = {name: table(header, list(map(race, section(name)))) for name in ("papers", "odd")}
     twins = {
         name: table(
@@ -99,7 +100,10 @@ def blocks(results: dict[str, Any]) -> dict[str, str]:
         ),
         "memory": table(["Op", "Shape", "MB", "Leanest peer", "Largest"], list(map(memory, fused))),
         "headlines": table(header, list(map(race, headlines))),
-        "training": table(["Setting", "Loop", "Images a second"], training),
+        "training": table(
+            ["Setting", "Images a second", "Peer", "Its images a second", "Speed-up", "Target"],
+            list(map(throughput, section("training"))),
+        ),
         **plain,
         **twins,
     }

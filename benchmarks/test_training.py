@@ -121,4 +121,4 @@ def test_training(race, device, quick, tmp_path, peer):
     shape = f"{backbone}, {len(data)} images at {size} px"
     ours = our_epoch(model, *task)
     case = Case("train", shape, ours, {peer: theirs}, tolerance=0.05, repeatable=False)
-    race("training", case, images=len(data))
+    race("training", case, images=len(data), target=2 if peer.startswith("plain") else None)

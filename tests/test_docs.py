@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import publish
+from benchmarks.accuracy import tables
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,3 +29,8 @@ def test_the_published_figures_are_those_of_the_results_file():
     for page in ("README.md", "docs/benchmarks.md"):
         text = (ROOT / page).read_text()
         assert publish.fill(text, publish.blocks(results)) == text
+
+
+def test_the_accuracy_tables_are_those_of_the_runs():
+    text = tables.PAGE.read_text()
+    assert publish.fill(text, tables.blocks()) == text

@@ -13,7 +13,7 @@ from benchmarks.accuracy.features import StageBatches, Stages
 from mlic_fast.data import LabelSet, Preprocessing
 from mlic_fast.models import Model
 from mlic_fast.training import Recipe, hardware
-from mlic_fast.training.inference import device_of, folded_head
+from mlic_fast.training.inference import device_of
 from mlic_fast.training.inputs import Inputs
 from mlic_fast.training.loop import Trainer
 from mlic_fast.training.processes import ALONE
@@ -95,5 +95,5 @@ def _train(trainer: Trainer) -> None:
 
 @torch.no_grad()
 def _logits(model: Model, batches: StageBatches) -> Tensor:
-    head, parts = folded_head(model), torch.arange(len(batches.data)).split(32)
+    head, parts = model.head.fold().eval(), torch.arange(len(batches.data)).split(32)
     return torch.cat([head(batches.features(p.tolist()).to(device_of(model))).cpu() for p in parts])

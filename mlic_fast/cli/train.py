@@ -14,6 +14,11 @@ from mlic_fast.cli.run_options import FeatureCache, SkipBroken
 if TYPE_CHECKING:
     from mlic_fast.training import Run
 
+_NO_TEST_PART = (
+    "A named split or validation set turns the recipe's test part off; "
+    "--set test_fraction={} keeps it."
+)
+
 
 @with_label_options
 def train(
@@ -105,10 +110,13 @@ def train(
     has_validation_set = val is not None or val_split is not None
     if has_validation_set and chosen.get("val_fraction"):
         raise ValueError("give either --val-fraction or a validation set (--val, --val-split)")
-    if has_validation_set or (split is not None and "val_fraction" not in chosen):
-        chosen = {"val_fraction": 0.0, "test_fraction": 0.0} | chosen
     with processes.together():
         resolved = training.load_recipe(recipe, **chosen)
+        if has_validation_set or (split is not None and "val_fraction" not in chosen):
+            if resolved.test_fraction and "test_fraction" not in chosen:
+                console.note(_NO_TEST_PART.format(resolved.test_fraction))
+            nothing_held_out = {"val_fraction": 0.0, "test_fraction": 0.0}
+            resolved = training.load_recipe(recipe, **nothing_held_out | chosen)
         labelled = read(data, split=split)
         validation = read(val or data, split=val_split) if has_validation_set else None
     for text in labelled.notes:

@@ -20,7 +20,7 @@ _MAX_ENTRY = 1 << 20  # bytes of a word and its vector; a small .gz can hold an 
 
 
 def label_vectors(source: StrPath, names: Sequence[str]) -> tuple[torch.Tensor, list[str]]:
-    """One vector per label.
+    """The pair (vectors, notes): a vector for each label, and what the user should know.
 
     Args:
         source: A GloVe or word2vec file (binary if named ``.bin``; either may be gzipped), a

@@ -1,5 +1,9 @@
 """From a feature map [B, D, h, w] to one vector of each image, or one of each of its regions."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,8 +17,29 @@ _PEAK_WEIGHT = 0.5
 _SHORTCUT_GAIN = 10.0  # a linear classifier wants ten times the learning rate of a deep head
 
 
+class _Scale(threading.local):
+    def __init__(self) -> None:
+        self.held = False
+
+
+_scale = _Scale()
+
+
+@contextmanager
+def holding_scale() -> Iterator[None]:
+    """Treat the regions' scale factor as a constant, to ask which features speak for a label.
+
+    With it free, a logit ignores the features' size, and so their contributions add up to 0.
+    """
+    previous, _scale.held = _scale.held, True
+    try:
+        yield
+    finally:
+        _scale.held = previous
+
+
 def grid_windows(feature_map: Tensor, grid: int) -> tuple[list[int], list[int]]:
-    """The kernel and stride of ``grid`` equal windows a side, which overlap to cover the map."""
+    """The kernel and stride of ``grid`` equal windows a side, which overlap if they must."""
     sides = [(side, min(grid, side)) for side in feature_map.shape[2:]]
     stride = [side // count for side, count in sides]
     return [side - (count - 1) * (side // count) for side, count in sides], stride
@@ -31,7 +56,8 @@ def pool(feature_map: Tensor, pooling: str) -> Tensor:
     squares = F.avg_pool2d(x * x.abs(), *grid_windows(x, _GRID)).flatten(2).transpose(1, 2)
     regions = squares * (squares.abs() + 1e-6).rsqrt()
     length = (regions.mean(1, keepdim=True).square().sum(2, keepdim=True) + 1e-6).sqrt()
-    return (regions * (_LENGTH / length)).to(feature_map.dtype)
+    scale = _LENGTH / (length.detach() if _scale.held else length)
+    return (regions * scale).to(feature_map.dtype)
 
 
 def merge_regions(logits: Tensor) -> Tensor:

@@ -62,13 +62,13 @@ class Head(nn.Module):
         raise NotImplementedError
 
     def fold(self) -> "Head":
-        """An independent head with the same eval-mode logits, as cheap as they can be had."""
+        """A new head of one matrix with the same logits, or this head if it does not fold."""
         device = next(self.parameters()).device
         with backbones.evaluating(self), torch.autocast(device.type, enabled=False):
-            return self._folded().eval().requires_grad_(False)
+            return self._folded()
 
     def _folded(self) -> "Head":
-        return copy.deepcopy(self)
+        return self
 
 
 class PooledHead(Head):
@@ -160,14 +160,12 @@ class Model(nn.Module):
         return backbones.feature_maps(backbone, images)[0]
 
     def forward_head(self, features: Features) -> Tensor:
+        """The logits [B, C], from `forward_features` or `frozen_features`."""
         return self.head(features)
 
     def frozen_features(self, images: Tensor) -> Tensor:
-        """One tensor [B, ...] to cache while the backbone is frozen, for `forward_frozen`."""
+        """One tensor [B, ...] to cache while the backbone is frozen, for `forward_head`."""
         return self.head.compact(self.forward_features(images))
-
-    def forward_frozen(self, cached: Tensor) -> Tensor:
-        return self.head(cached)
 
     def embed(self, images: Tensor) -> Tensor:
         """A vector [B, D] for each image, to search for similar ones."""
@@ -186,7 +184,8 @@ class Model(nn.Module):
         """
         head = self.head.fold()
         # The memo makes the copy take the folded head in place of this one.
-        return copy.deepcopy(self, {id(self.head): head}).eval().requires_grad_(False)
+        memo = {} if head is self.head else {id(self.head): head}
+        return copy.deepcopy(self, memo).eval().requires_grad_(False)
 
     def check_image_size(self, size: int) -> None:
         """Raise ValueError unless the model can take square images of this side."""

@@ -165,3 +165,7 @@ class DFA(Model):
             dropout=dropout,
             shortcut=shortcut,
         )
+
+    @property
+    def frozen_signature(self) -> str:
+        return f"map of stage {self._options['stage']}"

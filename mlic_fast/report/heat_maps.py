@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mlic_fast.models._pooling import holding_scale
+
 
 def heat_map(model: Any, image: Tensor, label: int) -> Tensor:
     """The evidence for ``label`` in one preprocessed ``image`` [3, H, W], as [H, W] from 0 to 1.
 
-    Each channel of the maps that the head reads is weighted by its mean gradient. For a head that
-    pools and is linear, that is the class activation map. The model is left as it was.
+    Each channel of the maps that the head reads is weighted by its mean gradient. For a linear
+    head on averages, that is the class activation map. The model is left as it was.
     """
     if image.ndim != 3:
         raise ValueError(f"image must be [3, H, W]; got {list(image.shape)}")
@@ -24,7 +26,7 @@ def heat_map(model: Any, image: Tensor, label: int) -> Tensor:
             features = model.forward_features(image[None].to(next(model.parameters())))
         single = isinstance(features, Tensor)
         maps = [each.detach().requires_grad_() for each in ([features] if single else features)]
-        with torch.enable_grad():
+        with torch.enable_grad(), holding_scale():
             logits = model.forward_head(maps[0] if single else maps)[0]
             logit = logits[label]
             if logits.mean() < logit < 0:

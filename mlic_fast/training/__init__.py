@@ -1,8 +1,8 @@
 """Recipes, the training loop, the run folder that it leaves, and export."""
 
-from mlic_fast.training.exporting import Export, export
+from mlic_fast.training.exporting import ExportResult, export
 from mlic_fast.training.pipeline import train
 from mlic_fast.training.recipe import Recipe, load_recipe
 from mlic_fast.training.run import Evaluation, Run, load
 
-__all__ = ["Evaluation", "Export", "Recipe", "Run", "export", "load", "load_recipe", "train"]
+__all__ = ["Evaluation", "ExportResult", "Recipe", "Run", "export", "load", "load_recipe", "train"]

@@ -30,7 +30,7 @@ Predictor = Callable[[Tensor], Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
-class Export:
+class ExportResult:
     """The ``files`` written, and the largest ``difference`` from the run in a trial of them."""
 
     files: list[Path]
@@ -46,7 +46,7 @@ class _Probabilities(nn.Module):
         return self.model(images).sigmoid()
 
 
-def export(run: Run, path: str | os.PathLike[str], *, overwrite: bool = False) -> Export:
+def export(run: Run, path: str | os.PathLike[str], *, overwrite: bool = False) -> ExportResult:
     """Write ``run`` as ONNX (``.onnx``) or for ``torch.export.load`` (``.pt2``).
 
     The file maps preprocessed float32 images [B, 3, S, S], for any B, to probabilities [B, C].
@@ -95,7 +95,7 @@ def export(run: Run, path: str | os.PathLike[str], *, overwrite: bool = False) -
         (staging / description_path.name).write_text(description, encoding="utf-8")
         # Weights past ONNX's limit of 2 GB come as one more file.
         files = [file.replace(path.with_name(file.name)) for file in sorted(staging.iterdir())]
-    return Export(files, difference)
+    return ExportResult(files, difference)
 
 
 def _trial_images(steps: Preprocessing) -> Tensor:

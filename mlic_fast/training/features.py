@@ -38,8 +38,7 @@ def _through_cache(
 ) -> Iterator[Rows]:
     """A file per image, named by its bytes, in a folder named by all else that shapes features.
 
-    So nothing in the cache can be stale, any split of a data set shares it, and an extraction that
-    was stopped goes on where it was.
+    So nothing in the cache can be stale, and an extraction that was stopped goes on where it was.
     """
     folder = root / _network_key(reader)
     folder.mkdir(parents=True, exist_ok=True)

@@ -37,22 +37,16 @@ def device_of(model: Model) -> torch.device:
     return next(model.parameters()).device
 
 
-def folded_head(model: Model) -> Function:
-    """A copy of the head as it is now, in eval mode and in its cheapest form."""
-    with evaluating(model.head):
-        return model.head.fold().eval().requires_grad_(False)
-
-
 def logits_function(model: Model) -> Function:
     """From images to logits, through the folded head. Take a new one after more training."""
-    head = folded_head(model)
+    head = model.head.fold()
     return lambda images: head(model.forward_features(images))
 
 
 def feature_logits(model: Model, features: Tensor, batch_size: int = 32) -> Tensor:
     """The logits [N, C], on the CPU, for what ``model.frozen_features`` gave."""
-    head, device = folded_head(model), device_of(model)
-    with torch.no_grad():
+    head, device = model.head.fold(), device_of(model)
+    with evaluating(head):
         return torch.cat([head(batch.to(device)).cpu() for batch in features.split(batch_size)])
 
 

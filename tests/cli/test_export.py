@@ -62,11 +62,15 @@ def test_the_command_writes_onnx_and_its_description(cli, trained_run, pictures,
 
 
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in MODELS],
+    ("name", "options"),
+    [
+        *(pytest.param(n, {}, marks=[] if n in QUICK else pytest.mark.slow) for n in MODELS),
+        ("ml_gcn", {"pooling": "regions"}),
+        pytest.param("sk_fusion", {"shortcut": True}, marks=pytest.mark.slow),
+    ],
 )
-def test_onnxruntime_gives_the_runs_probabilities(name, trained_run, pictures, tmp_path):
-    run = run_of(name, trained_run)
+def test_onnxruntime_gives_the_runs_probabilities(name, options, trained_run, pictures, tmp_path):
+    run = run_of(name, trained_run, **options)
     exporting.export(run, tmp_path / "model.onnx")
     assert_onnx_matches(run, tmp_path / "model.onnx", pictures)
 

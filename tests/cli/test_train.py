@@ -45,6 +45,12 @@ def voc(tmp_path_factory):
     return root
 
 
+def test_a_recipes_test_part_is_not_dropped_in_silence(cli, voc, tmp_path):
+    (recipe := tmp_path / "recipe.toml").write_text("test_fraction = 0.25")
+    flags = [*QUICK, "--model", "linear", "--recipe", recipe, "--split", "trainval"]
+    assert "--set test_fraction=0.25" in cli("train", voc, "--out", tmp_path / "run", *flags).err
+
+
 @pytest.mark.parametrize(
     ("flags", "sizes"),
     [

@@ -117,6 +117,12 @@ def test_compiles_as_one_graph(name, backend):
     assert_same_gradients(found, expected, 1e-3)
 
 
+def test_pooling_by_regions_compiles_as_one_graph():
+    torch.compiler.reset()
+    head, features = small_model("linear", pooling="regions").head, torch.randn(2, 96, 7, 5)
+    assert_close(torch.compile(head, fullgraph=True, backend="aot_eager")(features), head(features))
+
+
 @pytest.mark.slow
 @every_model
 def test_compiles_in_training_and_for_a_second_shape(name):
@@ -157,7 +163,7 @@ def test_the_shortcuts_give_the_models_logits(name, options):
     expected, cached = model(images), model.frozen_features(images)
     assert_close(model.forward_head(model.forward_features(images)), expected)
     assert_close(model.for_inference()(images), expected)
-    assert_close(model.forward_frozen(cached), expected)
+    assert_close(model.forward_head(cached), expected)
     assert_close(model.head.fold()(cached[1:]), expected[1:])
 
 

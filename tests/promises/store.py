@@ -19,7 +19,8 @@ STORED = Path(__file__).with_name("runs")
 def recipe(name, **settings):
     backbone = {} if name == "mlcnn_if" else {"backbone": "test_efficientnet"}
     options = SMALL[name] | backbone | {"image_size": image_size(name), "batch_size": 4}
-    return mf.training.load_recipe(model=name, pretrained=False, **options, **settings)
+    options |= {"pretrained": False, "epochs": 25, "val_fraction": 0.0}
+    return mf.training.load_recipe(model=name, **options | settings)
 
 
 def stop_after_an_epoch(line):
@@ -33,14 +34,17 @@ def main():
     os.chdir(folder)
     data = mf.read_labels(make_squares(Path("images"), 12, size=12))
     expected = {}
-    for name in mf.list_models():
-        run = mf.training.train(data, name, recipe(name, epochs=25, val_fraction=0.0))
+    runs = {name: recipe(name) for name in mf.list_models()}
+    runs["ml_gcn-regions"] = recipe("ml_gcn", pooling="regions")
+    runs["dfa-shortcut"] = recipe("dfa", shortcut=True)
+    for name, settings in runs.items():
+        run = mf.training.train(data, name, settings)
         expected[name] = run.probabilities(data.paths).tolist()
         for file in Path(name).glob("*.json"):  # paths are kept relative, to suit any checkout
             file.write_text(file.read_text().replace(f"{folder}/", ""))
     Path("probabilities.json").write_text(json.dumps(expected) + "\n")
 
-    settings = recipe("ml_gcn", epochs=3, freeze_backbone=True, ema=0.5)
+    settings = recipe("ml_gcn", epochs=3, freeze_backbone=True, val_fraction=0.2, ema=0.5)
     try:
         mf.training.train(data, "stopped", settings, note=stop_after_an_epoch)
     except KeyboardInterrupt:

@@ -20,7 +20,9 @@ from mlic_fast.cli import app
 RELEASED = Path(__file__).with_name("released.json")
 REFERENCE = Path(__file__).parents[2] / "docs/reference.md"
 PACKAGES = [name for name in mf.__all__ if inspect.ismodule(getattr(mf, name))]
-NOT_PUBLIC = {"forward", "extra_repr", "reset_parameters", "run_backbone"}
+# Members and parameters that only the package itself and torch use.
+NOT_PUBLIC = {"forward", "extra_repr", "reset_parameters", "run_backbone", "frozen_signature"}
+NOT_PUBLIC |= {"can_freeze", "decision_rule", "positive_matrix", "self", "processes", "track"}
 LABEL_OPTIONS = set(inspect.signature(mf.read_labels).parameters) - {"path", "split"}
 INTRODUCTION = """# Reference
 
@@ -46,7 +48,7 @@ def public():
 
 def members(cls):
     for name, member in vars(cls).items():
-        if name.startswith("_") or name in NOT_PUBLIC:
+        if (name.startswith("_") and name != "__matmul__") or name in NOT_PUBLIC:
             continue
         if isinstance(member, property | cached_property):
             yield name, member
@@ -68,7 +70,7 @@ def parameters(value):
     for p in signature.parameters.values():
         if p.kind is p.KEYWORD_ONLY and "*" not in written:
             written.append("*")
-        if p.name != "self":
+        if p.name not in NOT_PUBLIC:
             name = f"**{p.name}" if p.kind is p.VAR_KEYWORD else p.name
             written.append(name if p.default is p.empty else f"{name}={shown(p.default)}")
     return written
@@ -138,7 +140,7 @@ def entry(name, value):
 
 
 def flag_entry(p):
-    names = " / ".join(p.opts + p.secondary_opts) if is_flag(p) else p.name.upper()
+    names = " / ".join(p.opts + p.secondary_opts) if is_flag(p) else p.metavar or p.name.upper()
     return f"- `{names}`: {p.help}"
 
 

@@ -2,11 +2,18 @@ import json
 
 import pytest
 
+from tests.models.common import small_model
 from tests.promises.surface import REFERENCE, RELEASED, breaks, reference, surface
 
 
 def test_what_was_released_still_works():
     assert breaks(json.loads(RELEASED.read_text()), surface()) == []
+
+
+def test_the_attributes_that_the_pages_describe():
+    model = small_model("ml_gcn")
+    assert {"backbone", "head", "labels", "name", "min_image_size"} <= set(dir(model))
+    assert {"edge_index", "weight"} <= set(dir(model.label_graph))
 
 
 def test_the_reference_page_is_current():

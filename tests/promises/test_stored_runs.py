@@ -15,7 +15,7 @@ RUNS = [path.parent for folder in FORMATS for path in sorted(folder.glob("*/run.
 
 
 def test_every_model_has_a_stored_run():
-    assert sorted({run.name for run in RUNS}) == mf.list_models()
+    assert set(mf.list_models()) <= {run.name for run in RUNS}
 
 
 @pytest.mark.parametrize("folder", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
@@ -30,7 +30,7 @@ def test_a_stored_run_opens_whole_and_predicts_the_same(folder):
     assert run.labels == ["blue", "green", "red"]
     assert [record["epoch"] for record in run.history] == list(range(1, 26))
     assert torch.equal(run.evaluation.targets, data.targets)
-    assert run.summary["finished"] and run.recipe["model"] == folder.name
+    assert run.summary["finished"] and run.recipe["model"] == folder.name.partition("-")[0]
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)

@@ -51,6 +51,17 @@ def test_a_linear_heads_heat_map_is_its_class_activation_map():
         heat_map(model, image, 3)
 
 
+@pytest.mark.parametrize("side", [2, 4])
+def test_pooling_by_regions_shows_the_object(side):
+    model = create_model("linear", 1, backbone="test_resnet", pretrained=False, pooling="regions")
+    features = torch.zeros(1, model.head.weight.shape[1], 7, 7)
+    features[0, 0, :side, :side] = 1
+    model.forward_features = lambda images: features
+    model.head.weight.data[0, 0] = 1
+    heat = heat_map(model.eval(), torch.zeros(3, 7, 7), 0)
+    torch.testing.assert_close(heat, features[0, 0])
+
+
 def test_an_unlikely_label_shows_its_lead_over_the_others():
     torch.manual_seed(0)
     model = create_model("linear", 2, backbone="test_resnet", pretrained=False).eval()
