@@ -20,8 +20,11 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
-  REASON_FAILURE_MESSAGE "mlic_fast needs Python's headers (Debian, Ubuntu: apt install python3-dev)")
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "mlic_fast needs Python 3.11 or later, with its headers "
+    "(Debian, Ubuntu: apt install python3-dev).")
+endif()
 find_package(pybind11 CONFIG REQUIRED)
 
 set(MLIC_FAST_WARNINGS -Wall -Wextra)

@@ -5,25 +5,13 @@ import json
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import mlic_fast as mf
-from benchmarks.accuracy.plan import TABLES, Variant
-from benchmarks.accuracy.runs import Voc
+from benchmarks.accuracy.plan import TABLES
+from benchmarks.accuracy.runs import Voc, measure
 from benchmarks.accuracy.tables import RESULTS, publish, read_results
-
-
-def measure(voc: Voc, glove: Path, variant: Variant, seed: int) -> dict[str, Any]:
-    settings = dict(variant.settings)
-    vectors = glove if settings.pop("embeddings", None) else None
-    frozen = variant.model != "mlcnn_if"
-    recipe = mf.training.load_recipe(
-        model=variant.model, freeze_backbone=frozen, seed=seed, **settings
-    )
-    scores = {key: round(value, 5) for key, value in voc.run(recipe, vectors).items()}
-    return {"run": variant.name, "seed": seed, **scores}
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import mlic_fast as mf
 from benchmarks.accuracy.features import StageBatches, Stages
+from benchmarks.accuracy.plan import Variant
 from mlic_fast.data import LabelSet, Preprocessing
 from mlic_fast.models import Model
 from mlic_fast.training import Recipe, hardware
@@ -79,6 +80,17 @@ class Voc:
         whole, size = "test" if split == "test" else "trainval", recipe.image_size or 224
         file = self.features / f"{recipe.backbone}-{size}-{whole}.bf16"
         return _stages(recipe.backbone, size, _read(self.folder, whole), file)
+
+
+def measure(voc: Voc, glove: Path, variant: Variant, seed: int) -> dict[str, Any]:
+    settings = dict(variant.settings)
+    vectors = glove if settings.pop("embeddings", None) else None
+    frozen = variant.model != "mlcnn_if"
+    recipe = mf.training.load_recipe(
+        model=variant.model, freeze_backbone=frozen, seed=seed, **settings
+    )
+    scores = {key: round(value, 5) for key, value in voc.run(recipe, vectors).items()}
+    return {"run": variant.name, "seed": seed, **scores}
 
 
 @cache
