@@ -14,13 +14,15 @@ from tests.fixtures import make_squares
 @pytest.fixture
 def table(tmp_path, monkeypatch):
     create = backbones._create_timm_model
+    torch.manual_seed(0)
+    weights = create("test_resnet", False, None).state_dict()
 
-    def seeded(name, pretrained, stages):
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            return create(name, False, stages)
+    def offline(name, pretrained, stages):
+        backbone = create(name, False, stages)
+        backbone.load_state_dict(weights)
+        return backbone
 
-    monkeypatch.setattr(backbones, "_create_timm_model", seeded)
+    monkeypatch.setattr(backbones, "_create_timm_model", offline)
     file = make_squares(tmp_path, 32)
     header, *rows = file.read_text().splitlines()
     rows = [f"{row},{'test' if index % 4 == 0 else 'trainval'}" for index, row in enumerate(rows)]

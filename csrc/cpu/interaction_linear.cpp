@@ -86,8 +86,8 @@ void sum_over_columns(const Linear& a, const Context& context, int64_t size, int
     task.first = index / parts * slab;
     task.count = lesser(slab, a.rows - task.first);
     task.strips = ceil_div(task.count, kStrip);
-    task.begin = index % parts * blocks / parts * kColumns;
-    task.end = lesser(width, (index % parts + 1) * blocks / parts * kColumns);
+    task.begin = index % parts * width / parts;
+    task.end = (index % parts + 1) * width / parts;
     task.x = {work[thread], x_rows * kStrip};
     task.block = {task.x.data + slab * x_rows, kColumns * kStrip};
     task.extra = {task.block.data + slab * kColumns, extra_rows * kStrip};
@@ -217,13 +217,16 @@ void weight_gradient(const LinearBackward& call, const float* grad, int64_t grad
   }
 
   const Buffers work(context, threads, (slab + a.outputs) * kColumns);
-  parallel_items(threads, ceil_div(width, kColumns), [&](int64_t index, int thread) {
-    const int64_t column = index * kColumns, size = lesser(kColumns, width - column);
+  // Narrower blocks where a few whole ones would leave a thread idle.
+  const int64_t step =
+      round_up(ceil_div(width, round_up(ceil_div(width, kColumns), threads)), kStrip);
+  parallel_items(threads, ceil_div(width, step), [&](int64_t index, int thread) {
+    const int64_t column = index * step, size = lesser(step, width - column);
     const Strips block{work[thread], slab * kStrip};
-    const bool in_place = a.x.dtype == DType::float32 && size == kColumns;
+    const bool in_place = a.x.dtype == DType::float32 && size % kStrip == 0;
     const Strips sum = in_place ? Strips{call.grad_weight.as<float>() + column, kStrip, width}
                                 : Strips{block.data + slab * kColumns, kStrip, kColumns};
-    if (size < kColumns) std::memset(block.data, 0, slab * kColumns * sizeof(float));
+    if (size % kStrip) std::memset(block.data, 0, slab * kColumns * sizeof(float));
     for (int64_t first = 0; first < a.rows; first += slab) {
       const int64_t count = lesser(slab, a.rows - first);
       expand_block(x + first * stride, stride, count, a.features, column, size, block);

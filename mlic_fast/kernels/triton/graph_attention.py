@@ -133,7 +133,7 @@ def _attend(
     tl.store(piece_sums + piece[:, None] * features + feature, sums, wanted)
 
 
-@kernel(vectors=("values", "features", "grad_out"))
+@kernel(vectors=("values", "features", "grad_out"), warps=(8, 4))  # at 4, sm_80 spills
 def _backward_rows(
     values: tl.tensor,
     source_score: tl.tensor,
