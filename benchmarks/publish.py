@@ -134,6 +134,7 @@ def plot(rows: list[Row], path: Path) -> None:
                 colour = colours.setdefault(label, f"C{len(colours)}") if ours else "black"
                 axis.loglog(*zip(*points, strict=True), ".-", label=label, color=colour)
             axis.set(xlabel=name, ylabel=unit)
+            axis.tick_params("x", which="minor", labelbottom=False)
         pair[0].legend(fontsize=7)
     picture.savefig(path, dpi=80)
 

@@ -94,9 +94,9 @@ def _linear(
             j = (first + tl.arange(0, DEPTH)).to(tl.int32)
             inside = j < features
             right = widen(tl.load(x_row + j, inside[None, :], 0))
-            for run in range(stop - start):
-                a = start + run
-                i = (a - 1).to(tl.int32)
+            for run in range((stop - start).to(tl.int32)):
+                i = start.to(tl.int32) + run - 1
+                a = i.to(tl.int64) + 1
                 live = inside & (j >= i)
                 products = tl.where(live, load_factor(x_row, i, True) * right, 0.0)
                 place = weight_row + (run_origin(a, features) + j[:, None])
