@@ -26,9 +26,8 @@ def main() -> None:
     mf.data.label_vectors(arguments.glove, voc.labels)  # a bad file should not show an hour in
     voc.extract(mf.training.load_recipe(freeze_backbone=True))
     done = {(row["run"], row["seed"]) for row in read_results()}
-    wanted = {
-        (v.name, seed): v for rows in TABLES.values() for v in rows for seed in range(v.seeds)
-    }
+    variants = [variant for rows in TABLES.values() for variant in rows]
+    wanted = {(v.name, seed): v for v in variants for seed in range(v.seeds)}
     missing = sorted((key for key in wanted if key not in done), key=lambda key: key[1])
     spawn = get_context("spawn")
     with ProcessPoolExecutor(arguments.jobs, spawn, torch.set_num_threads, (1,)) as pool:

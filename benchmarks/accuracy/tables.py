@@ -25,20 +25,26 @@ def read_results() -> list[dict[str, Any]]:
 
 
 def percent(values: list[float]) -> str:
+    if not values:
+        return "not run"
     spread = f" ± {100 * statistics.stdev(values):.2f}" if len(values) > 1 else ""
     return f"{100 * statistics.mean(values):.2f}{spread}"
 
 
 def row(variant: Variant, metrics: tuple[str, ...], results: list[dict[str, Any]]) -> list[str]:
     runs = [run for run in results if run["run"] == variant.name]
-    return [f"`{variant.name}`", *(percent([run[key] for run in runs]) for key in metrics)]
+    scores = [percent([run[key] for run in runs]) for key in metrics]
+    return [f"`{variant.name}`", str(len(runs)), *scores]
 
 
 def blocks() -> dict[str, str]:
     results, tables = read_results(), {}
     for name, variants in TABLES.items():
         metrics = (*METRICS, "F1@5") if name == "sk_fusion" else METRICS
-        header, rows = ["Run", *metrics], [row(variant, metrics, results) for variant in variants]
+        header, rows = (
+            ["Run", "Seeds", *metrics],
+            [row(variant, metrics, results) for variant in variants],
+        )
         if name == "models":
             header.append("Published mAP")
             for cells, variant in zip(rows, variants, strict=True):
