@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from mlic_fast import create_model
-from mlic_fast.data import LabelSet, Preprocessing
+from mlic_fast.data import LabelSet
 from mlic_fast.models import Model
 from mlic_fast.models.base import PooledHead
 from mlic_fast.training import hardware
 from mlic_fast.training.batches import Batches
-from mlic_fast.training.inference import Reader
+from mlic_fast.training.inference import Reader, preprocessing_for
 from mlic_fast.training.sampling import Draw
 
 
@@ -66,9 +66,9 @@ def _extract(model: Model, size: int, data: LabelSet, file: Path, shape: tuple[i
         maps = model.forward_features(images)
         return torch.cat([stage.permute(0, 2, 3, 1).flatten(1) for stage in maps], dim=1)
 
-    device, config = hardware.default_device(), model.data_config
+    device = hardware.default_device()
     hardware.place(model, device)
-    preprocessing = Preprocessing(size, config["mean"], config["std"], config["interpolation"])
+    preprocessing = preprocessing_for(model, size)
     reader = Reader(model, preprocessing, autocast=hardware.half_precision(device))
     partial = file.with_suffix(".partial")
     stored = _mapped(partial, "w+", shape)

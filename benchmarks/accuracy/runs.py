@@ -11,10 +11,10 @@ from torch import Tensor
 import mlic_fast as mf
 from benchmarks.accuracy.features import StageBatches, Stages
 from benchmarks.accuracy.plan import Variant
-from mlic_fast.data import LabelSet, Preprocessing
+from mlic_fast.data import LabelSet
 from mlic_fast.models import Model
 from mlic_fast.training import Recipe, hardware
-from mlic_fast.training.inference import device_of
+from mlic_fast.training.inference import device_of, preprocessing_for
 from mlic_fast.training.inputs import Inputs
 from mlic_fast.training.loop import Trainer
 from mlic_fast.training.processes import ALONE
@@ -63,9 +63,7 @@ class Voc:
             _train(Trainer(model, batches, recipe))
             logits = _logits(model, scored)
         else:
-            config = model.data_config
-            size = recipe.image_size or config["image_size"]
-            plain = Preprocessing(size, config["mean"], config["std"], config["interpolation"])
+            plain = preprocessing_for(model, recipe.image_size)
             inputs = Inputs(model, plain, recipe, None, untracked, ALONE)
             _train(Trainer(model, inputs.batches(train), recipe))
             logits = inputs.scorer(held_out)()

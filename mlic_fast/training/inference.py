@@ -37,6 +37,14 @@ def device_of(model: Model) -> torch.device:
     return next(model.parameters()).device
 
 
+def preprocessing_for(model: Model, size: int | None) -> Preprocessing:
+    """What the backbone was pretrained with, at ``size`` if one is given."""
+    config = model.data_config
+    size = size or config["image_size"]
+    model.check_image_size(size)
+    return Preprocessing(size, config["mean"], config["std"], config["interpolation"])
+
+
 def logits_function(model: Model) -> Function:
     """From images to logits, through the folded head. Take a new one after more training."""
     head = model.head.fold()

@@ -17,6 +17,7 @@ from mlic_fast.models import Model, create_model
 from mlic_fast.training import hardware
 from mlic_fast.training import resume as resuming
 from mlic_fast.training.fit import Fit
+from mlic_fast.training.inference import preprocessing_for
 from mlic_fast.training.inputs import Inputs
 from mlic_fast.training.loop import Trainer
 from mlic_fast.training.processes import join
@@ -92,7 +93,7 @@ def train(
             splits = make_splits(data, others[0] if others else None, recipe, remark)
             vectors = _vectors(embeddings, splits.train, remark)
             model = _build_model(splits.train, recipe, vectors, remark)
-            preprocessing = _preprocessing(model, recipe)
+            preprocessing = preprocessing_for(model, recipe.image_size)
             recipe = _as_used(recipe, model, preprocessing, splits, validation is not None, remark)
         identity = processes.on_main(lambda: resuming.identity(recipe, splits, vectors))
 
@@ -159,13 +160,6 @@ def _build_model(data: LabelSet, recipe: Recipe, vectors: Tensor | None, note: N
         raise ValueError(f"{model.name} is its own network, and has no backbone to freeze")
     hardware.place(model, hardware.default_device())
     return model
-
-
-def _preprocessing(model: Model, recipe: Recipe) -> Preprocessing:
-    config = model.data_config
-    size = recipe.image_size or config["image_size"]
-    model.check_image_size(size)
-    return Preprocessing(size, config["mean"], config["std"], config["interpolation"])
 
 
 def _as_used(
