@@ -9,6 +9,7 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 REALS = (*FLOATS, *INTEGERS, torch.bool)
+_NUMBERS = (float, int, torch.SymFloat, Real)
 
 
 def check_tensor(
@@ -41,7 +42,7 @@ def check_number(
     name: str, value: float, low: float, high: float, *, high_included: bool = False
 ) -> None:
     """Refuse all but a real number in [low, high), or in [low, high]. NaN is in neither."""
-    if not isinstance(value, (float, int, torch.SymFloat, Real)):
+    if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not (low <= value < high or (high_included and value == high)):
         bracket = "]" if high_included else ")"

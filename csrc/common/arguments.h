@@ -2,6 +2,8 @@
 // field's shape and meaning. A null pointer stands for None.
 #pragma once
 
+#include <initializer_list>
+
 #include "common/types.h"
 
 namespace mlic {
@@ -69,6 +71,11 @@ struct Reweight {
   Scheme scheme;
 };
 
+struct SortedRows {
+  const int64_t *ptr, *index;
+  int64_t rows, columns, stored;
+};
+
 struct CountEdges {
   Reweight inputs;
   int64_t *row_degree, *column_degree, *faults;
@@ -109,24 +116,20 @@ struct LinearBackward {
   Array grad_out, grad_x, grad_weight, grad_bias;
 };
 
-// Uninitialised memory on the call's device. Only the thread that
-// entered the kernel may ask for it.
+// Uninitialised memory on the call's device. Only the thread that entered the kernel may ask.
 class Memory {
  public:
+  using Shape = std::initializer_list<int64_t>;
+
   // Lives until the call returns, and on a GPU until the stream has passed that point.
   template <class T>
   T* scratch(int64_t count) {
-    return static_cast<T*>(allocate(count * int64_t{sizeof(T)}, DType::uint8, false));
+    return static_cast<T*>(bytes(count * int64_t{sizeof(T)}));
   }
-  // These become the tensors that the call returns, in order.
-  int64_t* result_indices(int64_t count) {
-    return static_cast<int64_t*>(allocate(count, DType::int64, true));
-  }
-  float* result_floats(int64_t count) {
-    return static_cast<float*>(allocate(count, DType::float32, true));
-  }
+  virtual void* bytes(int64_t count) = 0;
 
-  virtual void* allocate(int64_t count, DType dtype, bool is_result) = 0;
+  // These become the tensors that the call returns, in order.
+  virtual void* result(DType dtype, Shape shape) = 0;
 
  protected:
   ~Memory() = default;

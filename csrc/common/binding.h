@@ -19,35 +19,48 @@ namespace py = pybind11;
     return py::handle(text);                                   \
   }()
 
-// One call's link to torch: its dtypes, and its allocator. `torch` is (dtypes, allocate, device).
+// One call's use of torch. `link` is a `Link` of mlic_fast/kernels/native.py.
 class Binding final : public Memory {
  public:
-  explicit Binding(const py::tuple& torch)
-      : dtypes_(torch[0]), allocate_(torch[1]), device_(torch[2]) {}
+  explicit Binding(const py::tuple& link) : dtypes_(link[0]), makers_(link[1]) {}
 
   // Reads a contract, and runs `kernel(arguments, memory)` without the GIL.
   template <class Arguments, class Kernel>
-  py::list run(py::handle call, Kernel&& kernel) {
+  auto run(py::handle call, Kernel&& kernel) {
     Arguments arguments{};
     read(call, arguments);
-    {
-      py::gil_scoped_release release;
-      kernel(arguments, static_cast<Memory&>(*this));
-    }
-    return results_;
+    py::gil_scoped_release release;
+    return kernel(arguments, static_cast<Memory&>(*this));
   }
 
+  const py::list& results() const { return results_; }
+
  private:
-  void* allocate(int64_t count, DType dtype, bool is_result) override {
+  void* bytes(int64_t count) override { return allocate(DType::uint8, {count}, false); }
+  void* result(DType dtype, Shape shape) override { return allocate(dtype, shape, true); }
+
+  void* allocate(DType dtype, Shape shape, bool is_result) {
     py::gil_scoped_acquire acquire;
-    py::object tensor = allocate_(count, dtypes_[static_cast<size_t>(dtype)], device_);
+    py::tuple sizes(shape.size());
+    for (size_t i = 0; i < shape.size(); ++i) sizes[i] = shape.begin()[i];
+    const py::object make = makers_[static_cast<size_t>(dtype)];
+    const py::object tensor = owned(PyObject_Call(make.ptr(), sizes.ptr(), nullptr));
     (is_result ? results_ : scratch_).append(tensor);
     return address(tensor);
   }
 
+  static py::object owned(PyObject* result) {
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  // Without the bound method and the tuple of arguments that pybind11 would make.
+  static int64_t ask(py::handle tensor, py::handle method) {
+    return owned(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr())).cast<int64_t>();
+  }
+
   static void* address(py::handle tensor) {
-    if (tensor.is_none()) return nullptr;
-    return reinterpret_cast<void*>(tensor.attr(MLIC_NAME(data_ptr))().cast<uintptr_t>());
+    return tensor.is_none() ? nullptr : reinterpret_cast<void*>(ask(tensor, MLIC_NAME(data_ptr)));
   }
 
   template <class T>
@@ -84,7 +97,7 @@ class Binding final : public Memory {
   void read(py::handle from, Rescale& to) { F(grad); F(upstream); F(pending); F(size); }
   void read(py::handle from, Csr& to) {
     F(ptr); F(index); F(edge); F(segments);
-    to.num_segments = from.attr(MLIC_NAME(segments)).attr(MLIC_NAME(numel))().cast<int64_t>() / 2;
+    to.num_segments = ask(from.attr(MLIC_NAME(segments)), MLIC_NAME(numel)) / 2;
   }
   void read(py::handle from, Attention& to) {
     F(values); F(source_score); F(target_score); F(edge_bias); F(seed); F(rows); F(columns);
@@ -99,6 +112,7 @@ class Binding final : public Memory {
   void read(py::handle from, Reweight& to) {
     F(counts); F(ptr); F(index); F(labels); F(stored); F(tau); F(p); F(scheme);
   }
+  void read(py::handle from, SortedRows& to) { F(ptr); F(index); F(rows); F(columns); F(stored); }
   void read(py::handle from, CountEdges& to) {
     F(inputs); F(row_degree); F(column_degree); F(faults);
   }
@@ -117,8 +131,7 @@ class Binding final : public Memory {
 #undef F
   // clang-format on
 
-  py::tuple dtypes_;
-  py::object allocate_, device_;
+  py::tuple dtypes_, makers_;
   py::list scratch_, results_;
 };
 

@@ -228,13 +228,13 @@ void Kernels<kVariant>::run(const Loss& a, const Context& context) {
   if (a.total) {
     const double pending = a.mean ? 1.0 / greater<int64_t>(all.known, 1) : 1.0;
     *a.total = static_cast<float>(all.loss * a.scale * pending);
-    *a.pending = static_cast<float>(pending);
+    if (a.mean) *a.pending = static_cast<float>(pending);
   }
 }
 
 template <>
 void Kernels<kVariant>::run(const Rescale& a, const Context& context) {
-  const float factor = *a.upstream * *a.pending;
+  const float factor = *a.upstream * (a.pending ? *a.pending : 1);
   if (factor == 1) return;
   constexpr int64_t kSpan = 1 << 14;
   with_real(a.grad.dtype, [&](auto zero) {

@@ -18,13 +18,18 @@ constexpr int64_t kOutputs = 48;   // rows of the weights at a time
 
 // Rows [first, first + count) of a [rows, columns] tensor, transposed, with zeros in spare lanes.
 void transpose_in(Array from, int64_t first, int64_t count, int64_t columns, Strips to) {
-  alignas(64) float line[kColumns];
-  for (int64_t b = 0; b < round_up(count, kStrip); ++b) {
-    for (int64_t start = 0; start < columns; start += kColumns) {
-      const int64_t size = lesser(kColumns, columns - start);
-      float* lane = to.at(b / kStrip, start) + b % kStrip;
-      if (b < count) widen(from, (first + b) * columns + start, size, line);
-      for (int64_t k = 0; k < size; ++k) lane[k * kStrip] = b < count ? line[k] : 0;
+  for (int64_t b = 0; b < round_up(count, kStrip); b += kLanes) {
+    for (int64_t start = 0; start < columns; start += kLanes) {
+      const int64_t size = lesser<int64_t>(kLanes, columns - start);
+      Vec square[kLanes] = {};
+      with_real(from.dtype, [&](auto zero) {
+        for (int64_t i = 0; i < lesser<int64_t>(kLanes, count - b); ++i) {
+          square[i] = load(from.as<decltype(zero)>() + (first + b + i) * columns + start, size);
+        }
+      });
+      transpose(square);
+      for (int64_t k = 0; k < size; ++k)
+        store(to.at(b / kStrip, start + k) + b % kStrip, square[k]);
     }
   }
 }
@@ -101,18 +106,25 @@ void sum_over_columns(const Linear& a, const Context& context, int64_t size, int
     body(task);
   });
 
-  parallel_items(threads_for(context, 16 * a.rows * size * parts), a.rows, [&](int64_t row, int) {
-    alignas(64) float line[kColumns];
-    for (int64_t start = 0; start < size; start += kColumns) {
-      const int64_t count = lesser(kColumns, size - start), b = row % slab;
-      std::memset(line, 0, sizeof line);
-      if (bias) widen(bias, start, count, line);
+  const int finishers = threads_for(context, 4 * a.rows * size * parts);
+  parallel_items(finishers, ceil_div(a.rows, kLanes), [&](int64_t group, int) {
+    const int64_t row = group * kLanes, b = row % slab;
+    for (int64_t start = 0; start < size; start += kLanes) {
+      const int64_t count = lesser<int64_t>(kLanes, size - start);
+      Vec square[kLanes] = {};
       for (int64_t part = 0; part < parts; ++part) {
         const Strips sum{sums[row / slab * parts + part], sum_rows * kStrip};
-        const float* lane = sum.at(b / kStrip, start) + b % kStrip;
-        for (int64_t k = 0; k < count; ++k) line[k] += lane[k * kStrip];
+        for (int64_t k = 0; k < count; ++k)
+          square[k] += load(sum.at(b / kStrip, start + k) + b % kStrip);
       }
-      narrow(line, count, out, row * size + start);
+      transpose(square);
+      with_real(out.dtype, [&](auto zero) {
+        using T = decltype(zero);
+        const Vec offset = bias ? load(bias.as<T>() + start, count) : Vec{};
+        for (int64_t i = 0; i < lesser<int64_t>(kLanes, a.rows - row); ++i) {
+          store(out.as<T>() + (row + i) * size + start, square[i] + offset, count);
+        }
+      });
     }
   });
 }
@@ -135,7 +147,7 @@ void forward_task(const Linear& a, const Task& task) {
     for (int64_t output = 0; output < a.outputs; output += kOutputs) {
       const Weights w(a, output, column, task.weights);
       multiply({w.data, w.stride, 1}, task.block, task.sum.from_row(output), w.outputs, size,
-               task.strips, true, w.next);
+               task.count, true, w.next);
     }
   }
 }
@@ -143,12 +155,15 @@ void forward_task(const Linear& a, const Task& task) {
 void input_gradient_task(const LinearBackward& call, const Task& task) {
   const Linear& a = call.inputs;
   transpose_in(call.grad_out, task.first, task.count, a.outputs, task.extra);
+  if (ceil_div(task.count, kLanes) % 2) {  // half a strip that the product never writes
+    std::memset(task.block.at(task.strips - 1, 0), 0, kColumns * kStrip * sizeof(float));
+  }
   for (int64_t column = task.begin; column < task.end; column += kColumns) {
     const int64_t size = lesser(kColumns, task.end - column);
     for (int64_t output = 0; output < a.outputs; output += kOutputs) {
       const Weights w(a, output, column, task.weights);
       multiply({w.data, 1, w.stride}, task.extra.from_row(output), task.block, size, w.outputs,
-               task.strips, output > 0, w.next);
+               task.count, output > 0, w.next);
     }
     // The block is the gradient of the products: x[i] x[j] sends it on, times the other factor.
     for_each_run(a.features, column, size,
@@ -230,8 +245,8 @@ void weight_gradient(const LinearBackward& call, const float* grad, int64_t grad
     for (int64_t first = 0; first < a.rows; first += slab) {
       const int64_t count = lesser(slab, a.rows - first);
       expand_block(x + first * stride, stride, count, a.features, column, size, block);
-      multiply({grad + first * grad_stride, 1, grad_stride}, block, sum, a.outputs, count,
-               ceil_div(size, kStrip), first > 0);
+      multiply({grad + first * grad_stride, 1, grad_stride}, block, sum, a.outputs, count, size,
+               first > 0);
     }
     for (int64_t o = 0; o < a.outputs && !in_place; ++o) {
       narrow(sum.at(0, o), size, call.grad_weight, o * width + column);

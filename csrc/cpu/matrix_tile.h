@@ -33,19 +33,27 @@ struct Lookahead {
   }
 };
 
-// c[kRows, kStrip] = a[kRows, depth] · b[depth, kStrip], added to c if `add`. `b` is contiguous.
-template <int kRows>
+// c[kRows, kVectors] = a[kRows, depth] · b[depth, kVectors], added to c if `add`. `b` is a strip,
+// of which one vector or both are used.
+template <int kRows, int kVectors>
 MLIC_INLINE void multiply_tile(Strided a, const float* b, int64_t depth, float* c, int64_t c_stride,
                                bool add, Lookahead& lookahead) {
   Vec left[kRows] = {}, right[kRows] = {};
   Lookahead ahead = lookahead;
+  if (c_stride != kStrip) {  // rows of a tensor, which are seldom in the cache
+#pragma GCC unroll 12
+    for (int m = 0; m < kRows; ++m) {
+      for (int at = 0; at < kVectors * kLanes; at += 16)
+        __builtin_prefetch(c + m * c_stride + at, 1);
+    }
+  }
   const auto step = [&]() __attribute__((always_inline)) {
-    const Vec first = load(b), second = load(b + kLanes);
+    const Vec first = load(b), second = kVectors == 2 ? load(b + kLanes) : Vec{};
 #pragma GCC unroll 12
     for (int m = 0; m < kRows; ++m) {
       const float factor = a.data[m * a.row_stride];
       left[m] += factor * first;
-      right[m] += factor * second;
+      if constexpr (kVectors == 2) right[m] += factor * second;
     }
     a.data += a.column_stride;
     b += kStrip;
@@ -59,7 +67,7 @@ MLIC_INLINE void multiply_tile(Strided a, const float* b, int64_t depth, float* 
 #pragma GCC unroll 12
   for (int m = 0; m < kRows; ++m, c += c_stride) {
     store(c, add ? load(c) + left[m] : left[m]);
-    store(c + kLanes, add ? load(c + kLanes) + right[m] : right[m]);
+    if constexpr (kVectors == 2) store(c + kLanes, add ? load(c + kLanes) + right[m] : right[m]);
   }
 }
 
@@ -75,16 +83,21 @@ struct Strips {
   Strips from_row(int64_t row) const { return {at(0, row), strip_stride, row_stride}; }
 };
 
-// c[rows, strips] = a[rows, depth] · b[depth, strips], added to c if `add`.
-inline void multiply(Strided a, Strips b, Strips c, int64_t rows, int64_t depth, int64_t strips,
+// c[rows, columns] = a[rows, depth] · b[depth, columns], added to c if `add`. The columns are
+// rounded up to whole vectors.
+inline void multiply(Strided a, Strips b, Strips c, int64_t rows, int64_t depth, int64_t columns,
                      bool add, Lookahead ahead = {}) {
-  const int64_t step = ceil_div(rows, ceil_div(rows, kTileRows));  // even tiles: 20 is 4 times 5
+  const int64_t step = ceil_div(rows, ceil_div(rows, kTileRows));  // even tiles: 20 is 2 times 10
+  const int64_t vectors = ceil_div(columns, kLanes), whole = vectors / 2;
   for (int64_t m = 0; m < rows; m += step) {
     with_constant<kTileRows>(lesser(step, rows - m), [&](auto count) {
-      for (int64_t s = 0; s < strips; ++s) {
-        multiply_tile<count()>(a.from_row(m), b.at(s, 0), depth, c.at(s, m), c.row_stride, add,
-                               ahead);
+      const Strided part = a.from_row(m);
+      for (int64_t s = 0; s < whole; ++s) {
+        multiply_tile<count(), 2>(part, b.at(s, 0), depth, c.at(s, m), c.row_stride, add, ahead);
       }
+      if (vectors % 2 == 0) return;
+      multiply_tile<count(), 1>(part, b.at(whole, 0), depth, c.at(whole, m), c.row_stride, add,
+                                ahead);
     });
   }
 }

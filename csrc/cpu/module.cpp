@@ -31,7 +31,7 @@ py::list variants() {
 }
 
 template <class Arguments>
-void dispatch(const std::string& variant, const Arguments& arguments, const Context& context) {
+auto dispatch(const std::string& variant, const Arguments& arguments, const Context& context) {
 #ifdef __x86_64__
   if (variant == "avx512" && has_avx512()) return Kernels<Variant::avx512>::run(arguments, context);
   if (variant == "avx2" && has_avx2()) return Kernels<Variant::avx2>::run(arguments, context);
@@ -52,10 +52,11 @@ class HostMemory final : public Memory {
  public:
   explicit HostMemory(Memory& torch) : torch_(torch) {}
 
-  void* allocate(int64_t count, DType dtype, bool is_result) override {
-    if (is_result || count > kSmallBytes) return torch_.allocate(count, dtype, is_result);
+  void* bytes(int64_t count) override {
+    if (count > kSmallBytes) return torch_.bytes(count);
     return small_.emplace_back(operator new(count, kLine)).get();
   }
+  void* result(DType dtype, Shape shape) override { return torch_.result(dtype, shape); }
 
  private:
   static constexpr int64_t kSmallBytes = 256 << 10;
@@ -68,13 +69,21 @@ class HostMemory final : public Memory {
   std::vector<std::unique_ptr<void, Free>> small_;
 };
 
+// Returns what the kernel does, or else the tensors that it asked for.
 template <class Arguments>
-py::list launch(py::handle call, const py::tuple& torch, const std::string& variant, int threads) {
+auto launch(py::handle call, const py::tuple& link, const std::string& variant, int threads) {
+  const auto kernel = [&](const Arguments& arguments, Memory& from_torch) {
+    HostMemory memory(from_torch);
+    return dispatch(variant, arguments, {memory, kOpenMp ? greater(threads, 1) : 1});
+  };
   try {
-    return Binding(torch).run<Arguments>(call, [&](const Arguments& arguments, Memory& from_torch) {
-      HostMemory memory(from_torch);
-      dispatch(variant, arguments, {memory, kOpenMp ? greater(threads, 1) : 1});
-    });
+    Binding binding(link);
+    if constexpr (std::is_void_v<decltype(binding.run<Arguments>(call, kernel))>) {
+      binding.run<Arguments>(call, kernel);
+      return py::list(binding.results());
+    } else {
+      return binding.run<Arguments>(call, kernel);
+    }
   } catch (const Refusal& refusal) {
     const std::string home = std::string("mlic_fast.reference.") + refusal.op;
     throw py::value_error(py::module_::import(home.c_str()).attr(refusal.name).cast<std::string>());
@@ -91,6 +100,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("AttentionForward", launch<AttentionForward>);
   module.def("AttentionBackward", launch<AttentionBackward>);
   module.def("Reweight", launch<Reweight>);
+  module.def("SortedRows", launch<SortedRows>);
   module.def("ExpandForward", launch<ExpandForward>);
   module.def("ExpandBackward", launch<ExpandBackward>);
   module.def("LinearForward", launch<LinearForward>);

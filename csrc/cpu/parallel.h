@@ -16,13 +16,28 @@ inline int threads_for(const Context& context, int64_t work) {
   return work < 200'000 ? 1 : context.threads;
 }
 
-// Calls `body(task, thread)` for each task, handing them out in order as threads come free.
+// Calls `body(task, thread)` for each task. A thread works through a range of its own, and then
+// helps with the others'. So threads write far apart, and find the last pass's data in their cache.
 template <class Body>
 void parallel_for([[maybe_unused]] int threads, int64_t tasks, Body&& body) {
 #ifdef _OPENMP
   if (threads > 1 && tasks > 1) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+    constexpr int kMostRanges = 64;
+    struct alignas(64) {
+      int64_t task;
+    } next[kMostRanges];
+    const int ranges = lesser(threads, kMostRanges);
+    for (int i = 0; i < ranges; ++i) next[i].task = i * tasks / ranges;
+#pragma omp parallel num_threads(threads)
+    for (int thread = omp_get_thread_num(), turn = 0; turn < ranges; ++turn) {
+      const int range = (thread + turn) % ranges;
+      const int64_t end = (range + 1) * tasks / ranges;
+      int64_t* const counter = &next[range].task;
+      while (__atomic_load_n(counter, __ATOMIC_RELAXED) < end) {
+        const int64_t task = __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
+        if (task < end) body(task, thread);
+      }
+    }
     return;
   }
 #endif

@@ -17,20 +17,35 @@ enum Fault { kBadCount = 1, kNoDiagonal = 2 };
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
 
-// Whether any of kBlock counts has bits above `limit`. As unsigned integers, counts that are not
-// negative keep their order, and the negative, infinite and NaN ones come after them all.
-constexpr int64_t kBlock = 32;
-template <class T>
-MLIC_INLINE bool any_above(const T* counts, Bits<T> limit) {
-  typedef Bits<T> Block __attribute__((vector_size(sizeof(Vec))));
-  constexpr int kEach = sizeof(Vec) / sizeof(T);
-  Block seen{};
+// Calls `visit(k)` in order for each count whose bits are above `limit`. As unsigned integers,
+// counts that are not negative keep their order, and negative, infinite and NaN ones come last.
+template <class T, class Visit>
+MLIC_INLINE void for_each_above(const T* counts, int64_t size, Bits<T> limit, Visit&& visit) {
+  typedef Bits<T> Vector __attribute__((vector_size(sizeof(Vec))));
+  constexpr int kEach = sizeof(Vec) / sizeof(T), kBlock = 32;
+  constexpr uint32_t kTopHalves = sizeof(T) == 8 ? 0xAAAA : 0xFFFF;
+  const auto above = [&](int64_t k) {  // in the sign bits
+    const Vector bits = read<Vector>(counts + k);
+    return Ints(bits | (limit - bits));
+  };
+  const auto visit_vectors = [&](int64_t begin, int64_t end) {
+    for (int64_t k = begin; k < end; k += kEach) {
+      for (uint32_t hits = signs(above(k)) & kTopHalves; hits; hits &= hits - 1) {
+        visit(k + __builtin_ctz(hits) * 4 / sizeof(T));
+      }
+    }
+  };
+  int64_t k = 0;
+  for (; k + kBlock <= size; k += kBlock) {
+    Ints seen{};
 #pragma GCC unroll 16
-  for (int i = 0; i < kBlock; i += kEach) {
-    const Block bits = read<Block>(counts + i);
-    seen |= bits | (limit - bits);
+    for (int i = 0; i < kBlock; i += kEach) seen |= above(k + i);
+    if (signs(seen) & kTopHalves) visit_vectors(k, k + kBlock);
   }
-  return !all(Ints(seen >> (8 * sizeof(T) - 1)) == 0);
+  visit_vectors(k, size / kEach * kEach);
+  for (k = size / kEach * kEach; k < size; ++k) {
+    if (read<Bits<T>>(counts + k) > limit) visit(k);
+  }
 }
 
 // Calls `link(j)` for each j with B[i, j] = 1, in order, and returns the faults that it saw.
@@ -43,8 +58,9 @@ int scan_row(const Reweight& a, int64_t i, Link&& link) {
 
   int64_t diagonal = i;
   if (a.ptr) {
-    diagonal = 0;
-    for (int64_t end = size; diagonal < end;) {
+    // The columns are distinct, so a row with few gaps has its diagonal near place i.
+    diagonal = greater<int64_t>(i - (a.labels - size), 0);
+    for (int64_t end = lesser(size, i); diagonal < end;) {
       const int64_t middle = (diagonal + end) / 2;
       index[middle] < i ? diagonal = middle + 1 : end = middle;
     }
@@ -59,20 +75,17 @@ int scan_row(const Reweight& a, int64_t i, Link&& link) {
   if (std::is_floating_point_v<T> && limit > 0) --limit;  // `below` may have been rounded up
 
   int faults = 0;
-  for (int64_t block = 0; block < size; block += kBlock) {
-    if (block + kBlock <= size && !any_above(counts + block, limit)) continue;
-    for (int64_t k = block; k < lesser(size, block + kBlock); ++k) {
-      if (read<Bits<T>>(counts + k) <= limit || k == diagonal) continue;
-      const double count = counts[k];
-      if (!is_valid_count(count)) {
-        faults |= kBadCount;
-      } else if (count > 0 && own == 0) {
-        faults |= kNoDiagonal;
-      } else if (is_linked(count, own, a.tau)) {
-        link(index ? index[k] : k);
-      }
+  for_each_above(counts, size, limit, [&](int64_t k) {
+    if (k == diagonal) return;
+    const double count = counts[k];
+    if (!is_valid_count(count)) {
+      faults |= kBadCount;
+    } else if (count > 0 && own == 0) {
+      faults |= kNoDiagonal;
+    } else if (is_linked(count, own, a.tau)) {
+      link(index ? index[k] : k);
     }
-  }
+  });
   return faults;
 }
 
@@ -163,20 +176,47 @@ void transpose(const Matrix& m, int64_t labels, int64_t* ptr, int64_t* index, Mo
   }
 }
 
+// A Csr of the result. Its pointers must be written before its segments can be listed.
+struct Side {
+  Side(Memory& memory, int64_t labels, int64_t edges)
+      : ptr(indices(memory, {labels + 1})),
+        index(indices(memory, {edges})),
+        edge(indices(memory, {edges})) {}
+
+  static int64_t* indices(Memory& memory, Memory::Shape shape) {
+    return static_cast<int64_t*>(memory.result(DType::int64, shape));
+  }
+
+  void add_segments(Memory& memory, int64_t labels) const {
+    const auto each = [&](auto&& visit) {
+      for (int64_t i = 0; i < labels; ++i) {
+        if (ptr[i + 1] - ptr[i] <= kSegment) continue;
+        for (int64_t k = ptr[i]; k < ptr[i + 1]; k += kSegment) visit(i, k);
+      }
+    };
+    int64_t count = 0;
+    each([&](int64_t, int64_t) { ++count; });
+    int64_t* to = indices(memory, {count, 2});
+    each([&](int64_t i, int64_t k) { *to++ = i, *to++ = k; });
+  }
+
+  int64_t *ptr, *index, *edge;
+};
+
 }  // namespace
 
-// Returns the weights, and one tensor of edge_index and the ptr, index and edge of the rows and of
-// the columns: at 80 labels, allocating each of those would be most of the time.
+// Returns the tensors of a Graph, in its order.
 template <>
 void Kernels<kVariant>::run(const Reweight& a, const Context& context) {
   Matrix m{};
   with_count(a.counts.dtype, [&](auto zero) { m = find_links<decltype(zero)>(a, context); });
   weigh(a, m, context);
 
+  Memory& memory = context.memory;
   const int64_t labels = a.labels, edges = m.ptr[labels];
-  float* weight = context.memory.result_floats(edges);
-  int64_t* edge_index = context.memory.result_indices(6 * edges + 2 * (labels + 1));
-  const Matrix rows{edge_index + 2 * edges, edge_index + 2 * edges + labels + 1, weight};
+  int64_t* edge_index = Side::indices(memory, {2, edges});
+  float* weight = static_cast<float*>(memory.result(DType::float32, {edges}));
+  const Side rows(memory, labels, edges);
   if (a.scheme == Scheme::reweighted) {
     transpose(m, labels, rows.ptr, rows.index,
               [&](int64_t from, int64_t to) { weight[to] = m.weight[from]; });
@@ -184,19 +224,34 @@ void Kernels<kVariant>::run(const Reweight& a, const Context& context) {
     for (int64_t i = 0; i <= labels; ++i) rows.ptr[i] = m.ptr[i];
     for (int64_t k = 0; k < edges; ++k) rows.index[k] = m.index[k], weight[k] = m.weight[k];
   }
-  int64_t* row_edge = rows.index + edges;
   for (int64_t i = 0; i < labels; ++i) {
     for (int64_t k = rows.ptr[i]; k < rows.ptr[i + 1]; ++k) {
       edge_index[k] = rows.index[k];
       edge_index[edges + k] = i;
-      row_edge[k] = k;
+      rows.edge[k] = k;
     }
   }
+  rows.add_segments(memory, labels);
 
-  int64_t* column_ptr = row_edge + edges;
-  int64_t *column_index = column_ptr + labels + 1, *column_edge = column_index + edges;
-  transpose(rows, labels, column_ptr, column_index,
-            [&](int64_t from, int64_t to) { column_edge[to] = from; });
+  const Side columns(memory, labels, edges);
+  transpose({rows.ptr, rows.index, weight}, labels, columns.ptr, columns.index,
+            [&](int64_t from, int64_t to) { columns.edge[to] = from; });
+  columns.add_segments(memory, labels);
+}
+
+template <>
+bool Kernels<kVariant>::run(const SortedRows& a, const Context& context) {
+  std::atomic<bool> valid{a.ptr[0] == 0 && a.ptr[a.rows] == a.stored};
+  parallel_items(threads_for(context, a.stored), a.rows, [&](int64_t row, int) {
+    const int64_t begin = a.ptr[row], end = a.ptr[row + 1], *index = a.index;
+    int64_t faults = begin < 0 || end < begin || end > a.stored;
+    if (!faults && begin < end) {
+      faults = index[begin] < 0 || index[end - 1] >= a.columns;
+      for (int64_t k = begin + 1; k < end; ++k) faults |= index[k] <= index[k - 1];
+    }
+    if (faults) valid = false;
+  });
+  return valid;
 }
 
 }  // namespace mlic::cpu

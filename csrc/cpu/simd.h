@@ -66,17 +66,19 @@ MLIC_INLINE Vec splat(float value) { return value - Vec{}; }  // unlike a sum, t
 MLIC_INLINE Vec abs(Vec x) { return Vec(Ints(x) & 0x7FFFFFFF); }
 MLIC_INLINE Vec keep(Ints mask, Vec x) { return Vec(Ints(x) & mask); }
 
-MLIC_INLINE bool all(Ints mask) {
+// Bit i is the sign of lane i.
+MLIC_INLINE uint32_t signs(Ints x) {
 #if defined(MLIC_AVX512)
-  return _mm512_movepi32_mask(__m512i(mask)) == 0xFFFF;
+  return _mm512_movepi32_mask(__m512i(x));
 #elif defined(MLIC_AVX2)
-  return _mm256_movemask_ps(__m256(mask)) == 0xFF;
+  return _mm256_movemask_ps(__m256(x));
 #else
-  int32_t every = -1;
-  for (int i = 0; i < kLanes; ++i) every &= mask[i];
-  return every;
+  uint32_t bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= uint32_t{x[i] < 0} << i;
+  return bits;
 #endif
 }
+MLIC_INLINE bool all(Ints mask) { return signs(mask) == (1u << kLanes) - 1; }
 
 // Loads and stores, which convert. Narrowing rounds to the nearest even.
 
@@ -181,18 +183,40 @@ inline void narrow(const float* from, int64_t count, Array to, int64_t offset) {
   });
 }
 
+// Moving lanes.
+
+#ifdef __clang__
+#define MLIC_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define MLIC_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+#endif
+
+// The lanes of `a` and `b` in turns, from lane `first` on.
+template <int first, int... i>
+MLIC_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, i...>) {
+  return MLIC_SHUFFLE(a, b, (first + i / 2 + i % 2 * kLanes)...);
+}
+
+MLIC_INLINE void transpose(Vec (&square)[kLanes]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec zipped[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(square[i], square[i + kLanes / 2], Lanes{});
+      zipped[2 * i + 1] = zip<kLanes / 2>(square[i], square[i + kLanes / 2], Lanes{});
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
+  }
+}
+
 // Sums across lanes.
 
 // Lanes `first` and `second` of each four in `a`, then those of `b`.
 template <int first, int second, int... i>
 MLIC_INLINE Vec pick(Vec a, Vec b, std::integer_sequence<int, i...>) {
-#define MLIC_PICKED (i / 4 * 4 + (i % 2 ? second : first) + (i & 2 ? kLanes : 0))...
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, MLIC_PICKED);
-#else
-  return __builtin_shuffle(a, b, Ints{MLIC_PICKED});
-#endif
-#undef MLIC_PICKED
+  return MLIC_SHUFFLE(a, b, (i / 4 * 4 + (i % 2 ? second : first) + (i & 2 ? kLanes : 0))...);
 }
 
 MLIC_INLINE Quad add_quads(Vec x) {

@@ -1,17 +1,12 @@
 // Walking the rows of a graph, and the two products that attention takes over a row's neighbours.
 #pragma once
 
+#include "cpu/attention_scores.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 
 namespace mlic::cpu {
 namespace {
-
-// At most kSegment consecutive edges of one row, in one sample of the batch.
-struct Piece {
-  int64_t sample, row, begin, count;
-  bool whole;
-};
 
 // A Graph is validated when it is built, but its tensors can be written to afterwards.
 inline void check_bounds(const Csr& csr, int64_t nodes, int64_t edges) {
@@ -36,29 +31,32 @@ inline void check_bounds(const Csr& csr, int64_t nodes, int64_t edges) {
   }
 }
 
-inline bool starts_a_row(const Csr& csr, int64_t segment) {
-  return csr.ptr[csr.segments[2 * segment]] == csr.segments[2 * segment + 1];
-}
+constexpr int kMostTogether = 10;
 
-// A sum of `width` floats for every row. `compute(piece, sum, thread)` writes a piece's sum, and
-// `emit(sample, row, sum)` receives each row's. A long row's pieces go to different threads, and
-// their sums are then added in order.
+// A sum of `width` floats for every row. `compute(pieces, count, sums, thread)` writes the sums of
+// up to `together` pieces, one after the other, and `emit(sample, row, sum)` receives each row's. A
+// long row's pieces go to different threads, and their sums are then added in order.
 template <class Compute, class Emit>
-void sum_by_row(const Csr& csr, int64_t batch, int64_t nodes, int64_t width, int threads,
-                const Context& context, Compute&& compute, Emit&& emit) {
-  const int64_t segments = batch * csr.num_segments;
-  const Buffers sums(context, segments + threads, width);
+void sum_by_row(const Csr& csr, int64_t batch, int64_t nodes, int64_t width, int64_t together,
+                int threads, const Context& context, Compute&& compute, Emit&& emit) {
+  const int64_t segments = batch * csr.num_segments, groups = ceil_div(nodes, together);
+  const Buffers sums(context, segments, width), own(context, threads, together * width);
   parallel_items(threads, segments, [&](int64_t item, int thread) {
     const int64_t* entry = csr.segments + 2 * (item % csr.num_segments);
     const int64_t count = lesser(kSegment, csr.ptr[entry[0] + 1] - entry[1]);
-    compute(Piece{item / csr.num_segments, entry[0], entry[1], count, false}, sums[item], thread);
+    const Piece piece{item / csr.num_segments, entry[0], entry[1], count, false};
+    compute(&piece, 1, sums[item], thread);
   });
-  parallel_items(threads, batch * nodes, [&](int64_t item, int thread) {
-    const int64_t sample = item / nodes, row = item % nodes;
-    const int64_t begin = csr.ptr[row], count = csr.ptr[row + 1] - begin;
-    if (count > kSegment) return;
-    compute(Piece{sample, row, begin, count, true}, sums[segments + thread], thread);
-    emit(sample, row, sums[segments + thread]);
+  parallel_items(threads, batch * groups, [&](int64_t item, int thread) {
+    const int64_t sample = item / groups, first = item % groups * together;
+    Piece pieces[kMostTogether];
+    int found = 0;
+    for (int64_t row = first; row < lesser(nodes, first + together); ++row) {
+      const int64_t begin = csr.ptr[row], count = csr.ptr[row + 1] - begin;
+      if (count <= kSegment) pieces[found++] = {sample, row, begin, count, true};
+    }
+    if (found) compute(pieces, found, own[thread], thread);
+    for (int i = 0; i < found; ++i) emit(sample, pieces[i].row, own[thread] + i * width);
   });
   parallel_items(threads, segments, [&](int64_t item, int) {
     if (!starts_a_row(csr, item % csr.num_segments)) return;
@@ -84,6 +82,17 @@ struct Neighbours {
     return base + index[k] * node_stride + head * head_stride;
   }
 };
+
+// Calls `body(block, feature)` for even shares of `width` floats: `block` vectors, a constant.
+template <class Body>
+MLIC_INLINE void for_each_block(int64_t width, Body&& body) {
+  constexpr int kMost = 5;
+  const int64_t vectors = width / kLanes, step = ceil_div(vectors, ceil_div(vectors, kMost));
+  for (int64_t done = 0; done < vectors; done += step) {
+    with_constant<kMost>(lesser(step, vectors - done),
+                         [&](auto block) { body(block, done * kLanes); });
+  }
+}
 
 // For kHeads heads from `head` on and kBlock vectors from `feature` on: the sum over edges k of
 // share[k][h] * vector(k, h). kShared says that all heads have the same vector.
@@ -119,16 +128,53 @@ void weighted_block(const Neighbours& from, const float* share, int64_t share_st
 // those. Several heads go at once, so that narrow features too keep the multipliers busy.
 inline void weighted_sums(const Neighbours& from, const float* share, int64_t share_stride,
                           int64_t heads, bool merge_heads, float* out) {
-  constexpr int kGroup = kRegisters / 8, kMost = 5;
-  const int64_t vectors = from.width / kLanes, step = ceil_div(vectors, ceil_div(vectors, kMost));
+  constexpr int kGroup = kRegisters / 8;
   for (int64_t h = 0; h < heads; h += h + kGroup <= heads ? kGroup : 1) {
-    for (int64_t done = 0; done < vectors; done += step) {
-      with_constant<kMost>(lesser(step, vectors - done), [&](auto block) {
-        const auto run = h + kGroup > heads ? weighted_block<1, block(), false>
-                         : from.head_stride ? weighted_block<kGroup, block(), false>
-                                            : weighted_block<kGroup, block(), true>;
-        run(from, share, share_stride, h, done * kLanes, merge_heads, out);
-      });
+    for_each_block(from.width, [&](auto block, int64_t feature) {
+      const auto run = h + kGroup > heads ? weighted_block<1, block(), false>
+                       : from.head_stride ? weighted_block<kGroup, block(), false>
+                                          : weighted_block<kGroup, block(), true>;
+      run(from, share, share_stride, h, feature, merge_heads, out);
+    });
+  }
+}
+
+// What `weighted_sums` with `merge_heads` gives, for rows that have many neighbours in common.
+// They take turns over a few nodes at a time, whose vectors then stay in the L1 cache.
+template <int kBlock>
+void shared_window_block(const Neighbours* rows, int count, int64_t nodes,
+                         const float* const* shares, int64_t share_stride, int64_t heads,
+                         int64_t feature, float* out) {
+  constexpr int64_t kWindowFloats = 4096;
+  const int64_t width = rows[0].width, head_stride = rows[0].head_stride;
+  const int64_t window = greater<int64_t>(kWindowFloats / (heads * kBlock * kLanes), 1);
+  int64_t done[kMostTogether] = {};
+  for (int64_t start = 0; start < nodes; start += window) {
+    const int64_t end = start + window;
+    for (int r = 0; r < count; ++r) {
+      const Neighbours& from = rows[r];
+      float* to = out + r * width + feature;
+      Vec even[kBlock] = {}, odd[kBlock] = {};
+      int64_t k = done[r];
+      for (; k < from.count && from.index[k] < end; ++k) {
+        const float *vector = from.at(k, 0) + feature, *weight = shares[r] + k * share_stride;
+        int64_t h = 0;
+        for (; h + 2 <= heads; h += 2, vector += 2 * head_stride) {
+#pragma GCC unroll 16
+          for (int v = 0; v < kBlock; ++v) {
+            even[v] += weight[h] * load(vector + v * kLanes);
+            odd[v] += weight[h + 1] * load(vector + head_stride + v * kLanes);
+          }
+        }
+        if (h == heads) continue;
+#pragma GCC unroll 16
+        for (int v = 0; v < kBlock; ++v) even[v] += weight[h] * load(vector + v * kLanes);
+      }
+      done[r] = k;
+#pragma GCC unroll 16
+      for (int v = 0; v < kBlock; ++v) {
+        store(to + v * kLanes, (start ? load(to + v * kLanes) : Vec{}) + (even[v] + odd[v]));
+      }
     }
   }
 }
@@ -138,26 +184,32 @@ inline void weighted_sums(const Neighbours& from, const float* share, int64_t sh
 inline void dot_products(const Neighbours& from, const float* own, int64_t heads, float* dot,
                          int64_t dot_stride) {
   const int64_t width = from.width, last = from.count - 1;
+  constexpr int kEdges = kRegisters / 8;
   const auto four_heads = [&](int64_t h, int64_t head_stride) __attribute__((always_inline)) {
-    for (int64_t k = 0; k <= last; k += 2) {
-      const float *a = from.at(k, h), *b = from.at(lesser(k + 1, last), h), *mine = own + h * width;
-      Vec with_a[4] = {}, with_b[4] = {};
+    const float* mine = own + h * width;
+    for (int64_t k = 0; k <= last; k += kEdges) {
+      const float* other[kEdges];
+      for (int e = 0; e < kEdges; ++e) other[e] = from.at(lesser(k + e, last), h);
+      Vec total[kEdges][4] = {};
       for (int64_t f = 0; f < width; f += kLanes) {
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) {
           const Vec value = load(mine + i * width + f);
-          with_a[i] += value * load(a + i * head_stride + f);
-          with_b[i] += value * load(b + i * head_stride + f);
+#pragma GCC unroll 4
+          for (int e = 0; e < kEdges; ++e)
+            total[e][i] += value * load(other[e] + i * head_stride + f);
         }
       }
-      float* to = dot + k * dot_stride + h;
-      write(to, sums(with_a[0], with_a[1], with_a[2], with_a[3]));
-      write(to + dot_stride, sums(with_b[0], with_b[1], with_b[2], with_b[3]));
+#pragma GCC unroll 4
+      for (int e = 0; e < kEdges; ++e) {
+        write(dot + (k + e) * dot_stride + h,
+              sums(total[e][0], total[e][1], total[e][2], total[e][3]));
+      }
     }
   };
   int64_t h = 0;
   for (; h + 4 <= heads; h += 4) {
-    from.head_stride ? four_heads(h, from.head_stride) : four_heads(h, 0);  // 0 saves six loads
+    from.head_stride ? four_heads(h, from.head_stride) : four_heads(h, 0);  // 0 saves most loads
   }
   for (; h < heads; ++h) {
     for (int64_t k = 0; k <= last; k += 4) {

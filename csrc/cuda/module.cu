@@ -6,8 +6,8 @@ namespace mlic::cuda {
 namespace {
 
 template <class Arguments>
-py::list call(py::handle contract, const py::tuple& torch, int device, uintptr_t stream) {
-  return Binding(torch).run<Arguments>(contract, [&](const Arguments& a, Memory& memory) {
+void call(py::handle contract, const py::tuple& link, int device, uintptr_t stream) {
+  Binding(link).run<Arguments>(contract, [&](const Arguments& a, Memory& memory) {
     run(a, Gpu(device, reinterpret_cast<cudaStream_t>(stream), memory));
   });
 }

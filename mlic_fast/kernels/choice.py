@@ -7,11 +7,12 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from mlic_fast._checks import check_choice
 from mlic_fast.kernels.backend import Backend, Status
 from mlic_fast.kernels.cuda import CudaBackend
-from mlic_fast.kernels.native import CpuBackend
+from mlic_fast.kernels.native import CPU, CpuBackend
 from mlic_fast.kernels.triton import TritonBackend
 
 REFERENCE = "reference"
@@ -25,6 +26,11 @@ BACKENDS: dict[str, Backend] = {
 # linear layer has an entry: Triton runs it on tensor cores. The figure, in multiply-adds, is an
 # estimate of where arithmetic outweighs a launch. It has not been measured.
 _TRITON_FROM = {"interaction_linear": 2**27}
+
+# `os.environ` raises and catches two exceptions for a variable that is not set, which takes as long
+# as the loss's kernel at 80 labels. Its own dictionary does not.
+_environment = os.environ._data  # type: ignore[attr-defined]
+_VARIABLE = os.environ.encodekey("MLIC_FAST_BACKEND")
 
 
 class BackendError(ValueError, RuntimeError):
@@ -62,8 +68,14 @@ def backend_report() -> dict[str, Status]:
 
 def choose(op: str, like: Tensor, work: int, *, any_dtype: bool = False) -> str:
     """The back end for ``op`` on tensors such as ``like``. ``work`` is 0 for an empty call."""
-    forced = _forced.name or os.environ.get("MLIC_FAST_BACKEND")
-    if forced == REFERENCE or _needs_plain_torch():
+    # Exported and traced programs must run without this package, and functorch must see inside.
+    if torch.compiler.is_compiling():
+        plain, is_set = torch.compiler.is_exporting(), True
+    else:
+        plain = torch._C._is_tracing() or forward_ad._current_level >= 0
+        is_set = _VARIABLE in _environment
+    forced = _forced.name or (is_set and os.environ.get("MLIC_FAST_BACKEND"))
+    if plain or forced == REFERENCE or torch._C._are_functorch_transforms_active():
         return REFERENCE
     device = like.device
     if forced:
@@ -77,7 +89,7 @@ def choose(op: str, like: Tensor, work: int, *, any_dtype: bool = False) -> str:
 
     if work == 0 or (like.dtype == torch.float64 and not any_dtype):
         return REFERENCE
-    if device.type == "cpu":
+    if device == CPU:
         order: tuple[str, ...] = ("cpu",)
     elif op in _TRITON_FROM and work >= _TRITON_FROM[op]:
         order = ("triton", "cuda")
@@ -87,17 +99,6 @@ def choose(op: str, like: Tensor, work: int, *, any_dtype: bool = False) -> str:
         if _refusal(name, device) is None:
             return name
     return REFERENCE
-
-
-def _needs_plain_torch() -> bool:
-    """Exported and traced programs must run without this package; functorch must see inside."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
-    return (
-        torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
 
 
 def _refusal(name: str, device: torch.device) -> str | None:

@@ -37,12 +37,12 @@ class Loss(NamedTuple):
     clip: float
     detach_focus: bool
     scale: float  # multiplies `total` and `grad`
-    mean: bool = False  # whether `pending` is 1 / max(known elements, 1) instead of 1
+    mean: bool = False  # whether `total` is also divided by max(known elements, 1)
     upstream: Tensor | None = None  # float32; multiplies `grad` of the known elements
     upstream_step: int = 0  # 0: one value for all. 1: [rows, labels]
     elements: Tensor | None = None  # out: [rows, labels] float32. Never with `total` or `grad`
-    total: Tensor | None = None  # out: [] float32, the sum · scale · pending
-    pending: Tensor | None = None  # out, along with `total`: [] float32, what `grad` still lacks
+    total: Tensor | None = None  # out: [] float32, the sum · scale
+    pending: Tensor | None = None  # out, with `mean`: [] float32, the factor that `grad` lacks
     grad: Tensor | None = None  # out: like `logits`. Never with both `total` and `upstream`
 
 
@@ -51,7 +51,7 @@ class Rescale(NamedTuple):
 
     grad: Tensor  # [size] real
     upstream: Tensor  # [] float32
-    pending: Tensor  # [] float32
+    pending: Tensor | None  # [] float32; None is 1
     size: int
 
 
@@ -108,6 +108,16 @@ class Reweight(NamedTuple):
     tau: float
     p: float
     scheme: int  # its place in `reference.reweight_adjacency.SCHEMES`
+
+
+class SortedRows(NamedTuple):
+    """For ``CpuBackend.is_sorted``: a CSR matrix's indices, of which only the sizes are known."""
+
+    ptr: Tensor  # [rows + 1] int64
+    index: Tensor  # type: ignore[assignment]  # [stored] int64
+    rows: int
+    columns: int
+    stored: int  # any of the three may be 0
 
 
 class CountEdges(NamedTuple):

@@ -4,7 +4,7 @@ import torch
 
 from mlic_fast.kernels.backend import Status
 from mlic_fast.kernels.contracts import Call
-from mlic_fast.kernels.native import NativeBackend
+from mlic_fast.kernels.native import NativeBackend, link_to
 
 _NO_CODE = ("cudaErrorNoKernelImageForDevice", "cudaErrorInvalidDeviceFunction")
 _OLD_DRIVER = (
@@ -52,6 +52,9 @@ class CudaBackend(NativeBackend):
         else:
             with torch.cuda.device(device):
                 self.run(call, device, device.index, stream)
+
+    def run(self, call: Call, device: torch.device, index: int, stream: int) -> None:
+        getattr(self.module, type(call).__name__)(call, link_to(device), index, stream)
 
     def _machine_refusal(self) -> str | None:
         if torch.version.hip:

@@ -1,23 +1,23 @@
 """The back ends that are compiled modules.
 
 A module has one function per contract, under the contract's name. It reads addresses and sizes from
-the contract, and asks ``torch.empty`` for scratch memory, so it needs no link to torch.
+the contract, and asks for memory through a ``Link``, so it is not compiled against torch.
 """
 
 import os
 import warnings
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from mlic_fast.graph import Csr, Graph
+from mlic_fast.graph import Graph
 from mlic_fast.kernels.backend import Backend, Status
-from mlic_fast.kernels.contracts import Call, Reweight
+from mlic_fast.kernels.contracts import Call, Reweight, SortedRows
 
 # In the order of `DType` in csrc/common/types.h.
 _DTYPES = (
@@ -31,10 +31,18 @@ _DTYPES = (
     torch.uint8,
     torch.bool,
 )
+CPU = torch.device("cpu")
+
+Link = tuple[tuple[torch.dtype, ...], tuple[Callable[..., Tensor], ...]]
+"""All that a module needs of torch: the dtypes, and for each a function from sizes to a tensor."""
+
+# `new_empty` takes half the time of `torch.empty` with its keywords.
+_CPU_LINK: Link = _DTYPES, tuple(torch.empty(0, dtype=d, device=CPU).new_empty for d in _DTYPES)
 
 
-def _allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(count, dtype=dtype, device=device)
+@cache
+def link_to(device: torch.device) -> Link:
+    return _DTYPES, tuple(partial(torch.empty, dtype=dtype, device=device) for dtype in _DTYPES)
 
 
 class NativeBackend(Backend):
@@ -57,7 +65,7 @@ class NativeBackend(Backend):
         warnings.warn(reason, RuntimeWarning, stacklevel=1)
         return reason
 
-    @property
+    @cached_property
     def module(self) -> ModuleType:
         if isinstance(self._loaded, str):
             raise RuntimeError(self._loaded)
@@ -66,11 +74,6 @@ class NativeBackend(Backend):
     @property
     def load_failure(self) -> str | None:
         return self._loaded if isinstance(self._loaded, str) else None
-
-    def run(self, call: Call | Reweight, device: torch.device, *where: Any) -> list[Tensor]:
-        """Call the module. ``where`` is what it needs beyond the call, such as a stream."""
-        kernel = getattr(self.module, type(call).__name__)
-        return kernel(call, (_DTYPES, _allocate, device), *where)
 
 
 class CpuBackend(NativeBackend):
@@ -86,37 +89,33 @@ class CpuBackend(NativeBackend):
 
     @cached_property
     def variant(self) -> str:
-        return os.environ.get("MLIC_FAST_CPU") or self.variants[0]
+        name = os.environ.get("MLIC_FAST_CPU") or self.variants[0]
+        if name not in self.variants:
+            raise ValueError(
+                f"MLIC_FAST_CPU must be one of {', '.join(self.variants)} on this processor; "
+                f"got {name!r}"
+            )
+        return name
 
     def status(self) -> Status:
         if self.load_failure:
             return Status(built=self.built, usable=False, detail=self.load_failure)
-        self._check_variant()
         threads = "" if self.module.openmp else ", on one thread: built without OpenMP"
         return Status(built=True, usable=True, detail=self.variant + threads)
 
     def refusal(self, device: torch.device) -> str | None:
-        if device.type != "cpu":
+        if device != CPU:
             return f"it runs on CPU tensors, and these are on {device}"
-        if not self.load_failure:
-            self._check_variant()
-        return self.load_failure
-
-    def _check_variant(self) -> None:
-        if self.variant not in self.variants:
-            raise ValueError(
-                f"MLIC_FAST_CPU must be one of {', '.join(self.variants)} on this processor; "
-                f"got {self.variant!r}"
-            )
+        return self._loaded if isinstance(self._loaded, str) else None
 
     def launch(self, call: Call, device: torch.device) -> None:
-        self.run(call, device, self.variant, torch.get_num_threads())
+        kernel = getattr(self.module, type(call).__name__)
+        kernel(call, _CPU_LINK, self.variant, torch.get_num_threads())
 
     def reweight(self, call: Reweight, device: torch.device) -> Graph:
-        weight, indices = self.run(call, device, self.variant, torch.get_num_threads())
-        edges = weight.shape[0]
-        csr = (call.labels + 1, edges, edges)
-        edge_index, *parts = indices.split_with_sizes((2 * edges, *csr, *csr))
-        return Graph(
-            edge_index.view(2, edges), weight, Csr.build(*parts[:3]), Csr.build(*parts[3:])
-        )
+        parts = self.module.Reweight(call, _CPU_LINK, self.variant, torch.get_num_threads())
+        return Graph._from_tensors(parts)
+
+    def is_sorted(self, call: SortedRows) -> bool:
+        """Whether the pointers and the columns are those of a valid CSR matrix."""
+        return self.module.SortedRows(call, _CPU_LINK, self.variant, torch.get_num_threads())

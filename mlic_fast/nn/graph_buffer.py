@@ -39,7 +39,7 @@ class GraphBuffer(nn.Module):
 
     def _hold(self, graph: Graph) -> None:
         for name, tensor in zip(_NAMES, graph._tensors(), strict=True):
-            # A graph's tensors may share storage, which safetensors refuses to save.
+            # Two modules may hold one graph, and safetensors refuses shared storage.
             self.register_buffer(name, tensor.clone(), persistent=name in _STORED)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

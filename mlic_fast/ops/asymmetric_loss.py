@@ -9,7 +9,7 @@ from mlic_fast import reference
 from mlic_fast._checks import check_tensor
 from mlic_fast.kernels import BACKENDS, REFERENCE, choose
 from mlic_fast.kernels.contracts import TARGET_DTYPES, Loss, Rescale
-from mlic_fast.ops._operator import Operator, Outputs, empty_like, if_wanted, is_direct
+from mlic_fast.ops._operator import Operator, Outputs, Plan, is_direct
 from mlic_fast.reference.asymmetric_loss import check_options, check_tensors
 
 
@@ -63,24 +63,15 @@ def asymmetric_loss(
     return _forward.forward(logits, targets, weight, *options, with_grad, backend)
 
 
-def _call(
-    logits: Tensor, targets: Tensor, weight: Tensor | None, options: Any, **rest: Any
-) -> Loss:
-    *shaping, reduction = options
+def _inputs(logits: Tensor, targets: Tensor, weight: Tensor | None, options: Any) -> Any:
+    """The fields of ``Loss`` up to ``scale``."""
     if targets.dtype not in TARGET_DTYPES and targets.dtype != logits.dtype:
         targets = targets.float()
     labels = logits.shape[-1]
     rows = logits.numel() // labels
-    return Loss(  # type: ignore[misc]
-        logits,
-        targets,
-        None if weight is None else weight.float(),
-        rows,
-        labels,
-        *shaping,
-        scale=1 / rows if reduction == "batchmean" else 1.0,
-        **rest,
-    )
+    scale = 1 / rows if options[4] == "batchmean" else 1.0
+    weight = None if weight is None else weight.float()
+    return logits, targets, weight, rows, labels, *options[:4], scale
 
 
 def _check(logits: Tensor, targets: Tensor, weight: Tensor | None, *options: Any) -> None:
@@ -89,27 +80,17 @@ def _check(logits: Tensor, targets: Tensor, weight: Tensor | None, *options: Any
     check_options(gamma_pos, gamma_neg, clip, reduction, detach_focus)
 
 
-def _allocate(logits: Tensor, *arguments: Any) -> Outputs:
-    reduction, with_grad, _ = arguments[-3:]
-    reduced = reduction != "none"
-    loss = logits.new_empty(() if reduced else logits.shape, dtype=torch.float32)
-    return loss, loss.new_empty(() if reduced else 0), empty_like(logits, with_grad and reduced)
-
-
-def _fill(outputs: Outputs, logits: Tensor, targets: Tensor, weight: Any, *arguments: Any) -> None:
-    loss, pending, grad = outputs
-    *options, _, backend = arguments
-    if options[-1] == "none":
-        call = _call(logits, targets, weight, options, elements=loss)
-    else:
-        call = _call(
-            *(logits, targets, weight, options),
-            mean=options[-1] == "mean",
-            total=loss,
-            pending=pending,
-            grad=if_wanted(grad),
-        )
-    BACKENDS[backend].launch(call, logits.device)
+def _plan(logits: Tensor, targets: Tensor, weight: Tensor | None, *options: Any) -> Plan:
+    reduction, with_grad, _ = options[4:]
+    inputs = _inputs(logits, targets, weight, options)
+    if reduction == "none":
+        elements = logits.new_empty(logits.shape, dtype=torch.float32)
+        return (elements, None, None), Loss(*inputs)._replace(elements=elements)
+    total, mean = logits.new_empty((), dtype=torch.float32), reduction == "mean"
+    pending = total.new_empty(()) if mean else None
+    grad = logits.new_empty(*logits.shape) if with_grad else None
+    unused = None, 0, None  # upstream, its step, and elements
+    return (total, pending, grad), Loss._make((*inputs, mean, *unused, total, pending, grad))
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], outputs: Outputs) -> None:
@@ -117,43 +98,39 @@ def _save(ctx: Any, arguments: tuple[Any, ...], outputs: Outputs) -> None:
     ctx.options, ctx.backend = arguments[3:-2], arguments[-1]
 
 
-def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor]:
+def _differentiate(ctx: Any, upstream: Tensor) -> Outputs:
     logits, targets, weight, pending, grad = ctx.saved_tensors
-    if grad.numel() == 0 or torch.is_grad_enabled():
-        if ctx.options[-1] == "mean":
-            upstream = upstream * pending
-        return (
-            _backward.backward(logits, targets, weight, upstream, *ctx.options, ctx.backend)[0],
-        )
+    recompute = grad is None or torch.is_grad_enabled()
     if (
-        not is_direct(upstream, pending, grad)
-        or torch._C._autograd._get_current_graph_task_keep_graph()
-    ):
-        return (grad * (upstream * pending),)
-    # Nothing will read the saved gradient again, so it becomes the result.
-    BACKENDS[ctx.backend].launch(Rescale(grad, upstream, pending, grad.numel()), grad.device)
-    return (grad,)
+        not recompute
+        and is_direct((upstream, pending, grad))
+        and not torch._C._autograd._get_current_graph_task_keep_graph()
+    ):  # nothing will read the saved gradient again, so it becomes the result
+        BACKENDS[ctx.backend].launch(Rescale(grad, upstream, pending, grad.numel()), grad.device)
+        return (grad,)
+    if pending is not None:
+        upstream = upstream * pending
+    if recompute:
+        return _backward.backward(logits, targets, weight, upstream, *ctx.options, ctx.backend)
+    return (grad * upstream,)
 
 
 def _check_backward(
     logits: Tensor, targets: Tensor, weight: Tensor | None, upstream: Tensor, *options: Any
 ) -> None:
     _check(logits, targets, weight, *options)
-    shape = logits.shape if options[-2] == "none" else ()
+    shape = logits.shape if options[4] == "none" else ()
     check_tensor("upstream", upstream, (torch.float32,), shape, logits.device)
 
 
-def _fill_backward(
-    outputs: Outputs, logits: Tensor, targets: Tensor, weight: Any, upstream: Tensor, *rest: Any
-) -> None:
-    *options, backend = rest
-    call = _call(
-        *(logits, targets, weight, options),
-        upstream=upstream,
-        upstream_step=int(options[-1] == "none"),
-        grad=outputs[0],
+def _plan_backward(
+    logits: Tensor, targets: Tensor, weight: Tensor | None, upstream: Tensor, *options: Any
+) -> Plan:
+    grad = logits.new_empty(*logits.shape)
+    call = Loss(*_inputs(logits, targets, weight, options))
+    return (grad,), call._replace(
+        upstream=upstream, upstream_step=int(options[4] == "none"), grad=grad
     )
-    BACKENDS[backend].launch(call, logits.device)
 
 
 _TENSORS = "Tensor logits, Tensor targets, Tensor? weight"
@@ -162,14 +139,12 @@ _forward = Operator(
     f"asymmetric_loss({_TENSORS}, {_OPTIONS}, bool with_grad, str backend)"
     " -> (Tensor loss, Tensor pending, Tensor grad)",
     check=_check,
-    allocate=_allocate,
-    fill=_fill,
+    plan=_plan,
     save=_save,
     backward=_differentiate,
 )
 _backward = Operator(
     f"asymmetric_loss_backward({_TENSORS}, Tensor upstream, {_OPTIONS}, str backend) -> Tensor",
     check=_check_backward,
-    allocate=lambda logits, *_: (empty_like(logits),),
-    fill=_fill_backward,
+    plan=_plan_backward,
 )

@@ -8,9 +8,9 @@ from torch import Tensor
 from mlic_fast import reference
 from mlic_fast._checks import check_tensor
 from mlic_fast.graph import Csr, Graph
-from mlic_fast.kernels import BACKENDS, REFERENCE, choose
+from mlic_fast.kernels import REFERENCE, choose
 from mlic_fast.kernels.contracts import Attention, AttentionBackward, AttentionForward
-from mlic_fast.ops._operator import Operator, Outputs, empty_like, if_wanted
+from mlic_fast.ops._operator import Operator, Outputs, Plan
 from mlic_fast.reference.graph_attention import (
     check_options,
     check_tensors,
@@ -18,7 +18,7 @@ from mlic_fast.reference.graph_attention import (
     drop_threshold,
 )
 
-_TENSORS = 13  # values, two scores, bias, seed, and the two halves of the graph
+_TENSORS = 7  # values, two scores, bias, seed, and the two halves of the graph
 _OPTIONS = slice(-4, -1)  # slope, dropout and concat, which come just before the back end
 
 
@@ -61,14 +61,17 @@ def graph_attention(
             dropout=dropout,
             concat=concat,
         )
+    if values.dtype != torch.float32:
+        source_score, target_score = source_score.float(), target_score.float()
+        edge_bias = None if edge_bias is None else edge_bias.float()
     return _forward.forward(
         values,
-        source_score.float(),
-        target_score.float(),
-        None if edge_bias is None else edge_bias.float(),
+        source_score,
+        target_score,
+        edge_bias,
         draw_seed(values.device) if dropout > 0 else None,
-        *graph.rows,
-        *graph.columns,
+        graph.rows,
+        graph.columns,
         float(negative_slope),
         float(dropout),
         concat,
@@ -76,24 +79,12 @@ def graph_attention(
     )
 
 
-def _inputs(
-    tensors: tuple[Any, ...], negative_slope: float, dropout: float, concat: bool
-) -> Attention:
-    values, source_score, target_score, edge_bias, seed = tensors[:5]
-    rows, columns = Csr(*tensors[5:9]), Csr(*tensors[9:_TENSORS])
-    nodes, heads, features = values.shape[-3:]
-    return Attention(
-        *(values, source_score, target_score, edge_bias, seed, rows, columns),
-        batch=values.shape[0] if values.dim() == 4 else 1,
-        nodes=nodes,
-        heads=heads,
-        features=features,
-        edges=rows.index.shape[0],
-        negative_slope=negative_slope,
-        drop_threshold=drop_threshold(dropout),
-        keep_scale=1 / (1 - dropout),
-        concat=concat,
-    )
+def _inputs(tensors: tuple[Any, ...], slope: float, dropout: float, concat: bool) -> Attention:
+    """``tensors`` are the values, the two scores, the bias, the seed, the rows and the columns."""
+    shape, edges = tensors[0].shape, tensors[5].index.shape[0]
+    sizes = (*shape, edges) if len(shape) == 4 else (1, *shape, edges)
+    options = slope, drop_threshold(dropout), 1 / (1 - dropout), concat
+    return Attention._make(tensors + sizes + options)
 
 
 def _out_shape(values: Tensor, concat: bool) -> tuple[int, ...]:
@@ -103,12 +94,13 @@ def _out_shape(values: Tensor, concat: bool) -> tuple[int, ...]:
 
 def _check(*arguments: Any) -> None:
     check_options(*arguments[_OPTIONS])
-    if arguments[0].dim() not in (3, 4) or arguments[6].dim() != 1 or not arguments[6].numel():
+    values, index = arguments[0], arguments[5].index
+    if values.dim() not in (3, 4) or index.dim() != 1 or not index.numel():
         raise ValueError("values must be [N, H, F] or [B, N, H, F], over a graph that has edges")
-    call = _inputs(arguments, *arguments[_OPTIONS])
-    floats, integers, device = (torch.float32,), (torch.int64,), call.values.device
-    check_tensor("source_score", call.source_score, floats, call.values.shape[:-1], device)
-    check_tensor("target_score", call.target_score, floats, call.values.shape[:-1], device)
+    call = _inputs(arguments[:_TENSORS], *arguments[_OPTIONS])
+    floats, integers, device = (torch.float32,), (torch.int64,), values.device
+    check_tensor("source_score", call.source_score, floats, values.shape[:-1], device)
+    check_tensor("target_score", call.target_score, floats, values.shape[:-1], device)
     if call.edge_bias is not None:
         check_tensor("edge_bias", call.edge_bias, floats, (call.edges,), device)
     if call.seed is not None:
@@ -119,27 +111,22 @@ def _check(*arguments: Any) -> None:
             check_tensor(f"the graph's {name}", part, integers, shape, device)
 
 
-def _allocate(values: Tensor, source_score: Tensor, *arguments: Any) -> Outputs:
-    out = values.new_empty(_out_shape(values, concat=arguments[-2]))
-    return out, empty_like(source_score), empty_like(source_score)
-
-
-def _fill(outputs: Outputs, *arguments: Any) -> None:
-    call = AttentionForward(_inputs(arguments, *arguments[_OPTIONS]), *outputs)
-    BACKENDS[arguments[-1]].launch(call, arguments[0].device)
+def _plan(*arguments: Any) -> Plan:
+    inputs = _inputs(arguments[:_TENSORS], *arguments[_OPTIONS])
+    values, score = inputs[:2]
+    out, shape = values.new_empty(*_out_shape(values, inputs.concat)), score.shape
+    outputs = out, score.new_empty(*shape), score.new_empty(*shape)
+    return outputs, AttentionForward(inputs, *outputs)
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], outputs: Outputs) -> None:
-    ctx.save_for_backward(*arguments[:_TENSORS], *outputs[1:])
-    ctx.options, ctx.backend = arguments[_OPTIONS], arguments[-1]
+    ctx.save_for_backward(*arguments[:5], *outputs[1:])
+    ctx.graph, ctx.options = arguments[5:_TENSORS], arguments[_TENSORS:]  # a graph is read-only
 
 
-def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    with_bias = ctx.needs_input_grad[3]
-    *grads, grad_bias = _backward.backward(
-        *ctx.saved_tensors, grad_out, with_bias, *ctx.options, ctx.backend
-    )
-    return (*grads, grad_bias if with_bias else None)
+def _differentiate(ctx: Any, grad_out: Tensor) -> Outputs:
+    saved, with_bias = ctx.saved_tensors, ctx.needs_input_grad[3]
+    return _backward.backward(*saved[:5], *ctx.graph, *saved[5:], grad_out, with_bias, *ctx.options)
 
 
 def _check_backward(*arguments: Any) -> None:
@@ -151,41 +138,34 @@ def _check_backward(*arguments: Any) -> None:
     check_tensor("grad_out", grad_out, (values.dtype,), shape, values.device)
 
 
-def _allocate_backward(
-    values: Tensor, score: Tensor, _: Tensor, edge_bias: Tensor | None, *arguments: Any
-) -> Outputs:
-    with_bias = arguments[-5] and edge_bias is not None
-    grad_bias = empty_like(score if edge_bias is None else edge_bias, with_bias)
-    return empty_like(values), empty_like(score), empty_like(score), grad_bias
-
-
-def _fill_backward(outputs: Outputs, *arguments: Any) -> None:
-    grad_values, grad_source, grad_target, grad_bias = outputs
-    peak, inverse_sum, grad_out = arguments[_TENSORS : _TENSORS + 3]
-    call = AttentionBackward(
-        *(_inputs(arguments, *arguments[_OPTIONS]), peak, inverse_sum, grad_out),
-        *(grad_values, grad_source, grad_target, if_wanted(grad_bias)),
+def _plan_backward(*arguments: Any) -> Plan:
+    inputs = _inputs(arguments[:_TENSORS], *arguments[_OPTIONS])
+    peak, inverse_sum, grad_out, with_bias = arguments[_TENSORS : _TENSORS + 4]
+    values, shape = inputs.values, peak.shape
+    grads = (
+        values.new_empty(*values.shape),
+        peak.new_empty(*shape),
+        peak.new_empty(*shape),
+        peak.new_empty(inputs.edges) if with_bias and inputs.edge_bias is not None else None,
     )
-    BACKENDS[arguments[-1]].launch(call, arguments[0].device)
+    return grads, AttentionBackward(inputs, peak, inverse_sum, grad_out, *grads)
 
 
 _ARGUMENTS = (
     "Tensor values, Tensor source_score, Tensor target_score, Tensor? edge_bias, Tensor? seed, "
-    + "".join(f"Tensor {side}_{part}, " for side in ("row", "column") for part in Csr._fields)
+    "Tensor[] rows, Tensor[] columns"
 )
 _LAST = "float negative_slope, float dropout, bool concat, str backend"
 _forward = Operator(
-    f"graph_attention({_ARGUMENTS}{_LAST}) -> (Tensor out, Tensor peak, Tensor inverse_sum)",
+    f"graph_attention({_ARGUMENTS}, {_LAST}) -> (Tensor out, Tensor peak, Tensor inverse_sum)",
     check=_check,
-    allocate=_allocate,
-    fill=_fill,
+    plan=_plan,
     save=_save,
     backward=_differentiate,
 )
 _backward = Operator(
-    f"graph_attention_backward({_ARGUMENTS}Tensor peak, Tensor inverse_sum, Tensor grad_out, "
+    f"graph_attention_backward({_ARGUMENTS}, Tensor peak, Tensor inverse_sum, Tensor grad_out, "
     f"bool with_bias, {_LAST}) -> (Tensor, Tensor, Tensor, Tensor)",
     check=_check_backward,
-    allocate=_allocate_backward,
-    fill=_fill_backward,
+    plan=_plan_backward,
 )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mlic_fast import reference
 from mlic_fast._checks import check_tensor
-from mlic_fast.kernels import BACKENDS, REFERENCE, choose
+from mlic_fast.kernels import REFERENCE, choose
 from mlic_fast.kernels.contracts import (
     ExpandBackward,
     ExpandForward,
@@ -14,7 +14,7 @@ from mlic_fast.kernels.contracts import (
     LinearBackward,
     LinearForward,
 )
-from mlic_fast.ops._operator import Operator, Outputs, empty_like, if_wanted
+from mlic_fast.ops._operator import Operator, Outputs, Plan
 from mlic_fast.reference.interaction import autocast, check_input, check_layer, expanded_width
 
 
@@ -44,50 +44,41 @@ def interaction_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     return _linear.forward(x, weight, bias, backend)
 
 
-def _sizes(x: Tensor) -> tuple[int, int]:
-    return x.numel() // x.shape[-1], x.shape[-1]
-
-
 def _save(ctx: Any, arguments: tuple[Any, ...], _: Outputs) -> None:
     ctx.save_for_backward(*arguments[:-1][:2])  # x, and the layer's weight
     ctx.backend = arguments[-1]
 
 
-def _expanded_shape(x: Tensor) -> tuple[int, ...]:
-    return (*x.shape[:-1], expanded_width(x.shape[-1]))
-
-
-def _fill_expand(outputs: Outputs, x: Tensor, backend: str) -> None:
-    BACKENDS[backend].launch(ExpandForward(x, *_sizes(x), outputs[0]), x.device)
+def _plan_expand(x: Tensor, _: str) -> Plan:
+    *leading, features = x.shape
+    out = x.new_empty(*leading, expanded_width(features))
+    return (out,), ExpandForward(x, x.numel() // features, features, out)
 
 
 def _check_expand_backward(x: Tensor, grad_out: Tensor, _: str) -> None:
     check_input(x)
-    check_tensor("grad_out", grad_out, (x.dtype,), _expanded_shape(x), x.device)
+    shape = (*x.shape[:-1], expanded_width(x.shape[-1]))
+    check_tensor("grad_out", grad_out, (x.dtype,), shape, x.device)
 
 
-def _fill_expand_backward(outputs: Outputs, x: Tensor, grad_out: Tensor, backend: str) -> None:
-    BACKENDS[backend].launch(ExpandBackward(x, *_sizes(x), grad_out, outputs[0]), x.device)
+def _plan_expand_backward(x: Tensor, grad_out: Tensor, _: str) -> Plan:
+    shape = x.shape
+    grad_x = x.new_empty(*shape)
+    return (grad_x,), ExpandBackward(x, x.numel() // shape[-1], shape[-1], grad_out, grad_x)
 
 
 _expand = Operator(
     "interaction_features(Tensor x, str backend) -> Tensor",
     check=lambda x, _: check_input(x),
-    allocate=lambda x, _: (x.new_empty(_expanded_shape(x)),),
-    fill=_fill_expand,
+    plan=_plan_expand,
     save=_save,
     backward=lambda ctx, grad: _expand_backward.backward(*ctx.saved_tensors, grad, ctx.backend),
 )
 _expand_backward: Operator = Operator(
     "interaction_features_backward(Tensor x, Tensor grad_out, str backend) -> Tensor",
     check=_check_expand_backward,
-    allocate=lambda x, *_: (empty_like(x),),
-    fill=_fill_expand_backward,
+    plan=_plan_expand_backward,
 )
-
-
-def _layer(x: Tensor, weight: Tensor) -> Linear:
-    return Linear(x, weight, *_sizes(x), weight.shape[0])
 
 
 def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> None:
@@ -96,14 +87,16 @@ def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> No
         raise ValueError("an empty weight runs only on the reference back end")
 
 
-def _fill_linear(outputs: Outputs, x: Tensor, weight: Tensor, bias: Any, backend: str) -> None:
-    BACKENDS[backend].launch(LinearForward(_layer(x, weight), bias, outputs[0]), x.device)
+def _plan_linear(x: Tensor, weight: Tensor, bias: Tensor | None, _: str) -> Plan:
+    (*leading, features), outputs = x.shape, weight.shape[0]
+    out = x.new_empty(*leading, outputs)
+    layer = Linear(x, weight, x.numel() // features, features, outputs)
+    return (out,), LinearForward(layer, bias, out)
 
 
-def _differentiate_linear(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate_linear(ctx: Any, grad_out: Tensor) -> Outputs:
     wanted = ctx.needs_input_grad[:3]
-    grads = _linear_backward.backward(*ctx.saved_tensors, grad_out, *wanted, ctx.backend)
-    return tuple([grad if want else None for grad, want in zip(grads, wanted, strict=True)])
+    return _linear_backward.backward(*ctx.saved_tensors, grad_out, *wanted, ctx.backend)
 
 
 def _check_linear_backward(x: Tensor, weight: Tensor, grad_out: Tensor, *_: Any) -> None:
@@ -111,23 +104,21 @@ def _check_linear_backward(x: Tensor, weight: Tensor, grad_out: Tensor, *_: Any)
     check_tensor("grad_out", grad_out, (x.dtype,), (*x.shape[:-1], weight.shape[0]), x.device)
 
 
-def _allocate_linear_backward(x: Tensor, weight: Tensor, _: Tensor, *wanted: Any) -> Outputs:
-    grad_bias = weight.new_empty(weight.shape[0] if wanted[2] else 0)
-    return empty_like(x, wanted[0]), empty_like(weight, wanted[1]), grad_bias
-
-
-def _fill_linear_backward(
-    outputs: Outputs, x: Tensor, weight: Tensor, grad_out: Tensor, *rest: Any
-) -> None:
-    call = LinearBackward(_layer(x, weight), grad_out, *map(if_wanted, outputs))
-    BACKENDS[rest[-1]].launch(call, x.device)
+def _plan_linear_backward(x: Tensor, weight: Tensor, grad_out: Tensor, *wanted: Any) -> Plan:
+    shape, (outputs, width) = x.shape, weight.shape
+    grads = (
+        x.new_empty(*shape) if wanted[0] else None,
+        x.new_empty(outputs, width) if wanted[1] else None,
+        x.new_empty(outputs) if wanted[2] else None,
+    )
+    layer = Linear(x, weight, x.numel() // shape[-1], shape[-1], outputs)
+    return grads, LinearBackward(layer, grad_out, *grads)
 
 
 _linear = Operator(
     "interaction_linear(Tensor x, Tensor weight, Tensor? bias, str backend) -> Tensor",
     check=_check_linear,
-    allocate=lambda x, weight, *_: (x.new_empty((*x.shape[:-1], weight.shape[0])),),
-    fill=_fill_linear,
+    plan=_plan_linear,
     save=_save,
     backward=_differentiate_linear,
 )
@@ -135,6 +126,5 @@ _linear_backward = Operator(
     "interaction_linear_backward(Tensor x, Tensor weight, Tensor grad_out, "
     "bool with_x, bool with_weight, bool with_bias, str backend) -> (Tensor, Tensor, Tensor)",
     check=_check_linear_backward,
-    allocate=_allocate_linear_backward,
-    fill=_fill_linear_backward,
+    plan=_plan_linear_backward,
 )

@@ -1,6 +1,6 @@
 """Label co-occurrence counts, and ML-GCN's graph from them with no dense intermediate."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from mlic_fast import reference
 from mlic_fast._sparse import checked_csr, gram
 from mlic_fast.graph import Graph
 from mlic_fast.kernels import BACKENDS, REFERENCE, choose
-from mlic_fast.kernels.contracts import COUNT_DTYPES, Reweight
+from mlic_fast.kernels.contracts import COUNT_DTYPES, Reweight, SortedRows
+from mlic_fast.kernels.native import CPU, CpuBackend
 from mlic_fast.ops._operator import check_call, is_direct
 from mlic_fast.reference.reweight_adjacency import (
     SCHEMES,
@@ -54,7 +55,7 @@ def reweight_adjacency(
     backend = choose("reweight_adjacency", counts, counts.shape[0], any_dtype=True)
     if backend == REFERENCE or torch.compiler.is_compiling():
         return reference.reweight_adjacency(counts, tau=tau, p=p, scheme=scheme)
-    if counts.layout == torch.strided and not is_direct(counts := counts.contiguous()):
+    if counts.layout == torch.strided and not is_direct((counts := counts.contiguous(),)):
         parts = torch.ops.mlic_fast.reweight_adjacency(counts, tau, p, scheme, backend)
         return Graph._from_tensors(parts)
     return _reweight(counts, tau, p, scheme, backend)
@@ -79,16 +80,31 @@ def _csr_parts(name: str, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         row, index = matrix.nonzero(as_tuple=True)
         ptr = torch.searchsorted(row.contiguous(), torch.arange(len(matrix) + 1, device=row.device))
         return ptr, index.contiguous(), matrix[row, index]
-    matrix = checked_csr(name, matrix)
-    ptr, index = matrix.crow_indices().long(), matrix.col_indices().long()
-    return ptr.contiguous(), index.contiguous(), matrix.values()
+    if matrix.layout == torch.sparse_csr and _is_sorted(parts := _arrays(matrix), *matrix.shape):
+        return parts
+    return _arrays(checked_csr(name, matrix))
+
+
+def _arrays(csr: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    ptr, index = csr.crow_indices().long(), csr.col_indices().long()
+    return ptr.contiguous(), index.contiguous(), csr.values()
+
+
+def _is_sorted(parts: tuple[Tensor, Tensor, Tensor], rows: int, columns: int) -> bool:
+    """Whether the matrix is valid as it stands. A GPU's indices are checked on the host."""
+    ptr, index, values = parts
+    stored, cpu = values.numel(), cast(CpuBackend, BACKENDS["cpu"])
+    if not (ptr.shape == (rows + 1,) and index.shape == values.shape == (stored,)):
+        return False
+    if cpu.refusal(CPU) is not None or not is_direct((ptr, index)):
+        return False
+    return cpu.is_sorted(SortedRows(ptr.cpu(), index.cpu(), rows, columns, stored))
 
 
 def _checked(counts: Tensor, tau: float, p: float, scheme: str, backend: str) -> list[Tensor]:
     check_arguments(counts, tau, p, scheme)
     check_call(counts, backend)
-    graph = _reweight(counts, tau, p, scheme, backend)
-    return [part.clone() for part in graph._tensors()]  # an op's outputs may share no storage
+    return _reweight(counts, tau, p, scheme, backend)._tensors()
 
 
 def _fake(counts: Tensor, *_: object) -> list[Tensor]:

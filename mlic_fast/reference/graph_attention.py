@@ -37,8 +37,9 @@ def check_tensors(
     if graph.device != device:
         raise ValueError(f"graph is on {graph.device}, but values is on {device}")
     dtypes = (torch.float32,) if values.dtype == torch.float32 else (values.dtype, torch.float32)
-    check_tensor("source_score", source_score, dtypes, shape[:-1], device)
-    check_tensor("target_score", target_score, dtypes, shape[:-1], device)
+    scores = shape[:-1]
+    check_tensor("source_score", source_score, dtypes, scores, device)
+    check_tensor("target_score", target_score, dtypes, scores, device)
     if edge_bias is not None:
         check_tensor("edge_bias", edge_bias, dtypes, (graph.num_edges,), device)
 

@@ -20,15 +20,16 @@ def check_input(x: Tensor) -> None:
 
 def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     check_input(x)
-    check_tensor("weight", weight, (x.dtype,), device=x.device)
-    width = expanded_width(x.shape[-1])
-    if weight.dim() != 2 or weight.shape[1] != width:
+    dtypes, device = (x.dtype,), x.device
+    check_tensor("weight", weight, dtypes, None, device)
+    shape, width = weight.shape, expanded_width(x.shape[-1])
+    if len(shape) != 2 or shape[1] != width:
         raise ValueError(
             f"weight must have shape [out_features, {width}] for {x.shape[-1]} input features, "
-            f"got {list(weight.shape)}"
+            f"got {list(shape)}"
         )
     if bias is not None:
-        check_tensor("bias", bias, (x.dtype,), weight.shape[:1], x.device)
+        check_tensor("bias", bias, dtypes, (shape[0],), device)
 
 
 def autocast(
@@ -36,7 +37,7 @@ def autocast(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The arguments as ``F.linear`` would see them under the autocast in force, if any."""
     check_input(x)
-    kind = x.device.type
+    kind = "cpu" if x.is_cpu else x.device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return x, weight, bias
 

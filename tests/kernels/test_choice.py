@@ -101,7 +101,7 @@ def test_the_cpu_variant_can_be_named(monkeypatch):
     assert native.CpuBackend().status()["detail"].startswith("baseline")
     monkeypatch.setenv("MLIC_FAST_CPU", "sse9")
     with pytest.raises(ValueError, match="MLIC_FAST_CPU must be one of"):
-        native.CpuBackend().refusal(X.device)
+        native.CpuBackend().status()
 
 
 def test_info(cli):

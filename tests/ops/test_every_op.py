@@ -122,6 +122,10 @@ def test_opcheck(backend, op, dtype):
 def test_registered_ops_check_every_tensor(op):
     for function, args in recorded_calls(op, "cpu", torch.float16):
         for i, value in enumerate(args):
+            for j, part in enumerate(value if isinstance(value, list) else []):
+                for bad in (part.float(), part.new_zeros(1, 1, 1)):
+                    with pytest.raises((TypeError, ValueError)):
+                        function(*args[:i], [*value[:j], bad, *value[j + 1 :]], *args[i + 1 :])
             if isinstance(value, torch.Tensor):
                 with pytest.raises((TypeError, ValueError)):
                     function(*args[:i], value.detach().to(torch.complex64), *args[i + 1 :])

@@ -37,6 +37,20 @@ def test_sizes(backend, shape, dtype, concat):
     assert_matches(attend(graph, concat=concat), make_inputs(backend, graph, shape, dtype))
 
 
+@wide
+@pytest.mark.parametrize(
+    ("shape", "density", "dropout"),
+    [
+        ((41, 7, 50), 0.6, 0.0),
+        ((2, 23, 5, 111), 0.9, 0.2),
+        ((SEGMENT + 22, 4, 48), 0.82, 0.0),  # some rows split
+    ],
+)
+def test_dense_graphs_whose_rows_go_together(backend, shape, density, dropout):
+    graph = backend(random_graph(shape[-3], density))
+    assert_matches(attend(graph, dropout=dropout), make_inputs(backend, graph, shape))
+
+
 @pytest.mark.parametrize(
     "slope", [0.2, pytest.param(0, marks=wide), pytest.param(-1.5, marks=wide)]
 )

@@ -106,7 +106,16 @@ def test_bad_counts(backend, layout, place, value, message):
 
 @pytest.mark.parametrize(
     ("ptr", "index"),
-    [([0, 1, 2], [0, 7]), ([0, 1, 2], [-1, 0]), ([0, 9, 2], [0, 1]), ([0], [0, 1])],
+    [
+        ([0, 1, 2], [0, 7]),
+        ([0, 1, 2], [-1, 0]),
+        ([0, 9, 2], [0, 1]),
+        ([0], [0, 1]),
+        ([1, 1, 2], [0, 1]),
+        ([0, -1, 2], [0, 1]),
+        ([0, 1, 1], [0, 1]),
+        ([0, 1, 3], [0, 1, 1]),
+    ],
 )
 @pytest.mark.parametrize("op", [mf.ops.reweight_adjacency, mf.ops.cooccurrence])
 def test_a_malformed_sparse_matrix_is_refused(op, ptr, index):

@@ -75,7 +75,8 @@ def _store_total(
 ) -> None:
     divisor = tl.where(mean != 0, tl.maximum(known, 1.0), 1.0)
     tl.store(total, (loss * scale / divisor).to(tl.float32))
-    tl.store(pending, (1 / divisor).to(tl.float32))
+    if mean != 0:
+        tl.store(pending, (1 / divisor).to(tl.float32))
 
 
 @kernel(
@@ -178,7 +179,7 @@ def _add_sums(
 def _rescale(
     grad: tl.tensor, upstream: tl.tensor, pending: tl.tensor, size: tl.int64, span: tl.int64
 ) -> None:
-    factor = tl.load(upstream) * tl.load(pending)
+    factor = tl.load(upstream) * tl.load(pending, present(pending), 1.0)
     if factor != 1:
         for done in range(0, span, TILE):
             at = tl.program_id(0) * span + done + tl.arange(0, TILE)
@@ -218,7 +219,7 @@ def loss(call: Loss) -> None:
 
 def rescale(call: Rescale) -> None:
     programs, span = _share_out(call.size)
-    _rescale.launch(programs, call.grad, call.upstream, call.pending, call.size, span)
+    _rescale.launch(programs, call.grad, call.upstream, or_null(call.pending), call.size, span)
 
 
 LAUNCHERS = {Loss: loss, Rescale: rescale}

@@ -6,13 +6,14 @@ grid are run. Those write the end of the result, which is compared with the refe
 
 import math
 import mmap
+from functools import partial
 
 import pytest
 import torch
 
 import mlic_fast as mf
 from mlic_fast.graph import Csr
-from mlic_fast.kernels import contracts, native
+from mlic_fast.kernels import contracts, cuda, native
 from mlic_fast.reference.interaction import expanded_width
 from tests.ops.common import random_graph, results
 
@@ -33,7 +34,8 @@ def lazy(*shape, dtype=torch.float32, end=None):
 @pytest.fixture
 def run_end(emulated, monkeypatch):
     """Runs the last blocks of a call. By default the card is so wide that a block has one task."""
-    monkeypatch.setattr(native, "_allocate", lambda count, dtype, _: lazy(count, dtype=dtype))
+    makers = tuple(partial(lazy, dtype=dtype) for dtype in native._DTYPES)
+    monkeypatch.setattr(cuda, "link_to", lambda _: (native._DTYPES, makers))
     torch.manual_seed(0)
 
     def run(call, blocks, multiprocessors=2**24):
