@@ -6,6 +6,7 @@ the memory that it takes does not grow with N × C.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -219,13 +220,23 @@ def _rankings(name: str, scores: Tensor, targets: Tensor) -> Iterator[_Ranking]:
                 f"targets must be 0, 1 or UNKNOWN ({UNKNOWN}); "
                 f"targets[{row}, {start + column}] is {truth[row, column]}"
             )
-        masks = None if known.all() else _transposed(known)
-        for i, (values, is_positive) in enumerate(zip(block, _transposed(positive), strict=True)):
-            positives = values.compress(is_positive)
-            ranked = values if masks is None else values.compress(masks[i])
-            positives.sort()
-            ranked.sort()
-            yield _Ranking(ranked, positives)
+        sizes = [images] * len(block)
+        if not known.all():
+            unknown = _transposed(~known)
+            np.putmask(block, unknown, np.inf)  # they sort last, and are cut off there
+            sizes = images - unknown.sum(1)
+        positives = [row.compress(m) for row, m in zip(block, _transposed(positive), strict=True)]
+        _sort_rows(block)
+        for ranked, size, hits in zip(block, sizes, positives, strict=True):
+            hits.sort()
+            yield _Ranking(ranked[:size], hits)
+
+
+def _sort_rows(block: np.ndarray) -> None:
+    """In place, on as many threads as torch uses."""
+    parts = np.array_split(block, min(torch.get_num_threads(), 1 + block.size // _TILE))
+    with ThreadPoolExecutor(len(parts)) as pool:
+        list(pool.map(np.ndarray.sort, parts))
 
 
 def _transposed(matrix: np.ndarray) -> np.ndarray:

@@ -54,9 +54,11 @@ class GCNHead(PooledHead):
         if not self._images_first(x.shape[0]):
             return F.linear(x, self.classifiers())
         # ((x·W_last)·Hᵀ)·Âᵀ: no [C, D] classifier is formed, and Â mixes B columns, not D.
+        # With x by columns its gradient is W_last times a narrow matrix, which BLAS does faster.
+        projected = x.T.contiguous().T @ last
         if len(self.layers) == 1:
-            return F.linear(x @ last, self.propagated)
-        return (self.adjacency.graph @ F.linear(self._hidden(), x @ last)).T.contiguous()
+            return F.linear(projected, self.propagated)
+        return (self.adjacency.graph @ F.linear(self._hidden(), projected)).T.contiguous()
 
     def classifiers(self) -> Tensor:
         if len(self.layers) == 1:
