@@ -14,12 +14,12 @@ from torchvision import transforms
 
 import mlic_fast as mf
 from benchmarks.timing import Case
+from mlic_fast._progress import untracked
 from mlic_fast.data import Preprocessing
 from mlic_fast.training import hardware, load_recipe
 from mlic_fast.training.inputs import Inputs
 from mlic_fast.training.loop import Trainer
 from mlic_fast.training.processes import ALONE
-from mlic_fast.training.progress import untracked
 
 LABELS = 20
 RATE = 1e-4

@@ -11,14 +11,15 @@ from torch import Tensor
 import mlic_fast as mf
 from benchmarks.accuracy.features import StageBatches, Stages
 from benchmarks.accuracy.plan import Variant
+from mlic_fast._progress import untracked
 from mlic_fast.data import LabelSet
 from mlic_fast.models import Model
-from mlic_fast.training import Recipe, hardware
+from mlic_fast.training import Recipe
 from mlic_fast.training.inference import device_of, preprocessing_for
 from mlic_fast.training.inputs import Inputs
 from mlic_fast.training.loop import Trainer
+from mlic_fast.training.pipeline import build_model
 from mlic_fast.training.processes import ALONE
-from mlic_fast.training.progress import untracked
 from mlic_fast.training.sampling import Steps
 
 _stages = cache(Stages)
@@ -46,18 +47,10 @@ class Voc:
     def run(self, recipe: Recipe, vectors: Path | None = None) -> dict[str, Any]:
         """The last epoch's metrics, at threshold 0.5, and the F1 of top-5 annotation."""
         train, held_out = (_read(self.folder, split) for split in self.splits)
-        recipe = dataclasses.replace(recipe, epochs=Steps(train, recipe).epochs)
-        torch.manual_seed(recipe.seed)
-        model = mf.create_model(
-            recipe.model,
-            train.names,
-            backbone=recipe.backbone or None,
-            pretrained=False,  # a frozen backbone never runs here, and mlcnn_if has no weights
-            cooccurrence=mf.ops.cooccurrence(train.positives),
-            embeddings=None if vectors is None else mf.data.label_vectors(vectors, train.names)[0],
-            **recipe.options,
-        )
-        hardware.place(model, hardware.default_device())
+        # A frozen backbone never runs here, and mlcnn_if has no published weights.
+        recipe = dataclasses.replace(recipe, epochs=Steps(train, recipe).epochs, pretrained=False)
+        embeddings = None if vectors is None else mf.data.label_vectors(vectors, train.names)[0]
+        model = build_model(train, recipe, embeddings, print)
         if recipe.freeze_backbone:
             batches, scored = (self._frozen(model, recipe, split) for split in self.splits)
             _train(Trainer(model, batches, recipe))

@@ -35,7 +35,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.callback()(lambda: None)  # a group even while it has one command
 for _name in COMMANDS:
     app.command()(getattr(import_module(f"{__name__}.{_name}"), _name))
 

@@ -15,7 +15,6 @@ _RARE = 10
 _PAIRS = 10
 _SHOWN_LABELS = 30
 _SHOWN_IMAGES = 10
-_CHECK_BATCH = 256
 
 
 @with_label_options
@@ -61,14 +60,11 @@ def _faults(data: "LabelSet") -> dict[str, Any]:
     from mlic_fast.data.images import NOT_FOUND, check_images
 
     missing, broken = [], {}
-    starts = range(0, len(data), _CHECK_BATCH)
-    for start in console.track(starts, "Checking images", len(starts)):
-        paths = list(data.paths[start : start + _CHECK_BATCH])
-        for index, reason in check_images(paths).items():
-            if reason == NOT_FOUND:
-                missing.append(str(paths[index]))
-            else:
-                broken[str(paths[index])] = reason
+    for index, reason in check_images(data.paths, track=console.track).items():
+        if reason == NOT_FOUND:
+            missing.append(str(data.paths[index]))
+        else:
+            broken[str(data.paths[index])] = reason
     return {"missing_images": missing, "broken_images": broken}
 
 

@@ -30,9 +30,9 @@ def predict(
     """Label images. One that cannot be read is named, and the command goes on and exits 2."""
     if as_json and as_csv:
         raise ValueError("give either --json or --csv")
+    from mlic_fast._progress import untracked
     from mlic_fast.data import find_images
     from mlic_fast.training import load
-    from mlic_fast.training.progress import untracked
 
     run = load(folder)
     rule = run.decision_rule(... if threshold is None else threshold, top_k)

@@ -13,8 +13,6 @@ from mlic_fast.cli.run_options import BatchSize, FeatureCache, RunFolder
 if TYPE_CHECKING:
     from mlic_fast.data import LabelSet
 
-_CHECK_BATCH = 256
-
 
 @with_label_options
 def similar(
@@ -76,7 +74,7 @@ def _collection(
     except ValueError as error:
         if split is not None or not data.is_dir():
             raise
-        console.note(f"Searching every image in the folder, without labels. {error}")
+        console.note(f"Searching every image in the folder. No labels are shown ({error}).")
         return find_images(data), None
     for text in labelled.notes:
         console.note(text)
@@ -87,11 +85,7 @@ def _readable(paths: Sequence[Path]) -> list[int]:
     """The indices of the images that decode. The others are named."""
     from mlic_fast.data import check_images
 
-    faults: dict[int, str] = {}
-    starts = range(0, len(paths), _CHECK_BATCH)
-    for start in console.track(starts, "Checking images", len(starts)):
-        reasons = check_images(paths[start : start + _CHECK_BATCH])
-        faults |= {start + index: reason for index, reason in reasons.items()}
+    faults = check_images(paths, track=console.track)
     if len(faults) == len(paths):
         raise ValueError(
             f"no image can be read ({paths[0]}: {faults[0]}); "

@@ -12,6 +12,7 @@ from mlic_fast.cli.label_options import LabelReader, with_label_options
 from mlic_fast.cli.run_options import FeatureCache, SkipBroken
 
 if TYPE_CHECKING:
+    from mlic_fast.data import LabelSet
     from mlic_fast.training import Run
 
 _NO_TEST_PART = (
@@ -119,6 +120,8 @@ def train(
             resolved = training.load_recipe(recipe, **nothing_held_out | chosen)
         labelled = read(data, split=split)
         validation = read(val or data, split=val_split) if has_validation_set else None
+        if validation is not None and val is None and split is None:
+            labelled = _apart_from(labelled, validation)
     for text in labelled.notes:
         console.note(text)
 
@@ -144,6 +147,14 @@ def train(
     _print_summary(run)
     if report and processes.is_main:
         _write_report(run)
+
+
+def _apart_from(data: "LabelSet", validation: "LabelSet") -> "LabelSet":
+    held_out = set(validation.paths)
+    rows = [row for row, path in enumerate(data.paths) if path not in held_out]
+    if not rows:
+        raise ValueError("--val-split leaves no image to train on; name another split with --split")
+    return data.subset(rows)
 
 
 def _chosen(flags: dict[str, Any], settings: list[str]) -> dict[str, Any]:
@@ -175,6 +186,8 @@ def _print_summary(run: "Run") -> None:
         if summary[key]:
             images = summary[f"{name}_images"]
             print_scores(summary[key], f"On the {name} set of {images:,}, at threshold 0.5")
+    if run.thresholds_tuned:
+        console.result("predict and evaluate use thresholds that were tuned on the validation set.")
 
 
 def _write_report(run: "Run") -> None:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mlic_fast._checks import check_count
+from mlic_fast._progress import Track, untracked
 
 # In order of preference, for a name that comes without one.
 IMAGE_SUFFIXES = (
@@ -18,7 +19,7 @@ IMAGE_SUFFIXES = (
     *(".bmp", ".gif", ".jp2", ".ppm", ".pgm", ".pbm", ".heic"),
 )
 NOT_FOUND = "file not found"
-_CHECK_BATCH = 256
+CHECK_BATCH = 256
 
 StrPath = str | os.PathLike[str]
 
@@ -43,22 +44,13 @@ def load_image(path: StrPath, *, min_side: int | None = None) -> Image.Image:
         raise ValueError(f"{os.fspath(path)}: {_reason(error)}") from error
 
 
-def check_images(
-    paths: Sequence[StrPath], progress: Callable[[int], object] | None = None
-) -> dict[int, str]:
-    """Decode every image, and return the reason for each that fails, by its index.
-
-    Args:
-        paths: The image files.
-        progress: Called from time to time with the number of images checked since the last call.
-    """
-    problems = {}
+def check_images(paths: Sequence[StrPath], *, track: Track = untracked) -> dict[int, str]:
+    """Decode every image, and return the reason for each that fails, by its index."""
+    problems, starts = {}, range(0, len(paths), CHECK_BATCH)
     with _without_size_warning(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in range(0, len(paths), _CHECK_BATCH):
-            reasons = list(pool.map(_problem, paths[start : start + _CHECK_BATCH]))
+        for start in track(starts, "Checking images", len(starts)):
+            reasons = pool.map(_problem, paths[start : start + CHECK_BATCH])
             problems.update({index: why for index, why in enumerate(reasons, start) if why})
-            if progress:
-                progress(len(reasons))
     return problems
 
 

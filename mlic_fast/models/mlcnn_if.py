@@ -5,6 +5,7 @@ Wang and Zhu's CNN with interaction features.
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast._checks import check_count, check_flag
@@ -33,14 +34,20 @@ def _network(stages: int) -> nn.Sequential:
 class InteractionHead(PooledHead):
     form = "mlcnn_if"
 
-    def __init__(self, labels: int, channels: int, hidden: int, interactions: bool) -> None:
+    def __init__(
+        self, labels: int, channels: int, hidden: int, interactions: bool, normalize: bool
+    ) -> None:
         super().__init__("max")
-        self.interactions = interactions
+        self.interactions, self.normalize = interactions, normalize
         self.hidden = (InteractionLinear if interactions else nn.Linear)(channels, hidden)
         self.dropout = nn.Dropout(0.5)
         self.classifier = nn.Linear(hidden, labels)
 
     def score(self, x: Tensor) -> Tensor:
+        if self.normalize:
+            # Maxima are all large and positive, and so are their thousands of products. One step of
+            # Adam then moves a hidden unit so far that most never fire again.
+            x = F.layer_norm(x, x.shape[-1:])
         return self.classifier(self.dropout(self.hidden(x).relu()))
 
     def classifiers(self) -> Tensor:
@@ -53,17 +60,25 @@ class MLCNNIF(Model):
     default_backbone = ""
 
     def __init__(
-        self, spec: Spec, *, interactions: bool = True, blocks: int = 5, hidden: int = 1024
+        self,
+        spec: Spec,
+        *,
+        interactions: bool = True,
+        blocks: int = 5,
+        hidden: int = 1024,
+        normalize: bool = False,
     ) -> None:
         super().__init__(spec)
         check_flag("interactions", interactions)
+        check_flag("normalize", normalize)
         check_count("hidden", hidden, 1)
         if type(blocks) is not int or blocks not in STAGE_COUNTS:
             raise ValueError(f"blocks must be one of 1, 3, 5; got {blocks!r}")
         stages = STAGE_COUNTS[blocks]
         self.min_image_size = 2 ** (stages - 1)
         self.backbone = _network(stages)
-        self.head = InteractionHead(len(spec.labels), STAGES[stages - 1][-1], hidden, interactions)
+        channels = STAGES[stages - 1][-1]
+        self.head = InteractionHead(len(spec.labels), channels, hidden, interactions, normalize)
 
     @staticmethod
     def run_backbone(backbone: nn.Module, images: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from mlic_fast import metrics
 from mlic_fast._labels import UNKNOWN
+from mlic_fast._progress import Track, untracked
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import fold, listing
 from mlic_fast.training import Run
-from mlic_fast.training.progress import Track, untracked
 
 MEASURES = ("accuracy", "AP")
 

@@ -13,11 +13,11 @@ from matplotlib.colors import to_hex
 from rich.cells import cell_len, set_cell_size
 
 from mlic_fast import metrics
+from mlic_fast._progress import Track, untracked
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import counted
 from mlic_fast.report import curves, examples, label_graph, pictures, tsne
 from mlic_fast.training import Evaluation, Run
-from mlic_fast.training.progress import Track, untracked
 
 FILE_NAME = "report.html"
 _PAGE_SIZE = 25

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlic_fast._checks import check_count
+from mlic_fast._progress import Track, untracked
 from mlic_fast.training import Run
 from mlic_fast.training.features import extract_features
 from mlic_fast.training.inference import Picture, Reader, device_of
-from mlic_fast.training.progress import Track, untracked
 
 
 def similar_images(
@@ -50,8 +50,6 @@ def _embeddings(
     if cache is None:
         yield from (rows for _, rows in reader.batches(model.embed, images, range(len(images))))
         return
-    if not model.can_freeze:
-        raise ValueError(f"{model.name} has no backbone, and so no features to cache")
     for batch in extract_features(reader, images, cache).split(reader.batch_size):
         with torch.no_grad():
             vectors = model.head.embed(batch.to(device_of(model)))

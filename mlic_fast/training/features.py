@@ -25,6 +25,8 @@ def extract_features(
     processes: Processes = ALONE,
 ) -> Tensor:
     """``frozen_features`` of every image, as float32 [N, ...] on the CPU."""
+    if not reader.model.can_freeze:
+        raise ValueError(f"{reader.model.name} has no backbone, and so no features to cache")
     share = processes.share(len(images))
     if cache is None:
         rows = reader.batches(reader.model.frozen_features, images, share, description=_EXTRACTING)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from mlic_fast import metrics
+from mlic_fast._progress import Note
 from mlic_fast.training.folder import Evaluation
 from mlic_fast.training.inputs import Inputs
 from mlic_fast.training.loop import Diverged, Trainer
-from mlic_fast.training.progress import Note
 from mlic_fast.training.selection import Candidate, Judge
 from mlic_fast.training.splits import Splits
 from mlic_fast.training.stopping import Stopped

@@ -21,6 +21,10 @@ SCORES = "evaluation.safetensors"
 SCORED_IMAGES = "evaluation.json"
 CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 TENSORBOARD = "tensorboard"
+_SUMMARY = (
+    *("finished", "epoch", "weights", "metrics", "test_metrics", "seconds", "notes"),
+    *("train_images", "validation_images", "test_images"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ def read_description(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{folder} is not a run folder: {why}")
     description = _parsed(folder / DESCRIPTION, (folder / DESCRIPTION).read_bytes())
     check_version(folder, description)
+    summary = description.get("summary")
+    for key in _SUMMARY:
+        if not isinstance(summary, dict) or key not in summary:
+            raise ValueError(f"{folder / DESCRIPTION} is damaged: it has no summary with {key!r}")
     return description
 
 

@@ -14,12 +14,12 @@ from PIL import Image
 from torch import Tensor
 
 from mlic_fast._checks import check_count
+from mlic_fast._progress import Track, untracked
 from mlic_fast.data import Preprocessing, eval_transform, load_image
 from mlic_fast.data.images import upright_rgb
 from mlic_fast.models import Model
 from mlic_fast.models.backbones import evaluating
 from mlic_fast.training.processes import ALONE, Processes
-from mlic_fast.training.progress import Track, untracked
 
 Picture = str | os.PathLike[str] | Image.Image
 Function = Callable[[Tensor], Tensor]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mlic_fast._progress import Track
 from mlic_fast.data import LabelSet, Preprocessing, train_transform
 from mlic_fast.models import Model
 from mlic_fast.training.batches import Batches, FeatureBatches, ImageBatches
@@ -14,7 +15,6 @@ from mlic_fast.training.features import extract_features
 from mlic_fast.training.hardware import half_precision
 from mlic_fast.training.inference import Reader, device_of, feature_logits, logits_function
 from mlic_fast.training.processes import Processes
-from mlic_fast.training.progress import Track
 from mlic_fast.training.recipe import Recipe
 
 

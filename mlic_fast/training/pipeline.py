@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 import time
 from pathlib import Path
 
@@ -11,7 +10,9 @@ from torch import Tensor
 
 from mlic_fast import ops
 from mlic_fast._checks import check_number
+from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet, Preprocessing, label_vectors
+from mlic_fast.data.images import StrPath
 from mlic_fast.data.names import counted
 from mlic_fast.models import Model, create_model
 from mlic_fast.training import hardware
@@ -21,15 +22,12 @@ from mlic_fast.training.inference import preprocessing_for
 from mlic_fast.training.inputs import Inputs
 from mlic_fast.training.loop import Trainer
 from mlic_fast.training.processes import join
-from mlic_fast.training.progress import Note, Track, unnoted, untracked
 from mlic_fast.training.recipe import Recipe, load_recipe
 from mlic_fast.training.run import Run, read_run, restore_run
 from mlic_fast.training.sampling import Steps
 from mlic_fast.training.splits import Splits, make_splits, readable
 from mlic_fast.training.stopping import StopSignals
 from mlic_fast.training.writer import RunWriter
-
-StrPath = str | os.PathLike[str]
 
 
 def train(
@@ -92,7 +90,7 @@ def train(
         with processes.together():
             splits = make_splits(data, others[0] if others else None, recipe, remark)
             vectors = _vectors(embeddings, splits.train, remark)
-            model = _build_model(splits.train, recipe, vectors, remark)
+            model = build_model(splits.train, recipe, vectors, remark)
             preprocessing = preprocessing_for(model, recipe.image_size)
             recipe = _as_used(recipe, model, preprocessing, splits, validation is not None, remark)
         identity = processes.on_main(lambda: resuming.identity(recipe, splits, vectors))
@@ -143,7 +141,8 @@ def _vectors(source: StrPath | None, data: LabelSet, note: Note) -> Tensor | Non
     return vectors
 
 
-def _build_model(data: LabelSet, recipe: Recipe, vectors: Tensor | None, note: Note) -> Model:
+def build_model(data: LabelSet, recipe: Recipe, vectors: Tensor | None, note: Note) -> Model:
+    """The recipe's seeded model for this data, on the device that trains."""
     torch.manual_seed(recipe.seed)
     model = create_model(
         recipe.model,

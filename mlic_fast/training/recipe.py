@@ -24,7 +24,7 @@ class Recipe:
     are in ``recipes/default.toml``.
     """
 
-    name: str = "default"
+    name: str = "custom"
     model: str = "ml_gcn"
     options: Mapping[str, Any] = field(default_factory=dict)
     backbone: str = ""  # the model's own

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from mlic_fast._json import to_json
+from mlic_fast._progress import Note
 from mlic_fast.data import LabelSet
+from mlic_fast.models import list_models, model_options
 from mlic_fast.training import folder as files
-from mlic_fast.training.progress import Note
 from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.splits import Splits
 
@@ -88,8 +89,13 @@ def _check_same(folder: Path, saved: Mapping[str, Any], wanted: Mapping[str, Any
 
 def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
     recipe = dict(record.get("recipe", {}))
-    recipe.pop("name", None)  # a recipe file may move
-    return recipe.pop("options", {}) | recipe
+    # A setting that is newer than the record had its neutral value then.
+    model = recipe.get("model")
+    options = model_options(model) if model in list_models() else {}
+    neutral = json.loads(to_json(Recipe(options=options).as_dict()))
+    settings = neutral.pop("options") | neutral | recipe.pop("options", {}) | recipe
+    del settings["name"]  # a recipe file may move
+    return settings
 
 
 def _digest(data: LabelSet) -> str:

@@ -12,7 +12,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mlic_fast import metrics
+from mlic_fast import __version__, metrics
+from mlic_fast._progress import Track, untracked
 from mlic_fast.data import Preprocessing
 from mlic_fast.models import Model, restore_model
 from mlic_fast.training import folder as files
@@ -21,7 +22,6 @@ from mlic_fast.training.folder import Evaluation
 from mlic_fast.training.hardware import default_device, place
 from mlic_fast.training.inference import Picture, Reader, device_of, feature_logits, logits_function
 from mlic_fast.training.processes import ALONE, Processes
-from mlic_fast.training.progress import Track, untracked
 
 Pictures = Picture | Iterable[Picture]
 
@@ -36,7 +36,7 @@ class Run:
         preprocessing: How an image becomes the model's input.
         thresholds: [C] probabilities, above which a label is predicted.
         thresholds_tuned: Whether they were tuned on validation data; if not, all are 0.5.
-        recipe: The settings that training used.
+        recipe: The settings that training used. ``Recipe(**run.recipe)`` can train again.
         summary: How training went.
     """
 
@@ -89,8 +89,6 @@ class Run:
         reader = self._reader(batch_size, track)
         if feature_cache is None:
             return reader.outputs(logits_function(self.model), listed, processes)
-        if not self.model.can_freeze:
-            raise ValueError(f"{self.model.name} has no backbone, and so no features to cache")
         features = extract_features(reader, listed, feature_cache, processes)
         return feature_logits(self.model, features, batch_size)
 
@@ -157,9 +155,9 @@ class Run:
         return Reader(self.model, self.preprocessing, batch_size, track=track)
 
 
-def load(folder: str | os.PathLike[str], device: torch.device | str | None = None) -> Run:
+def load(run_folder: str | os.PathLike[str], device: torch.device | str | None = None) -> Run:
     """Open a run folder, on ``device`` or else on the GPU if there is one. Needs no network."""
-    return restore_run(Path(folder), *read_run(Path(folder)), device)
+    return restore_run(Path(run_folder), *read_run(Path(run_folder)), device)
 
 
 def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -188,7 +186,10 @@ def restore_run(
             raise ValueError(f"size {run.preprocessing.size} is too small for its model")
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         why = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{folder / files.DESCRIPTION} is damaged: {why}") from error
+        fault, writer = "is damaged", description.get("mlic_fast_version", __version__)
+        if writer != __version__:
+            fault += f", or needs mlic_fast {writer}, which wrote it, in place of {__version__}"
+        raise ValueError(f"{folder / files.DESCRIPTION} {fault}: {why}") from error
     place(run.model, default_device() if device is None else torch.device(device))
     return run
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet, check_images, split_labels
+from mlic_fast.data.images import CHECK_BATCH
 from mlic_fast.data.names import counted, listing
 from mlic_fast.training.processes import ALONE, Processes
-from mlic_fast.training.progress import Note, Track, unnoted, untracked
 from mlic_fast.training.recipe import Recipe
-
-_CHECK_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,9 @@ def readable(
 
 
 def _checks(data: LabelSet, rows: range, track: Track) -> Iterator[dict[int, str]]:
-    starts = range(0, len(rows), _CHECK_BATCH)
+    starts = range(0, len(rows), CHECK_BATCH)
     for start in track(starts, "Checking images", len(starts)):
-        part = rows[start : start + _CHECK_BATCH]
+        part = rows[start : start + CHECK_BATCH]
         paths = [data.paths[row] for row in part]
         yield {part[i]: f"{paths[i]}: {reason}" for i, reason in check_images(paths).items()}
 

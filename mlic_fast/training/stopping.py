@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-from mlic_fast.training.progress import Track
+from mlic_fast._progress import Track
 
 
 class Stopped(KeyboardInterrupt):

@@ -57,6 +57,7 @@ def test_a_recipes_test_part_is_not_dropped_in_silence(cli, voc, tmp_path):
         (["--split", "trainval"], (16, 0)),
         (["--split", "trainval", "--val-fraction", 0.25], (12, 4)),
         (["--split", "train", "--val-split", "val"], (10, 6)),
+        (["--val-split", "val"], (10, 6)),
     ],
 )
 def test_what_is_held_out(cli, voc, tmp_path, flags, sizes):

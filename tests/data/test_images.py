@@ -80,9 +80,8 @@ def test_every_fault_is_named(tmp_path, monkeypatch):
     paths[4].write_text("<html>")
     Image.new("1", (100, 100)).save(paths[5])
 
-    steps = []
-    problems = check_images(paths, steps.append)
-    assert (list(problems), sum(steps)) == ([1, 2, 3, 4, 5], 6)
+    problems = check_images(paths)
+    assert list(problems) == [1, 2, 3, 4, 5]
     reasons = ["truncated", "truncated", "not found", "not an image", "limit of 4,000 pixels"]
     for index, reason in enumerate(reasons, 1):
         assert reason in problems[index]

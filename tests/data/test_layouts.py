@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from mlic_fast import read_labels
+from mlic_fast import UNKNOWN, read_labels
 from tests.data.common import PETS, labels_of, make_images, notes_of
 
 OBJECTS = {
@@ -139,6 +139,7 @@ def test_hvecs_are_read_from_the_folder_or_any_file(iapr):
         data = read_labels(iapr / name)
         assert (data.names, data.paths) == (["sky", "car", "tree"], images)
         assert data.targets.tolist() == [[1, 0, 1], [0, 1, 0]]
+    assert data.aligned(["car", "boat"]).targets.tolist() == [[0, UNKNOWN], [1, UNKNOWN]]
     assert read_labels(iapr, split="test").targets.tolist() == [[0, 0, 1]]
     assert read_labels(iapr / "iaprtc12_test_annot.hvecs").targets.tolist() == [[0, 0, 1]]
 
@@ -148,3 +149,12 @@ def test_hvecs_of_another_size_are_refused(iapr, values):
     np.array(values, dtype="<u2").tofile(iapr / "iaprtc12_test_annot.hvecs")
     with pytest.raises(ValueError, match=r"test_annot.hvecs does not hold 1 rows of 3 values"):
         read_labels(iapr, split="test")
+
+
+@pytest.mark.parametrize("short", ["cat", "dog"])
+def test_a_short_class_list_is_refused_wherever_it_comes(tmp_path, short):
+    (lists := tmp_path / "ImageSets/Main").mkdir(parents=True)
+    for name in ("cat", "dog"):
+        (lists / f"{name}_train.txt").write_text("a 1\n" + ("" if name == short else "b -1\n"))
+    with pytest.raises(ValueError, match=f"{short}_train.txt has no line for 1 image"):
+        read_labels(tmp_path)

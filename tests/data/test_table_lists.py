@@ -2,6 +2,7 @@
 
 import pytest
 
+from mlic_fast import read_labels
 from tests.data.common import PETS, labels_of, notes_of
 
 
@@ -216,3 +217,24 @@ def test_a_long_table_may_call_its_confidence_present(read):
 def test_a_bad_confidence_is_named(read, cell):
     with pytest.raises(ValueError, match=f"row 5, column 'Confidence': '{cell}'"):
         read(OPEN_IMAGES.replace("0.2", cell))
+
+
+@pytest.mark.parametrize("header", [[], ["image,labels"], ["# image,labels"]])
+@pytest.mark.parametrize("place", [0, 1, 4])
+@pytest.mark.parametrize("comment", ["# checked by Ann, March", "# e.jpg,fish"])
+def test_a_comment_with_the_separator_in_it_is_left_out(read, header, place, comment):
+    rows = [*header, "a.jpg,cat|dog", "b.jpg,dog", "c.jpg,", "d.jpg,bird|cat"]
+    rows.insert(place, comment)
+    assert labels_of(read("\n".join(rows))) == PETS
+
+
+def test_a_flag_for_other_tables_gets_a_note(read):
+    assert "--blank" in notes_of(read(table("cat|dog", "dog", ""), blank="unknown"))
+
+
+def test_a_files_name_does_not_stand_in_for_a_split_that_its_rows_lack(tmp_path):
+    (file := tmp_path / "train_val.csv").write_text(
+        "image,labels,split\na.jpg,cat,train\nb.jpg,dog,valid"
+    )
+    with pytest.raises(ValueError, match="valid"):
+        read_labels(file, split="val")

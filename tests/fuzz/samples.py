@@ -64,6 +64,7 @@ def run_folder(name):
     from mlic_fast.training.folder import Evaluation
     from mlic_fast.training.writer import RunWriter
     from tests.models.common import LABELS, TARGETS, image_size, small_model
+    from tests.promises.store import STORED
 
     graph = {"embeddings": torch.eye(len(LABELS))} if name in ("ml_gcn", "ml_m_gat") else {}
     model = small_model(name, **graph)
@@ -73,7 +74,7 @@ def run_folder(name):
         "thresholds": [0.5] * len(LABELS),
         "thresholds_tuned": False,
         "recipe": {},
-        "summary": {},
+        "summary": json.loads((STORED / "format1/linear/run.json").read_text())["summary"],
     }
     targets = TARGETS[:2].to(torch.int8)
     scored = Evaluation(targets.float(), targets, [Path("a.jpg"), Path("b.jpg")], True)

@@ -87,3 +87,18 @@ def test_a_pipe_in_place_of_a_file_is_not_waited_for(tmp_path):
     assert (run.history, run.evaluation) == ([], None)
     with pytest.raises(ValueError, match=r"model\.safetensors is missing"):
         mf.load(tmp_path)
+
+
+def test_a_summary_without_its_keys(tmp_path):
+    file = write_run(tmp_path, "linear") / "run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"summary": {}}))
+    with pytest.raises(ValueError, match="no summary with 'finished'"):
+        mf.load(tmp_path)
+
+
+def test_a_setting_from_a_later_release_names_that_release(tmp_path):
+    file = write_run(tmp_path, "linear") / "run.json"
+    edit(tmp_path, "preprocessing", crop=True)
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"mlic_fast_version": "99.0"}))
+    with pytest.raises(ValueError, match=r"needs mlic_fast 99\.0.*crop"):
+        mf.load(tmp_path)

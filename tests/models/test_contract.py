@@ -34,7 +34,7 @@ ABLATIONS = [
     ("dfa", {"dim": None, "stage": -2, "image_layers": 0, "joint_layers": 1}),
     ("dfa", {"dim": 18, "heads": 3}),
     ("mlcnn_if", {"interactions": False, "blocks": 1}),
-    ("mlcnn_if", {"blocks": 5}),
+    ("mlcnn_if", {"blocks": 5, "normalize": True}),
     ("dfa", {"shortcut": True}),
     ("sk_fusion", {"hidden": []}),
     ("sk_fusion", {"shortcut": True}),

@@ -97,7 +97,12 @@ def test_a_count_gives_numbered_labels_and_unused_inputs_are_ignored():
 
 
 def test_options_are_listed_with_their_defaults():
-    assert model_options("mlcnn_if") == {"interactions": True, "blocks": 5, "hidden": 1024}
+    assert model_options("mlcnn_if") == {
+        "interactions": True,
+        "blocks": 5,
+        "hidden": 1024,
+        "normalize": False,
+    }
 
 
 def test_weights_of_another_model_are_refused():

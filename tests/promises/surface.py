@@ -28,7 +28,8 @@ INTRODUCTION = """# Reference
 
 The public names, with `import mlic_fast as mf`, and every flag. A program written against them, or
 against the attributes that the other pages describe, keeps working in later releases. `help()`
-gives the full docstrings. `python -m tests.promises.surface` generates this page.
+gives the full docstrings; the `track` and `processes` arguments there are internal.
+`python -m tests.promises.surface` generates this page.
 """
 
 

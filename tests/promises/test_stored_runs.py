@@ -43,3 +43,12 @@ def test_a_stored_checkpoint_resumes(folder, tmp_path):
     assert any(note.startswith("Resuming epoch 2") for note in notes)
     assert run.history[0]["loss"] == checkpoint["history"][0]["loss"]
     assert len(run.history) == 3 and run.summary["finished"]
+
+
+def test_a_run_that_is_older_than_one_of_its_models_options_resumes(tmp_path):
+    out = shutil.copytree(FORMATS[0] / "mlcnn_if", tmp_path / "run")
+    stored, notes = mf.load(out).recipe, []
+    assert "normalize" not in stored["options"]
+    data = mf.read_labels(FORMATS[0] / "images/labels.csv")
+    mf.training.train(data, out, mf.training.Recipe(**stored), resume=True, note=notes.append)
+    assert any("already finished" in note for note in notes)

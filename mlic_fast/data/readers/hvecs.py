@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlic_fast._labels import UNKNOWN
 from mlic_fast.data.labelset import POSITIVE, LabelSet
 from mlic_fast.data.names import Vocabulary
 from mlic_fast.data.readers.common import (
@@ -73,4 +74,5 @@ def read(path: Path, options: Options) -> LabelSet:
         [f"Read as IAPR TC-12 or ESP Game annotations, from {matrix.name}."],
         folder=options.images,
         sort=False,
+        unnamed=UNKNOWN,
     )

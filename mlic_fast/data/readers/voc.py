@@ -102,7 +102,7 @@ def _read_class_lists(
 ) -> list[Triple]:
     """Lines of image and 1, -1 or 0. Without an image set, `rows` is filled from them."""
     fixed = bool(rows)
-    triples = []
+    triples, sizes = [], {}
     for name, file in files.items():
         label = vocabulary.require(name, file.name)
         listed = set()
@@ -117,8 +117,10 @@ def _read_class_lists(
             listed.add(row := rows.setdefault(image[0], len(rows)))
             if _LIST_MARKS[value] != NEGATIVE:
                 triples.append((row, label, _LIST_MARKS[value]))
-        if len(listed) < len(rows):
-            lacking = counted(len(rows) - len(listed), "image")
+        sizes[file] = len(listed)
+    for file, size in sizes.items():
+        if size < len(rows):
+            lacking = counted(len(rows) - size, "image")
             raise ValueError(f"{file.name} has no line for {lacking} of its split")
     return triples
 

@@ -12,10 +12,12 @@ from mlic_fast.reference.twins.base import TwinHead, global_pool
 class MLCNNIFTwin(TwinHead):
     def __init__(self, head: Any) -> None:
         super().__init__(head)
-        self.interactions = head.interactions
+        self.interactions, self.normalize = head.interactions, head.normalize
 
     def forward(self, features: Tensor) -> Tensor:
         x = global_pool(features, "max")
+        if self.normalize:
+            x = (x - x.mean(1, keepdim=True)) / (x.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
         if self.interactions:
             i, j = torch.triu_indices(x.shape[1], x.shape[1], device=x.device)
             x = torch.cat([x, x[:, i] * x[:, j]], dim=1)

@@ -86,6 +86,7 @@ def _chosen_rows(
         return None
     if splits and (chosen := splits.map(lambda text: fold(text) == fold(split), bool)).any():
         return chosen
-    if fold(split) == fold(table.sheet) or named_for_split([path], split):
+    is_one_split = not splits or len(splits.texts) == 1
+    if is_one_split and (fold(split) == fold(table.sheet) or named_for_split([path], split)):
         return None
     raise no_such_split(split, splits.texts if splits else [])

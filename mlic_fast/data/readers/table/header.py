@@ -53,16 +53,26 @@ def _start(head: list[Row]) -> tuple[int, bool]:
             "no row has two cells; expected images and their labels, in columns that are "
             "separated by commas, semicolons or tabs"
         )
-    first_image = next((i for i, row in enumerate(head) if any(map(is_image_name, row))), None)
+    named = (i for i, row in enumerate(head) if any(map(is_image_name, row)))
+    first_image = next((i for i in named if not head[i][0].startswith("# ")), None)
     if first_image is None:
         best = max(wide[:_CANDIDATES], key=lambda index: _likeness(head[index]))
         following = [head[index] for index in wide if index > best][:1]
         if not _likeness(head[best])[0] and following and _same_form(head[best], following[0]):
             return wide[0], False
         return best, True
-    if above := [index for index in wide if index < first_image]:
+    if above := [i for i in wide if i < first_image and not _is_remark(head[i], head[first_image])]:
         return max(reversed(above), key=lambda index: _likeness(head[index])), True
     return first_image, False
+
+
+def _is_remark(row: Row, first: Row) -> bool:
+    """Tells "# by Ann, March" from a header as NumPy writes it, given the first row of data."""
+    if not row[0].startswith("# ") or any(
+        image_header_rank(c) or label_header_rank(c) for c in row
+    ):
+        return False
+    return all(flag(cell) == Flag.OTHER for cell in first if cell)
 
 
 def _likeness(row: Row) -> tuple[int, int]:

@@ -8,7 +8,8 @@ from mlic_fast.data.names import counted, listing
 from mlic_fast.data.readers.table.columns import Column, Table
 from mlic_fast.data.readers.table.words import image_header_rank, is_image_name, label_header_rank
 
-_COMMENT = re.compile(r"#+ .*|\W+")
+_COMMENT = re.compile(r"#+ ")
+_RULE = re.compile(r"\W+")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|count):?|合计|总计", re.IGNORECASE)
 
 
@@ -59,15 +60,16 @@ def without_filler(table: Table, position: int) -> Table:
         if column is not images:
             alone &= column.codes == 0
     empty = images.codes == 0
-    if (empty & ~alone).any():
-        raise table.bad_cell(images, empty & ~alone, "should name this row's image")
+    comment = table.columns[0].map(lambda text: bool(_COMMENT.match(text)), bool)
+    if (nameless := empty & ~alone & ~comment).any():
+        raise table.bad_cell(images, nameless, "should name this row's image")
     if empty.all():
         raise ValueError("it lists no images")
 
     header = images.header
-    filler = images.map(lambda text: text == header, bool) & ~empty
+    filler = comment | (images.map(lambda text: text == header, bool) & ~empty)
     if alone.any():
-        filler |= alone & images.map(lambda text: bool(_COMMENT.fullmatch(text)), bool)
+        filler |= alone & images.map(lambda text: bool(_RULE.fullmatch(text)), bool)
     last = np.flatnonzero(~empty)[-1]
     text = images.cell(last)
     is_footnote = alone[last] and " " in text and is_image_name(images.texts[0])

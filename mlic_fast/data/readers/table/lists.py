@@ -68,6 +68,10 @@ def read_lists(table: Table, images: Column, columns: list[Column], options: Opt
     )
     if confidence:
         _apply_confidence(table, confidence, reading, options)
+    elif options.blank or options.minus_one:
+        reading.notes.append(
+            "--blank and --minus-one are for 0/1 columns. Here an unlisted label is negative."
+        )
     return reading
 
 
