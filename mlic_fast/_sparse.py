@@ -18,7 +18,9 @@ def _quiet() -> Iterator[None]:
 def make_csr(ptr: Tensor, index: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
     """Wrap arrays that are known to be valid."""
     with _quiet():
-        return torch.sparse_csr_tensor(ptr, index, values, shape, check_invariants=False)
+        return torch.sparse_csr_tensor(
+            ptr, index, values, shape, device=values.device, check_invariants=False
+        )
 
 
 def to_csr(matrix: Tensor) -> Tensor:
@@ -49,7 +51,10 @@ def checked_csr(name: str, matrix: Tensor) -> Tensor:
             indices = torch.stack([owner, index] if by_row else [index, owner]).long()
         else:
             raise ValueError(f"{name} must be dense, COO, CSR or CSC, got {layout}")
-        return to_csr(torch.sparse_coo_tensor(indices, values, shape, check_invariants=True))
+        checked = torch.sparse_coo_tensor(
+            indices, values, shape, device=values.device, check_invariants=True
+        )
+        return to_csr(checked)
     except RuntimeError as error:
         raise ValueError(f"{name} is not a valid sparse matrix: {error}") from None
 
@@ -58,5 +63,7 @@ def gram(row: Tensor, column: Tensor, rows: int, columns: int) -> Tensor:
     """MᵀM as int64 CSR, for the matrix M that has ones at these distinct places."""
     ones = torch.ones(len(row), dtype=torch.float64, device="cpu")  # exact up to 2⁵³
     with _quiet():
-        matrix = torch.sparse_coo_tensor(torch.stack([row, column]), ones, (rows, columns))
+        matrix = torch.sparse_coo_tensor(
+            torch.stack([row, column]), ones, (rows, columns), device="cpu"
+        )
         return torch.sparse.mm(matrix.t(), matrix).long().to_sparse_csr()

@@ -6,8 +6,8 @@ the memory that it takes does not grow with N × C.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
+from threading import Thread
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -234,9 +234,13 @@ def _rankings(name: str, scores: Tensor, targets: Tensor) -> Iterator[_Ranking]:
 
 def _sort_rows(block: np.ndarray) -> None:
     """In place, on as many threads as torch uses."""
-    parts = np.array_split(block, min(torch.get_num_threads(), 1 + block.size // _TILE))
-    with ThreadPoolExecutor(len(parts)) as pool:
-        list(pool.map(np.ndarray.sort, parts))
+    own, *others = np.array_split(block, min(torch.get_num_threads(), 1 + block.size // _TILE))
+    helpers = [Thread(target=part.sort) for part in others]  # a pool refuses work once main ends
+    for helper in helpers:
+        helper.start()
+    own.sort()
+    for helper in helpers:
+        helper.join()
 
 
 def _transposed(matrix: np.ndarray) -> np.ndarray:

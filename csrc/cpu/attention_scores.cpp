@@ -145,16 +145,10 @@ void AttentionScores<kVariant>::long_row_statistics(const AttentionForward& call
       const auto score = [&](int64_t k) {
         return scores.score(scores.raw(row, rows.index[k]), rows.edge[k]);
       };
-      Vec peak = splat(-INFINITY), total{};
+      Vec peak = splat(-INFINITY);
       for (int64_t k = begin; k < end; ++k) peak = score(k) > peak ? score(k) : peak;
       peak = keep(peak != -INFINITY, peak);
-      for (int64_t piece = begin; piece < end; piece += kSegment) {
-        Vec part{};
-        for (int64_t k = piece; k < lesser(end, piece + kSegment); ++k) {
-          part += Math::exp(score(k) - peak);
-        }
-        total += part;
-      }
+      const Vec total = sum_over(begin, end, [&](int64_t k) { return Math::exp(score(k) - peak); });
       scores.set(call.peak, row, peak);
       scores.set(call.inverse_sum, row, keep(total != 0.0f, 1.0f / total));
     }

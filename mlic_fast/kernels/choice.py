@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from mlic_fast._checks import check_choice
 from mlic_fast.kernels.backend import Backend, Status
 from mlic_fast.kernels.cuda import CudaBackend
-from mlic_fast.kernels.native import CPU, CpuBackend
+from mlic_fast.kernels.native import CpuBackend
 from mlic_fast.kernels.triton import TritonBackend
 
 REFERENCE = "reference"
@@ -28,9 +28,8 @@ BACKENDS: dict[str, Backend] = {
 _TRITON_FROM = {"interaction_linear": 2**27}
 
 # `os.environ` raises and catches two exceptions for a variable that is not set, which takes as long
-# as the loss's kernel at 80 labels. Its own dictionary does not.
-_environment = os.environ._data  # type: ignore[attr-defined]
-_VARIABLE = os.environ.encodekey("MLIC_FAST_BACKEND")
+# as the loss's kernel at 80 labels. Its own dictionary, `_data`, does not.
+_VARIABLE = b"MLIC_FAST_BACKEND"
 
 
 class BackendError(ValueError, RuntimeError):
@@ -73,7 +72,7 @@ def choose(op: str, like: Tensor, work: int, *, any_dtype: bool = False) -> str:
         plain, is_set = torch.compiler.is_exporting(), True
     else:
         plain = torch._C._is_tracing() or forward_ad._current_level >= 0
-        is_set = _VARIABLE in _environment
+        is_set = _VARIABLE in getattr(os.environ, "_data", (_VARIABLE,))
     forced = _forced.name or (is_set and os.environ.get("MLIC_FAST_BACKEND"))
     if plain or forced == REFERENCE or torch._C._are_functorch_transforms_active():
         return REFERENCE
@@ -89,7 +88,7 @@ def choose(op: str, like: Tensor, work: int, *, any_dtype: bool = False) -> str:
 
     if work == 0 or (like.dtype == torch.float64 and not any_dtype):
         return REFERENCE
-    if device == CPU:
+    if like.is_cpu:
         order: tuple[str, ...] = ("cpu",)
     elif op in _TRITON_FROM and work >= _TRITON_FROM[op]:
         order = ("triton", "cuda")

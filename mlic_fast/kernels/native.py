@@ -36,8 +36,9 @@ CPU = torch.device("cpu")
 Link = tuple[tuple[torch.dtype, ...], tuple[Callable[..., Tensor], ...]]
 """All that a module needs of torch: the dtypes, and for each a function from sizes to a tensor."""
 
-# `new_empty` takes half the time of `torch.empty` with its keywords.
-_CPU_LINK: Link = _DTYPES, tuple(torch.empty(0, dtype=d, device=CPU).new_empty for d in _DTYPES)
+# `new_empty` takes half the time of `torch.empty` with its keywords. `frombuffer` gives it a real
+# tensor even if this module is first imported while torch traces with fake ones.
+_CPU_LINK: Link = _DTYPES, tuple(torch.frombuffer(bytearray(8), dtype=d).new_empty for d in _DTYPES)
 
 
 @cache
@@ -104,7 +105,7 @@ class CpuBackend(NativeBackend):
         return Status(built=True, usable=True, detail=self.variant + threads)
 
     def refusal(self, device: torch.device) -> str | None:
-        if device != CPU:
+        if device != CPU and device.type != "cpu":  # the first test is quicker, but misses cpu:0
             return f"it runs on CPU tensors, and these are on {device}"
         return self._loaded if isinstance(self._loaded, str) else None
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.utils._pytree import tree_leaves
 
 from mlic_fast._checks import check_choice, check_tensor
 from mlic_fast.graph import Csr
@@ -66,25 +67,25 @@ class Operator:
 
     def forward(self, *arguments: Any) -> Tensor:
         """The first output, with autograd attached."""
-        direct = arguments if is_direct(arguments[: self.tensors]) else self._repacked(arguments)
+        direct = self._direct(arguments)
         if direct is None:
             return self._dispatch(arguments)[0]
         return self.apply(*direct) if torch.is_grad_enabled() else self._run(direct)[0]
 
     def backward(self, *arguments: Any) -> Outputs:
         """All outputs. Under ``create_graph`` they raise when they are differentiated in turn."""
-        direct = arguments if is_direct(arguments[: self.tensors]) else self._repacked(arguments)
-        if direct is None or torch.is_grad_enabled():
-            return _from_schema(self._dispatch(arguments))
-        return self._run(direct)
+        direct = None if torch.is_grad_enabled() else self._direct(arguments)
+        return _from_schema(self._dispatch(arguments)) if direct is None else self._run(direct)
 
     def _run(self, arguments: tuple[Any, ...]) -> Outputs:
         outputs, call = self.plan(*arguments)
         BACKENDS[arguments[-1]].launch(call, arguments[0].device)
         return outputs
 
-    def _repacked(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def _direct(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """Contiguous arguments for the direct path, or None if the call needs the dispatcher."""
+        if is_direct(arguments[: self.tensors]):
+            return arguments
         if not is_direct(()):
             return None
         arguments = _packed(arguments)
@@ -99,7 +100,7 @@ class Operator:
     def _real(self, *given: Any) -> Outputs | Tensor:
         arguments = _with_csr(given)
         self.check(*arguments)
-        check_call(arguments[0], arguments[-1])
+        check_call(arguments)
         check_tensor("the first argument", arguments[0], KERNEL_DTYPES)
         return self._to_schema(self._run(_packed(arguments)), arguments[0])
 
@@ -181,11 +182,16 @@ def _from_schema(outputs: Outputs) -> Outputs:
     return tuple([output if output.numel() else None for output in outputs])
 
 
-def check_call(first: Tensor, backend: str) -> None:
-    """Refuse a call through ``torch.ops`` that ``kernels.choose`` would not have made."""
+def check_call(arguments: tuple[Any, ...]) -> None:
+    """Refuse a call through ``torch.ops`` that ``kernels.choose`` would not have made, or whose
+    tensors hold no memory."""
+    first, backend = arguments[0], arguments[-1]
     check_choice("backend", backend, BACKENDS)
     reason = BACKENDS[backend].refusal(first.device)
     if reason is not None:
         raise ValueError(f"the {backend} back end cannot run: {reason}")
     if first.numel() == 0:
         raise ValueError("empty tensors run only on the reference back end")
+    for x in tree_leaves(arguments):
+        if isinstance(x, Tensor) and x.layout == torch.strided and x.numel() and not x.data_ptr():
+            raise ValueError("an input's storage has been freed")

@@ -121,7 +121,8 @@ def _plan(*arguments: Any) -> Plan:
 
 def _save(ctx: Any, arguments: tuple[Any, ...], outputs: Outputs) -> None:
     ctx.save_for_backward(*arguments[:5], *outputs[1:])
-    ctx.graph, ctx.options = arguments[5:_TENSORS], arguments[_TENSORS:]  # a graph is read-only
+    # A graph is read-only, so it needs no version check. DDP's broadcast of buffers would trip one.
+    ctx.graph, ctx.options = arguments[5:_TENSORS], arguments[_TENSORS:]
 
 
 def _differentiate(ctx: Any, grad_out: Tensor) -> Outputs:

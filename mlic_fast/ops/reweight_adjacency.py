@@ -1,5 +1,6 @@
 """Label co-occurrence counts, and ML-GCN's graph from them with no dense intermediate."""
 
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -55,7 +56,7 @@ def reweight_adjacency(
     backend = choose("reweight_adjacency", counts, counts.shape[0], any_dtype=True)
     if backend == REFERENCE or torch.compiler.is_compiling():
         return reference.reweight_adjacency(counts, tau=tau, p=p, scheme=scheme)
-    if counts.layout == torch.strided and not is_direct((counts := counts.contiguous(),)):
+    if not is_direct((counts := counts.contiguous(),) if counts.layout == torch.strided else ()):
         parts = torch.ops.mlic_fast.reweight_adjacency(counts, tau, p, scheme, backend)
         return Graph._from_tensors(parts)
     return _reweight(counts, tau, p, scheme, backend)
@@ -103,20 +104,20 @@ def _is_sorted(parts: tuple[Tensor, Tensor, Tensor], rows: int, columns: int) ->
 
 def _checked(counts: Tensor, tau: float, p: float, scheme: str, backend: str) -> list[Tensor]:
     check_arguments(counts, tau, p, scheme)
-    check_call(counts, backend)
+    check_call((counts, backend))
     return _reweight(counts, tau, p, scheme, backend)._tensors()
 
 
 def _fake(counts: Tensor, *_: object) -> list[Tensor]:
-    context = torch.library.get_ctx()
+    context, empty = torch.library.get_ctx(), partial(torch.empty, device=counts.device)
     edges = context.new_dynamic_size()
     shapes: list[tuple[Any, ...]] = []
     for _side in ("rows", "columns"):
         shapes += [(counts.shape[0] + 1,), (edges,), (edges,), (context.new_dynamic_size(), 2)]
     return [
-        counts.new_empty((2, edges), dtype=torch.int64),
-        counts.new_empty(edges, dtype=torch.float32),
-        *(counts.new_empty(shape, dtype=torch.int64) for shape in shapes),
+        empty((2, edges), dtype=torch.int64),
+        empty(edges, dtype=torch.float32),
+        *(empty(shape, dtype=torch.int64) for shape in shapes),
     ]
 
 

@@ -79,7 +79,7 @@ def test_on_a_gpu_either_back_end_stands_in_for_the_other(monkeypatch, usable, s
         monkeypatch.setattr(
             BACKENDS[name], "refusal", lambda _, n=name: None if n in usable else "no"
         )
-    on_gpu = SimpleNamespace(device=torch.device("cuda", 0), dtype=torch.float32)
+    on_gpu = SimpleNamespace(device=torch.device("cuda", 0), dtype=torch.float32, is_cpu=False)
     assert [chosen(on_gpu, "interaction_linear", work) for work in (100, 2**30)] == [small, large]
 
 

@@ -1,5 +1,8 @@
 """What is particular to the CPU kernels."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -27,3 +30,37 @@ def test_offsets_past_32_bits():
     logits[-1, -1], targets[-1, -1] = -3, 1
     loss = mf.ops.asymmetric_loss(logits, targets, reduction="sum")
     assert loss.item() == pytest.approx(3.048587)
+
+
+def test_a_first_use_under_fake_tensors_leaves_later_calls_whole():
+    script = """
+import torch, mlic_fast as mf
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+sparse = torch.eye(3).to_sparse()
+with FakeTensorMode():
+    mf.ops.interaction_features(torch.zeros(2, 3))
+with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
+    assert mf.ops.reweight_adjacency(sparse).num_nodes == 3
+print(mf.ops.reweight_adjacency(sparse, p=0).weight.tolist())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1.0, 1.0, 1.0]\n"
+
+
+@pytest.mark.parametrize("op", [mf.ops.interaction_features, mf.ops.reweight_adjacency])
+def test_a_tensor_whose_storage_was_freed_is_refused(op):
+    x = torch.ones(3, 3)
+    x.untyped_storage().resize_(0)  # as FSDP leaves a parameter
+    try:
+        op(x)
+    except ValueError as error:
+        message = str(error)
+    del x  # printing it would crash
+    assert "freed" in message
+
+
+def test_the_default_device_does_not_move_a_result():
+    targets = torch.ones(2, 3).to_sparse()
+    with torch.device("meta"):
+        graph = mf.ops.reweight_adjacency(mf.ops.cooccurrence(targets))
+    assert graph.device.type == "cpu" and graph.num_edges == 9
