@@ -1,4 +1,4 @@
-"""Writes the tables and the plot of docs/benchmarks.md, and the README's, from results.json."""
+"""Writes the tables and the plot of docs/benchmarks.md, and the README's, from the results."""
 
 import json
 import re
@@ -38,10 +38,13 @@ def race(row: Row) -> list[str]:
     return [row["op"], row["shape"], ours, name, figure(ms), speedup]
 
 
-def target(row: Row) -> str:
+def verdict(row: Row) -> list[str]:
+    """The second run's speed-up, and the target, which is met only if both runs reach it."""
     if not row["target"]:
-        return ""
-    return f"{row['target']:g}×" + ("" if row["speedup"] >= row["target"] else ", **missed**")
+        return ["", ""]
+    missed = sum(speedup < row["target"] for speedup in (row["speedup"], row["again"]))
+    remark = ("", ", **missed in one run**", ", **missed**")[missed]
+    return [f"{row['again']:.2f}×", f"{row['target']:g}×{remark}"]
 
 
 def over_floor(row: Row) -> str:
@@ -59,7 +62,12 @@ def memory(row: Row) -> list[str]:
 def throughput(row: Row) -> list[str]:
     ((name, ms),) = peers(row["ms"]).items()
     ours, theirs = (figure(1000 * row["images"] / time) for time in (row["ms"][OURS], ms))
-    return [row["shape"], ours, name, theirs, f"{row['speedup']:.2f}×", target(row)]
+    return [row["shape"], ours, name, theirs, f"{row['speedup']:.2f}×", *verdict(row)]
+
+
+def reading(small: Row, large: Row) -> list[str]:
+    seconds = (f"{row['cpu_seconds']:.1f} s" for row in (small, large))
+    return [small["shape"], *seconds, *(figure(large[key]) for key in ("peak_mb", "imports_mb"))]
 
 
 def machine(facts: dict[str, Any], floor: list[Row]) -> str:
@@ -81,6 +89,8 @@ def blocks(results: dict[str, Any]) -> dict[str, str]:
         return [row for row in results["rows"] if row["section"] == name]
 
     header = ["Op", "Shape", "ms", "Fastest peer", "Its ms", "Speed-up"]
+    rates = ["Setting", "Images a second", "Peer", "Its images a second"]
+    by_size = ([r for r in section("reading") if r["rows"] == rows] for rows in (10**5, 10**6))
     targets = section("targets")
     fused = [row for row in targets if row["op"] != "mAP"]  # it allocates outside torch
     headlines = [row for row in targets if row["shape"].startswith(HEADLINES)]
@@ -95,14 +105,18 @@ def blocks(results: dict[str, Any]) -> dict[str, str]:
     return {
         "machine": machine(results["machine"], section("floor")),
         "targets": table(
-            [*header, "Target", "Over its floor"],
-            [[*race(row), target(row), over_floor(row)] for row in targets],
+            [*header, "Second run", "Target", "Over its floor"],
+            [[*race(row), *verdict(row), over_floor(row)] for row in targets],
         ),
         "memory": table(["Op", "Shape", "MB", "Leanest peer", "Largest"], list(map(memory, fused))),
         "headlines": table(header, list(map(race, headlines))),
         "training": table(
-            ["Setting", "Images a second", "Peer", "Its images a second", "Speed-up", "Target"],
+            [*rates, "Speed-up", "Second run", "Target"],
             list(map(throughput, section("training"))),
+        ),
+        "reading": table(
+            ["Table", "100,000 rows", "1,000,000 rows", "Peak MB there", "Of which imports"],
+            [reading(small, large) for small, large in zip(*by_size, strict=True)],
         ),
         **plain,
         **twins,
@@ -139,8 +153,21 @@ def plot(rows: list[Row], path: Path) -> None:
     picture.savefig(path, dpi=80)
 
 
+def read_results() -> dict[str, Any]:
+    """The whole run. A row with a target has the second run's speed-up as ``again``."""
+    results, second = (
+        json.loads((ROOT / "benchmarks" / name).read_text("utf-8"))
+        for name in ("results.json", "second_run.json")
+    )
+    again = {(row["op"], row["shape"]): row["speedup"] for row in second["rows"]}
+    for row in results["rows"]:
+        if row.get("target"):
+            row["again"] = again[row["op"], row["shape"]]
+    return results
+
+
 def main() -> None:
-    results = json.loads((ROOT / "benchmarks/results.json").read_text("utf-8"))
+    results = read_results()
     for page in (ROOT / "README.md", ROOT / "docs/benchmarks.md"):
         page.write_text(fill(page.read_text("utf-8"), blocks(results)), "utf-8")
     plot(results["rows"], ROOT / "docs/growth.png")

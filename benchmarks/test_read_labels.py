@@ -12,6 +12,13 @@ PER_IMAGE = 8
 FLAG_COLUMNS = 80
 
 # VmHWM, unlike getrusage, does not inherit the peak of the process that started this one.
+SHAPES = {
+    "bars": "10,000 labels, 8 a row, between bars",
+    "spaces": "The same, between spaces",
+    "brackets": "The same, as lists in brackets",
+    "long": "10,000 labels, a row per image and label",
+    "flags": "80 columns of 0 and 1",
+}
 MEASURE = """
 import json, sys, time
 from mlic_fast import read_labels
@@ -56,8 +63,8 @@ def write_table(path, shape, rows):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 @pytest.mark.parametrize("rows", [100_000, 1_000_000])
-@pytest.mark.parametrize("shape", ["bars", "spaces", "brackets", "long", "flags"])
-def test_read_labels(benchmark, quick, tmp_path, shape, rows):
+@pytest.mark.parametrize("shape", SHAPES)
+def test_read_labels(benchmark, results, quick, tmp_path, shape, rows):
     if quick and (shape, rows) != ("bars", 100_000):
         pytest.skip("a quick run reads one table")
     path = tmp_path / "labels.csv"
@@ -68,5 +75,8 @@ def test_read_labels(benchmark, quick, tmp_path, shape, rows):
     result = json.loads(benchmark.pedantic(subprocess.check_output, (command,), rounds=1))
     path.unlink()
     benchmark.extra_info.update(result)
-    print(shape, rows, result)
+    figures = {key: round(result[key], 2) for key in ("cpu_seconds", "peak_mb", "imports_mb")}
+    results.add(
+        {"section": "reading", "op": "read_labels", "shape": SHAPES[shape], "rows": rows, **figures}
+    )
     assert (result["images"], result["labels"], result["positives"]) == expected

@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 
@@ -25,7 +24,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_published_figures_are_those_of_the_results_file():
-    results = json.loads((ROOT / "benchmarks/results.json").read_text())
+    results = publish.read_results()
     for page in ("README.md", "docs/benchmarks.md"):
         text = (ROOT / page).read_text()
         assert publish.fill(text, publish.blocks(results)) == text
