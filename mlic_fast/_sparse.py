@@ -44,6 +44,8 @@ def checked_csr(name: str, matrix: Tensor) -> Tensor:
             ptr = matrix.crow_indices() if by_row else matrix.ccol_indices()
             index = matrix.col_indices() if by_row else matrix.row_indices()
             values = matrix.values()
+            if by_row and _is_canonical(ptr, index, values, shape):
+                return matrix
             lengths = ptr.diff()
             if len(lengths) != shape[not by_row] or ptr[0] != 0 or ptr[-1] != len(index):
                 raise RuntimeError("its pointers do not match its shape and entries")
@@ -57,6 +59,15 @@ def checked_csr(name: str, matrix: Tensor) -> Tensor:
         return to_csr(checked)
     except RuntimeError as error:
         raise ValueError(f"{name} is not a valid sparse matrix: {error}") from None
+
+
+def _is_canonical(ptr: Tensor, index: Tensor, values: Tensor, shape: torch.Size) -> bool:
+    try:  # on the host: on a GPU torch's check is a device assertion, which ends the process
+        stand_in = values if values.is_cpu else torch.empty_like(values, device="cpu")
+        torch._validate_sparse_csr_tensor_args(ptr.cpu(), index.cpu(), stand_in, shape)
+    except RuntimeError:
+        return False
+    return True
 
 
 def gram(row: Tensor, column: Tensor, rows: int, columns: int) -> Tensor:

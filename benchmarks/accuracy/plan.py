@@ -35,7 +35,6 @@ TABLES = {
     ],
     "ml_gcn": varied(
         "ml_gcn",
-        seeds=1,
         tau=[0.1, 0.2, 0.8],
         p=[0.0, 0.5, 1.0],
         scheme=["paper", "binary"],
@@ -45,10 +44,12 @@ TABLES = {
     ),
     "ml_m_gat": [
         Variant("ml_m_gat", {}),
-        *varied("ml_m_gat", {"residual": False}, 1, edge_prior=[True]),
+        *varied("ml_m_gat", {"residual": False}, edge_prior=[True]),
     ],
     "dfa": varied("dfa", {"shortcut": False}, 1, image_layers=[1, 2, 4], joint_layers=[1, 2, 4]),
-    "mlcnn_if": varied("mlcnn_if", SMALL_CNN, 1, interactions=[False], blocks=[3, 1]),
+    "mlcnn_if": varied(
+        "mlcnn_if", SMALL_CNN, 1, normalize=[False], interactions=[False], blocks=[3, 1]
+    ),
     "sk_fusion": [
         Variant("sk_fusion", {"shortcut": False, "loss": "bce"}, 1),
         *varied(

@@ -71,11 +71,6 @@ struct Reweight {
   Scheme scheme;
 };
 
-struct SortedRows {
-  const int64_t *ptr, *index;
-  int64_t rows, columns, stored;
-};
-
 struct CountEdges {
   Reweight inputs;
   int64_t *row_degree, *column_degree, *faults;

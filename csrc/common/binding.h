@@ -26,14 +26,15 @@ class Binding final : public Memory {
 
   // Reads a contract, and runs `kernel(arguments, memory)` without the GIL.
   template <class Arguments, class Kernel>
-  auto run(py::handle call, Kernel&& kernel) {
+  py::list run(py::handle call, Kernel&& kernel) {
     Arguments arguments{};
     read(call, arguments);
-    py::gil_scoped_release release;
-    return kernel(arguments, static_cast<Memory&>(*this));
+    {
+      py::gil_scoped_release release;
+      kernel(arguments, static_cast<Memory&>(*this));
+    }
+    return results_;
   }
-
-  const py::list& results() const { return results_; }
 
  private:
   void* bytes(int64_t count) override { return allocate(DType::uint8, {count}, false); }
@@ -112,7 +113,6 @@ class Binding final : public Memory {
   void read(py::handle from, Reweight& to) {
     F(counts); F(ptr); F(index); F(labels); F(stored); F(tau); F(p); F(scheme);
   }
-  void read(py::handle from, SortedRows& to) { F(ptr); F(index); F(rows); F(columns); F(stored); }
   void read(py::handle from, CountEdges& to) {
     F(inputs); F(row_degree); F(column_degree); F(faults);
   }

@@ -19,7 +19,6 @@ struct Kernels {
   static void run(const AttentionForward&, const Context&);
   static void run(const AttentionBackward&, const Context&);
   static void run(const Reweight&, const Context&);
-  static bool run(const SortedRows&, const Context&);
   static void run(const ExpandForward&, const Context&);
   static void run(const ExpandBackward&, const Context&);
   static void run(const LinearForward&, const Context&);

@@ -31,7 +31,7 @@ py::list variants() {
 }
 
 template <class Arguments>
-auto dispatch(const std::string& variant, const Arguments& arguments, const Context& context) {
+void dispatch(const std::string& variant, const Arguments& arguments, const Context& context) {
 #ifdef __x86_64__
   if (variant == "avx512" && has_avx512()) return Kernels<Variant::avx512>::run(arguments, context);
   if (variant == "avx2" && has_avx2()) return Kernels<Variant::avx2>::run(arguments, context);
@@ -69,21 +69,13 @@ class HostMemory final : public Memory {
   std::vector<std::unique_ptr<void, Free>> small_;
 };
 
-// Returns what the kernel does, or else the tensors that it asked for.
 template <class Arguments>
-auto launch(py::handle call, const py::tuple& link, const std::string& variant, int threads) {
-  const auto kernel = [&](const Arguments& arguments, Memory& from_torch) {
-    HostMemory memory(from_torch);
-    return dispatch(variant, arguments, {memory, kOpenMp ? greater(threads, 1) : 1});
-  };
+py::list launch(py::handle call, const py::tuple& link, const std::string& variant, int threads) {
   try {
-    Binding binding(link);
-    if constexpr (std::is_void_v<decltype(binding.run<Arguments>(call, kernel))>) {
-      binding.run<Arguments>(call, kernel);
-      return py::list(binding.results());
-    } else {
-      return binding.run<Arguments>(call, kernel);
-    }
+    return Binding(link).run<Arguments>(call, [&](const Arguments& arguments, Memory& from_torch) {
+      HostMemory memory(from_torch);
+      dispatch(variant, arguments, {memory, kOpenMp ? greater(threads, 1) : 1});
+    });
   } catch (const Refusal& refusal) {
     const std::string home = std::string("mlic_fast.reference.") + refusal.op;
     throw py::value_error(py::module_::import(home.c_str()).attr(refusal.name).cast<std::string>());
@@ -100,7 +92,6 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("AttentionForward", launch<AttentionForward>);
   module.def("AttentionBackward", launch<AttentionBackward>);
   module.def("Reweight", launch<Reweight>);
-  module.def("SortedRows", launch<SortedRows>);
   module.def("ExpandForward", launch<ExpandForward>);
   module.def("ExpandBackward", launch<ExpandBackward>);
   module.def("LinearForward", launch<LinearForward>);

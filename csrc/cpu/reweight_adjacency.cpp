@@ -89,6 +89,21 @@ int scan_row(const Reweight& a, int64_t i, Link&& link) {
   return faults;
 }
 
+// Whether the pointers ascend, and each row's columns do, within range.
+bool is_sorted(const Reweight& a, const Context& context) {
+  std::atomic<bool> valid{a.ptr[0] == 0 && a.ptr[a.labels] == a.stored};
+  parallel_items(threads_for(context, a.stored), a.labels, [&](int64_t row, int) {
+    const int64_t begin = a.ptr[row], end = a.ptr[row + 1], *index = a.index;
+    int64_t faults = begin < 0 || end < begin || end > a.stored;
+    if (!faults && begin < end) {
+      faults = index[begin] < 0 || index[end - 1] >= a.labels;
+      for (int64_t k = begin + 1; k < end; ++k) faults |= index[k] <= index[k - 1];
+    }
+    if (faults) valid = false;
+  });
+  return valid;
+}
+
 // A sparse matrix by rows.
 struct Matrix {
   int64_t *ptr, *index;
@@ -205,9 +220,10 @@ struct Side {
 
 }  // namespace
 
-// Returns the tensors of a Graph, in its order.
+// Returns the tensors of a Graph, in its order, or none if sparse counts are not sorted.
 template <>
 void Kernels<kVariant>::run(const Reweight& a, const Context& context) {
+  if (a.ptr && !is_sorted(a, context)) return;
   Matrix m{};
   with_count(a.counts.dtype, [&](auto zero) { m = find_links<decltype(zero)>(a, context); });
   weigh(a, m, context);
@@ -237,21 +253,6 @@ void Kernels<kVariant>::run(const Reweight& a, const Context& context) {
   transpose({rows.ptr, rows.index, weight}, labels, columns.ptr, columns.index,
             [&](int64_t from, int64_t to) { columns.edge[to] = from; });
   columns.add_segments(memory, labels);
-}
-
-template <>
-bool Kernels<kVariant>::run(const SortedRows& a, const Context& context) {
-  std::atomic<bool> valid{a.ptr[0] == 0 && a.ptr[a.rows] == a.stored};
-  parallel_items(threads_for(context, a.stored), a.rows, [&](int64_t row, int) {
-    const int64_t begin = a.ptr[row], end = a.ptr[row + 1], *index = a.index;
-    int64_t faults = begin < 0 || end < begin || end > a.stored;
-    if (!faults && begin < end) {
-      faults = index[begin] < 0 || index[end - 1] >= a.columns;
-      for (int64_t k = begin + 1; k < end; ++k) faults |= index[k] <= index[k - 1];
-    }
-    if (faults) valid = false;
-  });
-  return valid;
 }
 
 }  // namespace mlic::cpu

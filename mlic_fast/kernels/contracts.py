@@ -110,16 +110,6 @@ class Reweight(NamedTuple):
     scheme: int  # its place in `reference.reweight_adjacency.SCHEMES`
 
 
-class SortedRows(NamedTuple):
-    """For ``CpuBackend.is_sorted``: a CSR matrix's indices, of which only the sizes are known."""
-
-    ptr: Tensor  # [rows + 1] int64
-    index: Tensor  # type: ignore[assignment]  # [stored] int64
-    rows: int
-    columns: int
-    stored: int  # any of the three may be 0
-
-
 class CountEdges(NamedTuple):
     """The first GPU step of reweighting: how many entries B has in each row and column."""
 

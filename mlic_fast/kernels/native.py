@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mlic_fast.graph import Graph
 from mlic_fast.kernels.backend import Backend, Status
-from mlic_fast.kernels.contracts import Call, Reweight, SortedRows
+from mlic_fast.kernels.contracts import Call, Reweight
 
 # In the order of `DType` in csrc/common/types.h.
 _DTYPES = (
@@ -31,7 +31,7 @@ _DTYPES = (
     torch.uint8,
     torch.bool,
 )
-CPU = torch.device("cpu")
+_CPU = torch.device("cpu")
 
 Link = tuple[tuple[torch.dtype, ...], tuple[Callable[..., Tensor], ...]]
 """All that a module needs of torch: the dtypes, and for each a function from sizes to a tensor."""
@@ -77,6 +77,10 @@ class NativeBackend(Backend):
         return self._loaded if isinstance(self._loaded, str) else None
 
 
+class UnsortedError(ValueError):
+    """The ``cpu`` back end checks sparse counts itself, and these broke the contract."""
+
+
 class CpuBackend(NativeBackend):
     """SIMD and threads. ``MLIC_FAST_CPU`` names a variant to run in place of the widest."""
 
@@ -105,7 +109,7 @@ class CpuBackend(NativeBackend):
         return Status(built=True, usable=True, detail=self.variant + threads)
 
     def refusal(self, device: torch.device) -> str | None:
-        if device != CPU and device.type != "cpu":  # the first test is quicker, but misses cpu:0
+        if device != _CPU and device.type != "cpu":  # the first test is quicker, but misses cpu:0
             return f"it runs on CPU tensors, and these are on {device}"
         return self._loaded if isinstance(self._loaded, str) else None
 
@@ -115,8 +119,6 @@ class CpuBackend(NativeBackend):
 
     def reweight(self, call: Reweight, device: torch.device) -> Graph:
         parts = self.module.Reweight(call, _CPU_LINK, self.variant, torch.get_num_threads())
+        if not parts:
+            raise UnsortedError
         return Graph._from_tensors(parts)
-
-    def is_sorted(self, call: SortedRows) -> bool:
-        """Whether the pointers and the columns are those of a valid CSR matrix."""
-        return self.module.SortedRows(call, _CPU_LINK, self.variant, torch.get_num_threads())

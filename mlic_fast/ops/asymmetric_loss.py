@@ -106,7 +106,10 @@ def _differentiate(ctx: Any, upstream: Tensor) -> Outputs:
         and is_direct((upstream, pending, grad))
         and not torch._C._autograd._get_current_graph_task_keep_graph()
     ):  # nothing will read the saved gradient again, so it becomes the result
-        BACKENDS[ctx.backend].launch(Rescale(grad, upstream, pending, grad.numel()), grad.device)
+        # On the CPU, to see that the factor is 1 costs less than a call that does nothing.
+        if ctx.backend != "cpu" or pending is not None or upstream.item() != 1:
+            call = Rescale(grad, upstream, pending, grad.numel())
+            BACKENDS[ctx.backend].launch(call, grad.device)
         return (grad,)
     if pending is not None:
         upstream = upstream * pending

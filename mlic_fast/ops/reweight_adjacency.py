@@ -1,7 +1,7 @@
 """Label co-occurrence counts, and ML-GCN's graph from them with no dense intermediate."""
 
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ from mlic_fast import reference
 from mlic_fast._sparse import checked_csr, gram
 from mlic_fast.graph import Graph
 from mlic_fast.kernels import BACKENDS, REFERENCE, choose
-from mlic_fast.kernels.contracts import COUNT_DTYPES, Reweight, SortedRows
-from mlic_fast.kernels.native import CPU, CpuBackend
+from mlic_fast.kernels.contracts import COUNT_DTYPES, Reweight
+from mlic_fast.kernels.native import UnsortedError
 from mlic_fast.ops._operator import check_call, is_direct
 from mlic_fast.reference.reweight_adjacency import (
     SCHEMES,
@@ -63,16 +63,25 @@ def reweight_adjacency(
 
 
 def _reweight(counts: Tensor, tau: float, p: float, scheme: str, backend: str) -> Graph:
-    ptr, index, values = None, None, counts
-    if counts.layout != torch.strided:
-        ptr, index, values = _csr_parts("counts", counts)
-    if values.dtype not in COUNT_DTYPES:
-        values = values.float()  # exact for every dtype that is left
-    call = Reweight(
-        *(values.contiguous(), ptr, index, counts.shape[0], values.numel()),
-        *(float(tau), float(p), SCHEMES.index(scheme)),
-    )
-    return BACKENDS[backend].reweight(call, counts.device)
+    labels, layout = counts.shape[0], counts.layout
+
+    def launch(ptr: Tensor | None, index: Tensor | None, values: Tensor) -> Graph:
+        if values.dtype not in COUNT_DTYPES:
+            values = values.float()  # exact for every dtype that is left
+        options = float(tau), float(p), SCHEMES.index(scheme)
+        call = Reweight(values.contiguous(), ptr, index, labels, values.numel(), *options)
+        return BACKENDS[backend].reweight(call, values.device)
+
+    if layout == torch.strided:
+        return launch(None, None, counts)
+    if layout == torch.sparse_csr and backend == "cpu":  # torch's check would take as long again
+        ptr, index, values = _arrays(counts)
+        if ptr.shape == (labels + 1,) and index.shape == values.shape == (index.numel(),):
+            try:
+                return launch(ptr, index, values)
+            except UnsortedError:
+                pass
+    return launch(*_csr_parts("counts", counts))
 
 
 def _csr_parts(name: str, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,25 +90,14 @@ def _csr_parts(name: str, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         row, index = matrix.nonzero(as_tuple=True)
         ptr = torch.searchsorted(row.contiguous(), torch.arange(len(matrix) + 1, device=row.device))
         return ptr, index.contiguous(), matrix[row, index]
-    if matrix.layout == torch.sparse_csr and _is_sorted(parts := _arrays(matrix), *matrix.shape):
-        return parts
     return _arrays(checked_csr(name, matrix))
 
 
 def _arrays(csr: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    ptr, index = csr.crow_indices().long(), csr.col_indices().long()
+    ptr, index = csr.crow_indices(), csr.col_indices()
+    if not ptr.dtype == index.dtype == torch.int64:
+        ptr, index = ptr.long(), index.long()
     return ptr.contiguous(), index.contiguous(), csr.values()
-
-
-def _is_sorted(parts: tuple[Tensor, Tensor, Tensor], rows: int, columns: int) -> bool:
-    """Whether the matrix is valid as it stands. A GPU's indices are checked on the host."""
-    ptr, index, values = parts
-    stored, cpu = values.numel(), cast(CpuBackend, BACKENDS["cpu"])
-    if not (ptr.shape == (rows + 1,) and index.shape == values.shape == (stored,)):
-        return False
-    if cpu.refusal(CPU) is not None or not is_direct((ptr, index)):
-        return False
-    return cpu.is_sorted(SortedRows(ptr.cpu(), index.cpu(), rows, columns, stored))
 
 
 def _checked(counts: Tensor, tau: float, p: float, scheme: str, backend: str) -> list[Tensor]:
