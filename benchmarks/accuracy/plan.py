@@ -27,7 +27,7 @@ LOSSES = ["bce", "cost_sensitive"]
 TABLES = {
     "models": [
         *(Variant(name, {}) for name in ("linear", "ml_gcn", "ml_m_gat", "dfa", "sk_fusion")),
-        Variant("mlcnn_if", SMALL_CNN, 1),
+        Variant("mlcnn_if", SMALL_CNN),
     ],
     "pooling": [
         *varied("linear", pooling=["avg", "max"]),
