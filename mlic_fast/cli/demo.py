@@ -64,5 +64,5 @@ def demo(
     console.table(
         ["op", "shape", "fused, ms", "PyTorch, ms", "times faster"],
         ([*timing, timing.plain_ms / timing.fused_ms] for timing in timings),
-        title=f"Each op beside plain eager PyTorch, timed just now on the {run.device.type}",
+        title=f"Each op beside its untuned PyTorch form, timed just now on the {run.device.type}",
     )
