@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import mlic_fast as mf
-from benchmarks.accuracy.plan import TABLES
+from benchmarks.accuracy.plan import SEEDS, TABLES
 from benchmarks.accuracy.runs import Voc, measure
 from benchmarks.accuracy.tables import RESULTS, publish, read_results
 
@@ -27,7 +27,7 @@ def main() -> None:
     voc.extract(mf.training.load_recipe(freeze_backbone=True))
     done = {(row["run"], row["seed"]) for row in read_results()}
     variants = [variant for rows in TABLES.values() for variant in rows]
-    wanted = {(v.name, seed): v for v in variants for seed in range(v.seeds)}
+    wanted = {(v.name, seed): v for v in variants for seed in range(SEEDS)}
     missing = sorted((key for key in wanted if key not in done), key=lambda key: key[1])
     spawn = get_context("spawn")
     with ProcessPoolExecutor(arguments.jobs, spawn, torch.set_num_threads, (1,)) as pool:

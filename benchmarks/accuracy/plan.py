@@ -2,23 +2,22 @@
 
 from typing import Any, NamedTuple
 
+SEEDS = 3
+
 
 class Variant(NamedTuple):
     model: str
     settings: dict[str, Any]
-    seeds: int = 3
 
     @property
     def name(self) -> str:
         return " ".join([self.model, *(f"{k}={v}" for k, v in self.settings.items())])
 
 
-def varied(
-    model: str, base: dict[str, Any] | None = None, seeds: int = 3, **choices: list[Any]
-) -> list[Variant]:
+def varied(model: str, base: dict[str, Any] | None = None, **choices: list[Any]) -> list[Variant]:
     """``base``, and then each choice in turn on top of it."""
     changes = [{}, *({key: value} for key, values in choices.items() for value in values)]
-    return [Variant(model, (base or {}) | change, seeds) for change in changes]
+    return [Variant(model, (base or {}) | change) for change in changes]
 
 
 SMALL_CNN = {"image_size": 64, "epochs": 8}
@@ -46,14 +45,14 @@ TABLES = {
         Variant("ml_m_gat", {}),
         *varied("ml_m_gat", {"residual": False}, edge_prior=[True]),
     ],
-    "dfa": varied("dfa", {"shortcut": False}, 1, image_layers=[1, 2, 4], joint_layers=[1, 2, 4]),
+    "dfa": varied("dfa", {"shortcut": False}, image_layers=[1, 2, 4], joint_layers=[1, 2, 4]),
     "mlcnn_if": varied(
-        "mlcnn_if", SMALL_CNN, 1, normalize=[False], interactions=[False], blocks=[3, 1]
+        "mlcnn_if", SMALL_CNN, normalize=[False], interactions=[False], blocks=[3, 1]
     ),
     "sk_fusion": [
-        Variant("sk_fusion", {"shortcut": False, "loss": "bce"}, 1),
+        Variant("sk_fusion", {"shortcut": False, "loss": "bce"}),
         *varied(
-            "sk_fusion", {"shortcut": False, "loss": "cost_sensitive"}, 1, reduction_dim=[64, 128]
+            "sk_fusion", {"shortcut": False, "loss": "cost_sensitive"}, reduction_dim=[64, 128]
         ),
         *(Variant("linear", {"loss": loss}) for loss in LOSSES),
     ],
