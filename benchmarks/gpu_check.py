@@ -101,16 +101,19 @@ def correctness(check: Check, gpu: bool) -> None:
 
 
 def timings(check: Check, gpu: bool) -> None:
+    """The peers are compiled side by side first. One after another they would outlast the rest."""
+    command = [*PYTEST, "benchmarks/test_floor.py", "benchmarks/test_ops.py"]
+    command += ["-k", "not odd and not head and not map", *([] if gpu else ["--quick"])]
     with tempfile.TemporaryDirectory() as folder:
+        cache = {"TORCHINDUCTOR_CACHE_DIR": folder, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        room = torch.cuda.mem_get_info()[0] // 6_000_000_000 if gpu else 1
+        side_by_side = ["--benchmark-disable", "-n", str(max(min(room, os.cpu_count() or 1), 1))]
+        side_by_side += ["--dist", "worksteal"]
+        check.step("compile", [*command, *side_by_side], 120, OMP_NUM_THREADS="1", **cache)
+        for choice in Path(folder).rglob("*.best_config"):  # timed on a card that was shared
+            choice.unlink()
         path = Path(folder, "timings.json")
-        command = [
-            *PYTEST,
-            "benchmarks/test_floor.py",
-            "benchmarks/test_ops.py",
-            f"--results={path}",
-        ]
-        command += ["-k", "not odd and not head and not map", "--seconds=0.3" if gpu else "--quick"]
-        check.step("timings", command)
+        check.step("timings", [*command, f"--results={path}", "--seconds=0.3"], **cache)
         if path.exists():
             check.results["timings"] = json.loads(path.read_text("utf-8"))
             check.write()

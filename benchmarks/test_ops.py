@@ -1,6 +1,7 @@
 """Each op beside every peer, against its target, and at the sizes that the papers use."""
 
 import pytest
+import torch
 
 from benchmarks.cases import (
     Setting,
@@ -65,8 +66,15 @@ ODD_SIZES = [
     ("linear", (33, 127, 1021)),
 ]
 
-# Sizes that outgrow a GPU's cache, to set against its copy bandwidth.
-GPU_SIZES = [("loss", (4096, 30_000)), ("features", (1024, 512))]
+# Sizes that outgrow a GPU's cache, to set against its copy bandwidth, and its tensor cores' dtype.
+GPU_SIZES = [
+    ("loss", (4096, 30_000), "float32"),
+    ("loss", (4096, 30_000), "bfloat16"),
+    ("features", (1024, 512), "float32"),
+    ("features", (1024, 512), "bfloat16"),
+    ("linear", (32, 128, 1024), "bfloat16"),
+    ("linear", (256, 256, 80), "bfloat16"),
+]
 
 
 def each(rows):
@@ -82,12 +90,12 @@ def build(kind, size, rows, setting, quick):
     return make(setting, *small)
 
 
-@pytest.mark.parametrize(("kind", "size"), each(GPU_SIZES))
-def test_gpu_size(race, device, quick, kind, size):
+@pytest.mark.parametrize(("kind", "size", "dtype"), each(GPU_SIZES))
+def test_gpu_size(race, device, quick, kind, size, dtype):
     if device.type == "cpu" and not quick:
         pytest.skip("needs a GPU")
-    setting = Setting(device, compiler=None if quick else "inductor")
-    race("gpu", build(kind, size, GPU_SIZES, setting, quick))
+    setting = Setting(device, getattr(torch, dtype), None if quick else "inductor")
+    race("gpu", build(kind, size, GPU_SIZES, setting, quick), dtype=dtype)
 
 
 @pytest.mark.parametrize(("kind", "size", "target"), each(TARGETS))

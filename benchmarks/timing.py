@@ -74,6 +74,24 @@ def peak_megabytes(run: Run, device: torch.device) -> float:
     return peak / 1e6
 
 
+def device_milliseconds(run: Run, wall_ms: float) -> float:
+    """A call's time on the GPU alone: the host queues all of it while the card is kept waiting.
+
+    A call that waits for the card, as building a graph does, still includes the host's time.
+    """
+    cycles = int((2 * wall_ms + 0.5) * 2e6)  # at about 2 GHz
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    times = []
+    for _ in range(9 if wall_ms < 5 else 3):
+        torch.cuda._sleep(cycles)
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times)
+
+
 class Race:
     """pytest-benchmark times our call. Before each of its rounds, every peer takes a turn."""
 
@@ -88,7 +106,10 @@ class Race:
         ms = self._time({name: self._waiting(run) for name, run in (others | floors).items()}, case)
         row = {"section": section, "op": case.op, "shape": case.shape, **facts}
         if ms:
-            row["ms"] = {name: float(f"{value:.4g}") for name, value in ms.items()}
+            row["ms"] = _rounded(ms)
+        if ms and device.type == "cuda" and case.repeatable:
+            runs = {OURS: case.ours} | others | floors
+            row["device_ms"] = _rounded({n: device_milliseconds(runs[n], ms[n]) for n in runs})
         if ms and case.peers:
             row["speedup"] = round(min(ms[name] for name in case.peers) / ms[OURS], 2)
         if memory:
@@ -140,6 +161,10 @@ class Race:
         self.benchmark.pedantic(once, setup=take_turns, rounds=rounds)
         samples = {OURS: self.benchmark.stats.stats.data} | samples
         return {name: 1000 * statistics.median(times) for name, times in samples.items()}
+
+
+def _rounded(times: dict[str, float]) -> dict[str, float]:
+    return {name: float(f"{value:.4g}") for name, value in times.items()}
 
 
 def _seconds(run: Run) -> float:

@@ -35,12 +35,12 @@ class Setting:
 
     def floors(self, moved_bytes: int, multiply_adds: int = 0) -> dict[str, Run]:
         """A copy that reads and writes this many bytes in all, and a near-square product."""
-        source = torch.ones(max(moved_bytes // 8, 1), device=self.device)
+        source = torch.rand(max(moved_bytes // 8, 1), device=self.device)
         target = torch.ones_like(source)
         floors: dict[str, Run] = {"copy": lambda: torch.mul(source, 1, out=target)}
         if multiply_adds:
             side = max(round(multiply_adds ** (1 / 3) / 64), 1) * 64
-            left = torch.ones(max(multiply_adds // side**2, 1), side, device=self.device)
-            right, out = torch.ones(side, side, device=self.device), torch.ones_like(left)
+            left = torch.rand(max(multiply_adds // side**2, 1), side, device=self.device)
+            right, out = torch.rand(side, side, device=self.device), torch.ones_like(left)
             floors["product"] = lambda: torch.mm(left, right, out=out)
         return floors
