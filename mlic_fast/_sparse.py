@@ -32,20 +32,21 @@ def checked_csr(name: str, matrix: Tensor) -> Tensor:
     """A sparse matrix of any layout as CSR with sorted, distinct columns that are in range.
 
     Torch builds sparse tensors without looking at their indices, and trusts them from then on.
+    The result is on the CPU: on a GPU torch's checks are device assertions, which end the process.
     """
     if matrix.dense_dim():
         raise ValueError(f"{name} must be sparse in both dimensions")
     shape, layout = matrix.shape, matrix.layout
     try:
         if layout == torch.sparse_coo:
-            indices, values = matrix._indices(), matrix._values()
+            indices, values = matrix._indices().cpu(), matrix._values().cpu()
         elif layout in (torch.sparse_csr, torch.sparse_csc):
             by_row = layout == torch.sparse_csr
-            ptr = matrix.crow_indices() if by_row else matrix.ccol_indices()
-            index = matrix.col_indices() if by_row else matrix.row_indices()
-            values = matrix.values()
+            ptr = (matrix.crow_indices() if by_row else matrix.ccol_indices()).cpu()
+            index = (matrix.col_indices() if by_row else matrix.row_indices()).cpu()
+            values = matrix.values().cpu()
             if by_row and _is_canonical(ptr, index, values, shape):
-                return matrix
+                return make_csr(ptr, index, values, (shape[0], shape[1]))
             lengths = ptr.diff()
             if len(lengths) != shape[not by_row] or ptr[0] != 0 or ptr[-1] != len(index):
                 raise RuntimeError("its pointers do not match its shape and entries")
@@ -62,9 +63,8 @@ def checked_csr(name: str, matrix: Tensor) -> Tensor:
 
 
 def _is_canonical(ptr: Tensor, index: Tensor, values: Tensor, shape: torch.Size) -> bool:
-    try:  # on the host: on a GPU torch's check is a device assertion, which ends the process
-        stand_in = values if values.is_cpu else torch.empty_like(values, device="cpu")
-        torch._validate_sparse_csr_tensor_args(ptr.cpu(), index.cpu(), stand_in, shape)
+    try:
+        torch._validate_sparse_csr_tensor_args(ptr, index, values, shape)
     except RuntimeError:
         return False
     return True

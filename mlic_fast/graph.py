@@ -30,8 +30,9 @@ class Csr(NamedTuple):
     """[S, 2]: (row, first position) of each piece of the rows longer than SEGMENT, in order."""
 
     @classmethod
-    def build(cls, ptr: Tensor, index: Tensor, edge: Tensor) -> Self:
-        if min(ptr.shape[0] - 1, index.shape[0]) <= SEGMENT:
+    def build(cls, ptr: Tensor, index: Tensor, edge: Tensor, longest: int) -> Self:
+        """``longest`` is a length that no row exceeds."""
+        if longest <= SEGMENT:
             return cls(ptr, index, edge, ptr.new_empty(0, 2))
         degree = ptr.diff()
         long_rows = (degree > SEGMENT).nonzero()[:, 0]
@@ -177,7 +178,7 @@ def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _group(owner: Tensor, other: Tensor, num_nodes: int) -> Csr:
     edge = torch.argsort(owner * num_nodes + other, stable=True)
     ptr = F.pad(torch.bincount(owner, minlength=num_nodes).cumsum(0), (1, 0))
-    return Csr.build(ptr, other[edge], edge)
+    return Csr.build(ptr, other[edge], edge, min(num_nodes, len(edge)))
 
 
 def _gather_sum(x: Tensor, weight: Tensor, ptr: Tensor, index: Tensor, edge: Tensor) -> Tensor:

@@ -38,10 +38,11 @@ class Row {
     return low < length_ && column(low) == wanted ? static_cast<double>(counts_[low]) : 0;
   }
 
-  // Calls visit(place, count) in order, with the whole warp. Past the end the count is 0.
-  template <class Visit>
-  MLIC_DEVICE void scan(Visit visit) const {
-    for (int64_t first = 0; first < length_; first += kDepth * kWarp) {
+  // Calls visit(place, count) in order, with the whole warp, for about as long as wanted() holds.
+  // Past the end the count is 0.
+  template <class Wanted, class Visit>
+  MLIC_DEVICE void scan(Wanted wanted, Visit visit) const {
+    for (int64_t first = 0; first < length_ && wanted(); first += kDepth * kWarp) {
       T counts[kDepth];
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
@@ -63,6 +64,19 @@ class Row {
   int64_t length_;
 };
 
+// Whether a sparse row lies inside the arrays, with columns that are in range and ascend.
+MLIC_DEVICE bool is_canonical(const Reweight& a, int64_t i) {
+  const int64_t start = a.ptr[i], end = a.ptr[i + 1];
+  if (start < 0 || end < start || end > a.stored) return false;
+  bool fault = (i == 0 && start != 0) || (i == a.labels - 1 && end != a.stored);
+#pragma unroll 8
+  for (int64_t place = start + lane_id(); place < end; place += kWarp) {
+    const int64_t column = a.index[place], before = place > start ? a.index[place - 1] : -1;
+    fault |= column <= before || column >= a.labels;
+  }
+  return !__any_sync(kAllLanes, fault);
+}
+
 // Integer atomics give the same sum in any order.
 MLIC_DEVICE void increment(int64_t* tally) {
   atomicAdd(reinterpret_cast<unsigned long long*>(tally), 1ull);
@@ -72,11 +86,16 @@ template <class T>
 __global__ void __launch_bounds__(kWarps* kWarp) count_kernel(const CountEdges a) {
   const Reweight& in = a.inputs;
   for (int64_t i = grid_warp(); i < in.labels; i += grid_warps()) {
+    if (in.ptr && !is_canonical(in, i)) {
+      if (lane_id() == 0) increment(a.faults + 2);
+      continue;
+    }
     const Row<T> row(in, i);
     const double own = row.count_in(i);
     int degree = 0;
     bool bad_count = false, no_diagonal = false;
-    row.scan([&](int64_t place, double count) {
+    const auto to_the_end = [] { return true; };
+    row.scan(to_the_end, [&](int64_t place, double count) {
       bad_count |= !is_valid_count(count);
       no_diagonal |= count > 0 && own == 0;
       if (!is_linked(count, own, in.tau) || row.column(place) == i) return;
@@ -96,28 +115,31 @@ __global__ void __launch_bounds__(kWarps* kWarp) list_kernel(const WeighEdges a,
   const Reweight& in = a.inputs;
   for (int64_t i = grid_warp(); i < in.labels; i += grid_warps()) {
     const int64_t start = a.start[i], degree = a.row_degree[i];
-    double sum = 0;
+    int found = 0, before_diagonal = 0;
     if (degree > 0) {
       const Row<T> row(in, i);
       const double own = row.count_in(i);
-      int64_t next = start + 1;
-      row.scan([&](int64_t place, double count) {
-        const bool linked = is_linked(count, own, in.tau) && row.column(place) != i;
-        const unsigned votes = __ballot_sync(kAllLanes, linked);
-        if (linked) a.column[next + __popc(votes & ((1u << lane_id()) - 1))] = row.column(place);
-        next += __popc(votes);
+      const auto some_are_missing = [&] { return found < degree; };
+      row.scan(some_are_missing, [&](int64_t place, double count) {
+        const int64_t column = is_linked(count, own, in.tau) ? row.column(place) : i;
+        const unsigned links = __ballot_sync(kAllLanes, column != i);
+        const int rank = found + __popc(links & ((1u << lane_id()) - 1));
+        if (column != i) a.column[start + rank + (column > i)] = column;
+        found += __popc(links);
+        before_diagonal += __popc(__ballot_sync(kAllLanes, column < i));
       });
-      __syncwarp();
-      for (int64_t edge = start + 1 + lane_id(); edge <= start + degree; edge += kWarp) {
-        a.row[edge] = i;
-        sum += link_weight(in, degree, a.column_degree[a.column[edge]]);
-      }
-      sum = warp_sum(sum);
     }
-    if (lane_id() == 0) {
-      a.row[start] = a.column[start] = i;
-      scale[i] = inverse_root(self_weight(in) + sum);
+    if (lane_id() == 0) a.column[start + before_diagonal] = i;
+    __syncwarp();
+
+    double sum = 0;
+    for (int64_t edge = start + lane_id(); edge <= start + degree; edge += kWarp) {
+      const int64_t column = a.column[edge];
+      a.row[edge] = i;
+      if (column != i) sum += link_weight(in, degree, a.column_degree[column]);
     }
+    sum = warp_sum(sum);
+    if (lane_id() == 0) scale[i] = inverse_root(self_weight(in) + sum);
   }
 }
 

@@ -97,11 +97,14 @@ class AttentionBackward(NamedTuple):
 
 
 class Reweight(NamedTuple):
-    """The whole of ``reweight_adjacency``, for ``Backend.reweight``."""
+    """The whole of ``reweight_adjacency``, for ``Backend.reweight``.
+
+    Sparse indices arrive unchecked: to check them on the way costs far less than torch's check.
+    """
 
     counts: Tensor  # [labels, labels], or the values of a CSR matrix; see COUNT_DTYPES
     ptr: Tensor | None  # [labels + 1] int64 when sparse
-    # When sparse: the columns, int64 and strictly ascending within a row.
+    # When sparse: the columns, [stored] int64.
     index: Tensor | None  # type: ignore[assignment]  # hides tuple.index
     labels: int
     stored: int  # elements of `counts`: the one size that may be 0
@@ -110,17 +113,21 @@ class Reweight(NamedTuple):
     scheme: int  # its place in `reference.reweight_adjacency.SCHEMES`
 
 
+class NotCanonical(ValueError):
+    """The pointers of sparse counts are wrong, or a row's columns are out of range or of order."""
+
+
 class CountEdges(NamedTuple):
     """The first GPU step of reweighting: how many entries B has in each row and column."""
 
     inputs: Reweight
-    row_degree: Tensor  # out: [labels] int64
+    row_degree: Tensor  # [labels] int64 zeros, to set
     column_degree: Tensor  # [labels] int64 zeros, to add to
-    faults: Tensor  # [2] int64 zeros: set the first for BAD_COUNT, the second for NO_DIAGONAL
+    faults: Tensor  # [3] int64 zeros, to set for BAD_COUNT, NO_DIAGONAL and NotCanonical
 
 
 class WeighEdges(NamedTuple):
-    """The second: the entries of D^-½ A D^-½, by row. A row starts with its diagonal entry."""
+    """The second: the entries of D^-½ A D^-½, by row and then by column."""
 
     inputs: Reweight
     row_degree: Tensor

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mlic_fast.graph import Graph
 from mlic_fast.kernels.backend import Backend, Status
-from mlic_fast.kernels.contracts import Call, Reweight
+from mlic_fast.kernels.contracts import Call, NotCanonical, Reweight
 
 # In the order of `DType` in csrc/common/types.h.
 _DTYPES = (
@@ -77,10 +77,6 @@ class NativeBackend(Backend):
         return self._loaded if isinstance(self._loaded, str) else None
 
 
-class UnsortedError(ValueError):
-    """The ``cpu`` back end checks sparse counts itself, and these broke the contract."""
-
-
 class CpuBackend(NativeBackend):
     """SIMD and threads. ``MLIC_FAST_CPU`` names a variant to run in place of the widest."""
 
@@ -120,5 +116,5 @@ class CpuBackend(NativeBackend):
     def reweight(self, call: Reweight, device: torch.device) -> Graph:
         parts = self.module.Reweight(call, _CPU_LINK, self.variant, torch.get_num_threads())
         if not parts:
-            raise UnsortedError
+            raise NotCanonical
         return Graph._from_tensors(parts)

@@ -10,8 +10,7 @@ from mlic_fast import reference
 from mlic_fast._sparse import checked_csr, gram
 from mlic_fast.graph import Graph
 from mlic_fast.kernels import BACKENDS, REFERENCE, choose
-from mlic_fast.kernels.contracts import COUNT_DTYPES, Reweight
-from mlic_fast.kernels.native import UnsortedError
+from mlic_fast.kernels.contracts import COUNT_DTYPES, NotCanonical, Reweight
 from mlic_fast.ops._operator import check_call, is_direct
 from mlic_fast.reference.reweight_adjacency import (
     SCHEMES,
@@ -74,14 +73,14 @@ def _reweight(counts: Tensor, tau: float, p: float, scheme: str, backend: str) -
 
     if layout == torch.strided:
         return launch(None, None, counts)
-    if layout == torch.sparse_csr and backend == "cpu":  # torch's check would take as long again
+    if layout == torch.sparse_csr:
         ptr, index, values = _arrays(counts)
         if ptr.shape == (labels + 1,) and index.shape == values.shape == (index.numel(),):
             try:
                 return launch(ptr, index, values)
-            except UnsortedError:
+            except NotCanonical:
                 pass
-    return launch(*_csr_parts("counts", counts))
+    return launch(*(part.to(counts.device) for part in _csr_parts("counts", counts)))
 
 
 def _csr_parts(name: str, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -36,7 +36,7 @@ def test_schemes(backend, layout, scheme, labels):
 
 @wide
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize(("tau", "p"), [(0, 0.5), (1, 0.2), (0.3, 0), (0.3, 1)])
+@pytest.mark.parametrize(("tau", "p"), [(0, 0.5), (1, 0.2), (0.3, 0), (0.3, 1), (0.3, 1e-60)])
 def test_ends_of_the_ranges(backend, scheme, tau, p):
     check(backend(make_counts(19)), tau=tau, p=p, scheme=scheme)
 
@@ -104,10 +104,12 @@ def test_bad_counts(backend, layout, place, value, message):
         mf.ops.reweight_adjacency(LAYOUTS[layout](backend(counts)))
 
 
-@pytest.mark.parametrize(
+MALFORMED = pytest.mark.parametrize(
     ("ptr", "index"),
     [
         ([0, 1, 2], [0, 7]),
+        ([0, 1, 2], [0, 2**32 + 1]),
+        ([0, -(2**63), 2], [0, 1]),
         ([0, 1, 2], [-1, 0]),
         ([0, 9, 2], [0, 1]),
         ([0], [0, 1]),
@@ -117,10 +119,20 @@ def test_bad_counts(backend, layout, place, value, message):
         ([0, 1, 3], [0, 1, 1]),
     ],
 )
-@pytest.mark.parametrize("op", [mf.ops.reweight_adjacency, mf.ops.cooccurrence])
-def test_a_malformed_sparse_matrix_is_refused(op, ptr, index):
+
+
+@MALFORMED
+def test_malformed_counts_are_refused(backend, ptr, index):
+    parts = torch.tensor(ptr), torch.tensor(index), torch.ones(2)
     with pytest.raises(ValueError, match="not a valid sparse matrix"):
-        op(make_csr(torch.tensor(ptr), torch.tensor(index), torch.ones(2), (2, 2)))
+        mf.ops.reweight_adjacency(make_csr(*map(backend, parts), (2, 2)))
+
+
+@MALFORMED
+def test_malformed_targets_are_refused(backend, ptr, index):
+    parts = torch.tensor(ptr), torch.tensor(index), torch.ones(2)
+    with pytest.raises(ValueError, match="not a valid sparse matrix"):
+        mf.ops.cooccurrence(make_csr(*map(backend, parts), (2, 2)))
 
 
 @pytest.mark.parametrize(

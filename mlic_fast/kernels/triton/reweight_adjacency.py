@@ -21,11 +21,37 @@ SPAN = tl.constexpr(256)
 
 
 @triton.jit
+def _own_labels() -> tl.tensor:
+    return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+
+
+@triton.jit
+def _are_canonical(
+    ptr: tl.tensor, index: tl.tensor, labels: tl.tensor, stored: tl.tensor
+) -> tl.tensor:
+    """Whether this program's rows lie inside the arrays, with columns in range and ascending."""
+    label = _own_labels()
+    wanted = (label < labels) & present(ptr)
+    first, end = tl.load(ptr + label, wanted, 0), tl.load(ptr + label + 1, wanted, 0)
+    outside = (first < 0) | (end < first) | (end > stored) | ((label == 0) & (first != 0))
+    outside |= wanted & (label == labels - 1) & (end != stored)
+    length = tl.where(outside, 0, end) - tl.where(outside, 0, first)
+    faulty = tl.broadcast_to(outside, (ROWS, SPAN))
+    for done in range(0, tl.max(length), SPAN):
+        step = done + tl.arange(0, SPAN)[None, :]
+        live = step < length
+        place = index + tl.where(outside, 0, first) + step
+        column = tl.load(place, live, 0)
+        faulty |= (column <= tl.load(place - 1, live & (step > 0), -1)) | (column >= labels)
+    return tl.max(faulty.to(tl.int32)) == 0
+
+
+@triton.jit
 def _rows(
     counts: tl.tensor, ptr: tl.tensor, index: tl.tensor, labels: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """This program's labels, and the first position, length and own count of each: [ROWS, 1]."""
-    label = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    label = _own_labels()
     exists = label < labels
     if present(ptr):
         first = tl.load(ptr + label, exists, 0)
@@ -72,7 +98,7 @@ def _self_weight(p: tl.tensor, scheme: tl.tensor) -> tl.tensor:
 def _link_weight(
     p: tl.tensor, scheme: tl.tensor, in_row: tl.tensor, in_column: tl.tensor
 ) -> tl.tensor:
-    neighbours = tl.where(scheme == PAPER, in_row, in_column)
+    neighbours = tl.where(scheme == PAPER, in_row.to(tl.int32), in_column.to(tl.int32))
     return tl.where(scheme == BINARY, 1.0, p / neighbours.to(tl.float64))
 
 
@@ -85,8 +111,12 @@ def _count_links(
     index: tl.tensor,
     labels: tl.int64,
     tau: tl.float64,
+    stored: tl.int64,
     faults: tl.tensor,
 ) -> None:
+    if not _are_canonical(ptr, index, labels, stored):
+        tl.atomic_or(faults + 2, 1, sem="relaxed")
+        return
     label, first, length, own = _rows(counts, ptr, index, labels)
     links = tl.zeros((ROWS, SPAN), tl.int32)
     bad = tl.zeros((ROWS, SPAN), tl.int1)
@@ -120,26 +150,35 @@ def _list_links(
     column: tl.tensor,
     scale: tl.tensor,
 ) -> None:
-    """Also writes each label's D^-½, to ``scale``. A row with no links is not read again."""
+    """Also writes each label's D^-½, to ``scale``. Rows are read only to their last link."""
     label, first, length, own = _rows(counts, ptr, index, labels)
     exists = label < labels
-    in_row = tl.load(row_degree + label, exists, 0)
-    length = tl.where(in_row > 0, length, 0)
-    last = tl.load(start + label, exists, 0)
-    tl.store(row + last, label, exists)
-    tl.store(column + last, label, exists)
+    in_row = tl.load(row_degree + label, exists, 0).to(tl.int32)
+    begin = tl.load(start + label, exists, 0)
 
+    found = tl.zeros((ROWS, 1), tl.int32)
+    before_diagonal = found
     degree = tl.zeros((ROWS, 1), tl.float64) + _self_weight(p, scheme)
-    for done in range(0, tl.max(length), SPAN):
+    length = tl.where(in_row > 0, length, 0)
+    longest = tl.max(length)
+    done = tl.zeros_like(longest)
+    while done < longest:
         other, count = _entries(counts, index, first, length, done)
         linked = _is_linked(count, own, tau) & (other != label.to(tl.int32))
         if tl.max(linked.to(tl.int32)) > 0:
-            place = last + tl.cumsum(linked.to(tl.int32), 1)
+            before = (linked & (other < label.to(tl.int32))).to(tl.int32)
+            place = begin + (found + tl.cumsum(linked.to(tl.int32), 1) - before)
             tl.store(row + place, label, linked)
             tl.store(column + place, other, linked)
-            last += tl.sum(linked.to(tl.int32), 1, keep_dims=True)
+            found += tl.sum(linked.to(tl.int32), 1, keep_dims=True)
+            before_diagonal += tl.sum(before, 1, keep_dims=True)
             link = _link_weight(p, scheme, in_row, tl.load(column_degree + other, linked, 1))
             degree += tl.sum(tl.where(linked, link, 0.0), 1, keep_dims=True)
+            length = tl.where(found < in_row, length, 0)
+            longest = tl.max(length)
+        done += SPAN
+    tl.store(row + begin + before_diagonal, label, exists)
+    tl.store(column + begin + before_diagonal, label, exists)
     tl.store(scale + label, tl.where(degree > 0, 1 / tl.sqrt(degree), 0.0), exists)
 
 
@@ -172,7 +211,8 @@ def _matrix(call: Reweight) -> tuple[Any, ...]:
 def count_edges(call: CountEdges) -> None:
     _count_links.launch(
         cdiv(call.inputs.labels, ROWS.value),
-        *(call.row_degree, call.column_degree, *_matrix(call.inputs), call.faults),
+        *(call.row_degree, call.column_degree, *_matrix(call.inputs)),
+        *(call.inputs.stored, call.faults),
     )
 
 

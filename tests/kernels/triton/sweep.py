@@ -5,7 +5,6 @@ specialises on them unless it is told not to. Nothing reads the results.
 """
 
 import itertools
-from unittest import mock
 
 import torch
 
@@ -65,8 +64,7 @@ def linear(sizes, dtype, offset=0, bias=True, precision="ieee"):
 
 def reweight(labels, dtype, sparse=False, **options):
     counts = torch.eye(labels, dtype=dtype)
-    with mock.patch.object(mf.Graph, "from_edges"):  # the edges may never have been written
-        mf.ops.reweight_adjacency(counts.to_sparse() if sparse else counts, **options)
+    mf.ops.reweight_adjacency(counts.to_sparse() if sparse else counts, **options)
 
 
 def one_of_each():

@@ -93,7 +93,7 @@ def reweighting(labels):
     start = indices(labels, lambda at: at * labels)
     listed = (indices(edges), indices(edges), meta(edges))
     return [
-        contracts.CountEdges(inputs, *degrees, indices(2)),
+        contracts.CountEdges(inputs, *degrees, indices(3)),
         contracts.WeighEdges(inputs, *degrees, start, edges, *listed),
     ]
 

@@ -181,7 +181,7 @@ def test_dense_counts(run_end):
     counts[-4:, -4:] = corner
     inputs = contracts.Reweight(counts, None, None, labels, counts.numel(), 0.4, 0.2, 1)
     degrees = torch.zeros(2, labels, dtype=torch.int64)
-    run_end(contracts.CountEdges(inputs, *degrees, torch.zeros(2, dtype=torch.int64)), blocks=1)
+    run_end(contracts.CountEdges(inputs, *degrees, torch.zeros(3, dtype=torch.int64)), blocks=1)
     assert degrees[:, -4:].tolist() == [[1, 2, 2, 0], [2, 2, 1, 0]]
 
     size = degrees[0] + 1
