@@ -221,7 +221,9 @@ def test_a_bad_confidence_is_named(read, cell):
 
 @pytest.mark.parametrize("header", [[], ["image,labels"], ["# image,labels"]])
 @pytest.mark.parametrize("place", [0, 1, 4])
-@pytest.mark.parametrize("comment", ["# checked by Ann, March", "# e.jpg,fish"])
+@pytest.mark.parametrize(
+    "comment", ["# checked by Ann, March", "## by Ann, March", "# e.jpg,fish", "## e.jpg,fish"]
+)
 def test_a_comment_with_the_separator_in_it_is_left_out(read, header, place, comment):
     rows = [*header, "a.jpg,cat|dog", "b.jpg,dog", "c.jpg,", "d.jpg,bird|cat"]
     rows.insert(place, comment)

@@ -10,6 +10,7 @@ from mlic_fast.data.readers.table.words import (
     Flag,
     flag,
     image_header_rank,
+    is_comment,
     is_image_name,
     label_header_rank,
 )
@@ -54,7 +55,7 @@ def _start(head: list[Row]) -> tuple[int, bool]:
             "separated by commas, semicolons or tabs"
         )
     named = (i for i, row in enumerate(head) if any(map(is_image_name, row)))
-    first_image = next((i for i in named if not head[i][0].startswith("# ")), None)
+    first_image = next((i for i in named if not is_comment(head[i][0])), None)
     if first_image is None:
         best = max(wide[:_CANDIDATES], key=lambda index: _likeness(head[index]))
         following = [head[index] for index in wide if index > best][:1]
@@ -68,16 +69,14 @@ def _start(head: list[Row]) -> tuple[int, bool]:
 
 def _is_remark(row: Row, first: Row) -> bool:
     """Tells "# by Ann, March" from a header as NumPy writes it, given the first row of data."""
-    if not row[0].startswith("# ") or any(
-        image_header_rank(c) or label_header_rank(c) for c in row
-    ):
+    if not is_comment(row[0]) or any(image_header_rank(c) or label_header_rank(c) for c in row):
         return False
     return all(flag(cell) == Flag.OTHER for cell in first if cell)
 
 
 def _likeness(row: Row) -> tuple[int, int]:
     """How much a row looks like a header: by its known headers, then by its cells of words."""
-    if row[0].startswith("# ") or row[0].endswith(":"):  # as in "Images:,120"
+    if is_comment(row[0]) or row[0].endswith(":"):  # as in "Images:,120"
         row = row[1:]
     known = any(map(image_header_rank, row)) + any(map(label_header_rank, row))
     return known, sum(flag(cell) == Flag.OTHER and not re.search(r"\d", cell) for cell in row)

@@ -6,9 +6,13 @@ import numpy as np
 
 from mlic_fast.data.names import counted, listing
 from mlic_fast.data.readers.table.columns import Column, Table
-from mlic_fast.data.readers.table.words import image_header_rank, is_image_name, label_header_rank
+from mlic_fast.data.readers.table.words import (
+    image_header_rank,
+    is_comment,
+    is_image_name,
+    label_header_rank,
+)
 
-_COMMENT = re.compile(r"#+ ")
 _RULE = re.compile(r"\W+")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|count):?|合计|总计", re.IGNORECASE)
 
@@ -60,7 +64,7 @@ def without_filler(table: Table, position: int) -> Table:
         if column is not images:
             alone &= column.codes == 0
     empty = images.codes == 0
-    comment = table.columns[0].map(lambda text: bool(_COMMENT.match(text)), bool)
+    comment = table.columns[0].map(is_comment, bool)
     if (nameless := empty & ~alone & ~comment).any():
         raise table.bad_cell(images, nameless, "should name this row's image")
     if empty.all():

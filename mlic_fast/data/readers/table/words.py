@@ -11,6 +11,7 @@ _PICTURE = {"image", "img", "photo", "picture", "pic", "file", "path", "图片",
 _NAMING = {"id", "name", "index", "no", "number", "url", "full", "relative"}
 _GLUED = re.compile(r"(image|img|photo|file)(name|path|id|file)")
 _KEYWORD = re.compile(r"(label|tag|genre|target)s?|class(es)?|标签")
+_COMMENT = re.compile(r"#+ ")
 _BOOKKEEPING = {"count", "num", "number", "n", "source", "date", "by", "url", "confidence", "score"}
 
 
@@ -56,6 +57,11 @@ def words(header: str) -> list[str]:
 
 def is_image_name(text: str) -> bool:
     return text.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_comment(first_cell: str) -> bool:
+    """A space must follow the signs, as ``#1.jpg`` is a file's name."""
+    return bool(_COMMENT.match(first_cell))
 
 
 def image_header_rank(header: str) -> int:
