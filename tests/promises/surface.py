@@ -23,6 +23,18 @@ PACKAGES = [name for name in mf.__all__ if inspect.ismodule(getattr(mf, name))]
 # Members and parameters that only the package itself and torch use.
 NOT_PUBLIC = {"forward", "extra_repr", "reset_parameters", "run_backbone", "frozen_signature"}
 NOT_PUBLIC |= {"can_freeze", "decision_rule", "positive_matrix", "self", "processes", "track"}
+# Set on instances, where inspecting a class does not find them.
+ATTRIBUTES = {
+    mf.Graph: {
+        "edge_index": "[2, E] int64: sources, then targets, in the order they were given.",
+        "weight": "[E] float32, in the same order.",
+    },
+    mf.models.Model: {
+        "labels": "The labels' names, in the order of the logits.",
+        "backbone": "The module that `forward_features` runs.",
+        "head": "The module that `forward_head` runs.",
+    },
+}
 LABEL_OPTIONS = set(inspect.signature(mf.read_labels).parameters) - {"path", "split"}
 INTRODUCTION = """# Reference
 
@@ -48,6 +60,7 @@ def public():
 
 
 def members(cls):
+    yield from ((name, property(doc=text)) for name, text in ATTRIBUTES.get(cls, {}).items())
     for name, member in vars(cls).items():
         if (name.startswith("_") and name != "__matmul__") or name in NOT_PUBLIC:
             continue

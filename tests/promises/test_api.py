@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+import mlic_fast as mf
 from tests.models.common import small_model
-from tests.promises.surface import REFERENCE, RELEASED, breaks, reference, surface
+from tests.promises.surface import ATTRIBUTES, REFERENCE, RELEASED, breaks, reference, surface
 
 
 def test_what_was_released_still_works():
@@ -12,8 +13,8 @@ def test_what_was_released_still_works():
 
 def test_the_attributes_that_the_pages_describe():
     model = small_model("ml_gcn")
-    assert {"backbone", "head", "labels", "name", "min_image_size"} <= set(dir(model))
-    assert {"edge_index", "weight"} <= set(dir(model.label_graph))
+    assert {*ATTRIBUTES[mf.models.Model], "name", "min_image_size"} <= set(dir(model))
+    assert set(ATTRIBUTES[mf.Graph]) <= set(dir(model.label_graph))
 
 
 def test_the_reference_page_is_current():
