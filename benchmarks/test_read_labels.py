@@ -11,7 +11,6 @@ LABELS = 10_000
 PER_IMAGE = 8
 FLAG_COLUMNS = 80
 
-# VmHWM, unlike getrusage, does not inherit the peak of the process that started this one.
 SHAPES = {
     "bars": "10,000 labels, 8 a row, between bars",
     "spaces": "The same, between spaces",
@@ -19,6 +18,7 @@ SHAPES = {
     "long": "10,000 labels, a row per image and label",
     "flags": "80 columns of 0 and 1",
 }
+# VmHWM, unlike getrusage, does not inherit the peak of the process that started this one.
 MEASURE = """
 import json, sys, time
 from mlic_fast import read_labels

@@ -37,8 +37,7 @@ def compare(
 
     runs = [load(folder) for folder in folders]
     labelled = read(data, split=split)
-    for text in labelled.notes:
-        console.note(text)
+    console.note(*labelled.notes)
     (labelled,) = readable(labelled, skip=skip_broken, track=console.track, note=console.note)
     result = compare_runs(
         runs,

@@ -45,9 +45,10 @@ def result(text: str = "", *, style: str | None = None) -> None:
     out.print(_lines(text), style=style, soft_wrap=True)
 
 
-def note(text: str) -> None:
-    """Tell the user something that is not part of the result."""
-    err.print(_lines(text), soft_wrap=True)
+def note(*texts: str) -> None:
+    """Tell the user things that are not part of the result."""
+    for text in texts:
+        err.print(_lines(text), soft_wrap=True)
 
 
 def error(text: str) -> None:

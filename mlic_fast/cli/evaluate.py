@@ -51,8 +51,7 @@ def evaluate(
         run = load(folder)
         rule = run.decision_rule(... if threshold is None else threshold, top_k)
         labelled = read(data, split=split).aligned(run.labels)
-    for text in labelled.notes:
-        console.note(text)
+    console.note(*labelled.notes)
     (labelled,) = readable(
         labelled, skip=skip_broken, track=console.track, note=console.note, processes=processes
     )

@@ -36,8 +36,7 @@ def report(
     labelled = None
     if data is not None:
         labelled = read(data, split=split).aligned(run.labels)
-        for text in labelled.notes:
-            console.note(text)
+        console.note(*labelled.notes)
         (labelled,) = readable(labelled, skip=skip_broken, track=console.track, note=console.note)
     page = write_report(
         run,

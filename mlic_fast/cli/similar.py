@@ -76,8 +76,7 @@ def _collection(
             raise
         console.note(f"Searching every image in the folder. No labels are shown ({error}).")
         return find_images(data), None
-    for text in labelled.notes:
-        console.note(text)
+    console.note(*labelled.notes)
     return list(labelled.paths), labelled
 
 

@@ -12,7 +12,6 @@ from mlic_fast.cli.label_options import LabelReader, with_label_options
 from mlic_fast.cli.run_options import FeatureCache, SkipBroken
 
 if TYPE_CHECKING:
-    from mlic_fast.data import LabelSet
     from mlic_fast.training import Run
 
 _NO_TEST_PART = (
@@ -89,6 +88,7 @@ def train(
     """Train a model on labelled images."""
     from mlic_fast import training
     from mlic_fast.training.processes import join
+    from mlic_fast.training.splits import apart_from
     from mlic_fast.training.stopping import Stopped
 
     processes = join()
@@ -121,9 +121,8 @@ def train(
         labelled = read(data, split=split)
         validation = read(val or data, split=val_split) if has_validation_set else None
         if validation is not None and val is None and split is None:
-            labelled = _apart_from(labelled, validation)
-    for text in labelled.notes:
-        console.note(text)
+            labelled = apart_from(labelled, validation)
+    console.note(*labelled.notes)
 
     try:
         run = training.train(
@@ -147,14 +146,6 @@ def train(
     _print_summary(run)
     if report and processes.is_main:
         _write_report(run)
-
-
-def _apart_from(data: "LabelSet", validation: "LabelSet") -> "LabelSet":
-    held_out = set(validation.paths)
-    rows = [row for row, path in enumerate(data.paths) if path not in held_out]
-    if not rows:
-        raise ValueError("--val-split leaves no image to train on; name another split with --split")
-    return data.subset(rows)
 
 
 def _chosen(flags: dict[str, Any], settings: list[str]) -> dict[str, Any]:

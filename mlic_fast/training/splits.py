@@ -60,6 +60,14 @@ def _checks(data: LabelSet, rows: range, track: Track) -> Iterator[dict[int, str
         yield {part[i]: f"{paths[i]}: {reason}" for i, reason in check_images(paths).items()}
 
 
+def apart_from(data: LabelSet, validation: LabelSet) -> LabelSet:
+    held_out = set(validation.paths)
+    rows = [row for row, path in enumerate(data.paths) if path not in held_out]
+    if not rows:
+        raise ValueError("--val-split leaves no image to train on; name another split with --split")
+    return data.subset(rows)
+
+
 def make_splits(data: LabelSet, validation: LabelSet | None, recipe: Recipe, note: Note) -> Splits:
     """Hold out the parts that the recipe asks for, and put them all over the training labels."""
     if not data.counts.any():
