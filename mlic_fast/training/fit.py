@@ -93,7 +93,8 @@ class Fit:
         self._epoch_started = time.monotonic()
         self.history.append(record)
         if not self._is_over():
-            self._save_after(min(self.checkpoint_every, self._saving_took / _SAVING_SHARE))
+            wait = min(self.checkpoint_every, self._saving_took / _SAVING_SHARE)
+            self._save_after(0 if self._published is None else wait)
         self._on_main(lambda: self.writer.log(record))
         return record
 

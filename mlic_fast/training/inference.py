@@ -19,6 +19,7 @@ from mlic_fast.data import Preprocessing, eval_transform, load_image
 from mlic_fast.data.images import upright_rgb
 from mlic_fast.models import Model
 from mlic_fast.models.backbones import evaluating
+from mlic_fast.training.hardware import default_workers
 from mlic_fast.training.processes import ALONE, Processes
 
 Picture = str | os.PathLike[str] | Image.Image
@@ -118,13 +119,15 @@ class Reader:
     ) -> Iterator[dict[int, Future[Tensor]]]:
         """Batches that threads decode, one ahead of the batch in use."""
         transform = eval_transform(self.preprocessing)
+        # torchrun gives torch one thread, which could not feed a GPU.
+        threads = max(torch.get_num_threads(), default_workers(device_of(self.model)))
 
         def load(image: Picture) -> Tensor:
             return transform(
                 upright_rgb(image) if isinstance(image, Image.Image) else load_image(image)
             )
 
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             ready = None
             for start in range(0, len(indices), size):
                 ahead = {i: pool.submit(load, images[i]) for i in indices[start : start + size]}

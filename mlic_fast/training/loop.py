@@ -1,7 +1,6 @@
 """The optimisation of one model, a step at a time."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ from mlic_fast.training.optimization import make_loss, make_optimizer, make_sche
 from mlic_fast.training.processes import ALONE, Processes
 from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.sampling import Steps
+from mlic_fast.training.stopping import shield_worker
 
 _CHECK_EVERY = 20  # steps between looks at the loss, each of which waits for the device
 
@@ -212,7 +212,7 @@ def _loader(batches: Batches, steps: Steps, workers: int, device: torch.device) 
         batch_size=None,
         collate_fn=_as_it_is,
         num_workers=workers,
-        worker_init_fn=_leave_process_group,
+        worker_init_fn=shield_worker,
         persistent_workers=workers > 0,
         pin_memory=device.type == "cuda",
     )
@@ -220,11 +220,6 @@ def _loader(batches: Batches, steps: Steps, workers: int, device: torch.device) 
 
 def _as_it_is(step: Any) -> Any:
     return step
-
-
-def _leave_process_group(worker: int) -> None:
-    """Ctrl-C goes to the whole group, and the workers must last until the run is saved."""
-    os.setpgid(0, 0)
 
 
 def _accelerator(device: torch.device, recipe: Recipe) -> Any:

@@ -20,6 +20,7 @@ from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.splits import Splits
 
 _ROWS_AT_ONCE = 1024
+_SPLITTING = {"seed", "val_fraction", "test_fraction"}
 
 
 def identity(recipe: Recipe, splits: Splits, vectors: Tensor | None) -> dict[str, Any]:
@@ -72,14 +73,12 @@ def _read(path: Path) -> dict[str, Any] | None:
 
 
 def _check_same(folder: Path, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    then, now = saved.get("digests", {}), wanted["digests"]
-    changes = [f"other data in the {k}" for k in then | now if then.get(k) != now.get(k)]
     then, now = _settings(saved), _settings(wanted)
-    changes += [
-        f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
-        for key in then | now
-        if then.get(key) != now.get(key)
-    ]
+    changed = [key for key in then | now if then.get(key) != now.get(key)]
+    changes = [f"{key} was {then.get(key)!r} and is now {now.get(key)!r}" for key in changed]
+    if _SPLITTING.isdisjoint(changed):  # else the same data gives other sets
+        then, now = saved.get("digests", {}), wanted["digests"]
+        changes += [f"other data in the {k}" for k in then | now if then.get(k) != now.get(k)]
     if changes:
         raise ValueError(
             f"--resume needs the data and settings that {folder} was started with: "

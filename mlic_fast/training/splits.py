@@ -12,6 +12,8 @@ from mlic_fast.data.names import counted, listing
 from mlic_fast.training.processes import ALONE, Processes
 from mlic_fast.training.recipe import Recipe
 
+_FEW_IMAGES = 50
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -88,6 +90,11 @@ def make_splits(data: LabelSet, validation: LabelSet | None, recipe: Recipe, not
     elif recipe.val_fraction and len(data) > 1:
         data, validation = split_labels(data, recipe.val_fraction, recipe.seed)
 
+    if validation is not None and len(validation) < _FEW_IMAGES:
+        note(
+            f"With only {counted(len(validation), 'validation image')}, the scores, the choice of "
+            "epoch and the thresholds are rough."
+        )
     if unseen := [data.names[label] for label in np.flatnonzero(data.counts == 0)]:
         note(f"No training image has these labels, so they cannot be learned: {listing(unseen)}.")
     return Splits(data, validation, test)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from mlic_fast.training import load
@@ -70,12 +71,24 @@ def test_kills_at_random_moments_and_during_saves(squares, tmp_path, unbroken):
     assert_same_run(run, unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_the_group_saves_and_exits_cleanly(squares, tmp_path, unbroken, number):
+def signal_every_process(pid, number):  # as a scheduler does
+    for process in [*psutil.Process(pid).children(), psutil.Process(pid)]:
+        process.send_signal(number)
+
+
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [
+        (os.killpg, signal.SIGINT),  # as a terminal does
+        (os.killpg, signal.SIGTERM),
+        (signal_every_process, signal.SIGTERM),
+    ],
+)
+def test_a_signal_saves_and_exits_cleanly(squares, tmp_path, unbroken, send, number):
     with start(squares, tmp_path, "--workers", "1") as process:
         try:
             wait_for(process, (tmp_path / "run.json").exists)
-            os.killpg(process.pid, number)  # as a terminal does
+            send(process.pid, number)
             errors = process.communicate(timeout=300)[1]
         finally:
             process.kill()

@@ -13,6 +13,7 @@ from mlic_fast.training import Recipe, loop
 from mlic_fast.training.batches import FeatureBatches, ImageBatches
 from mlic_fast.training.loop import Trainer
 from mlic_fast.training.sampling import Draw
+from tests.backends import poisoned
 
 
 @pytest.fixture(scope="module")
@@ -108,3 +109,28 @@ def test_bfloat16_is_used_where_the_hardware_has_it(model, data, monkeypatch, re
     run_epoch(Trainer(model, batches, Recipe(mixed_precision=mixed)))
     model(torch.zeros(2, 3, 32, 32))  # the model itself is left without autocast
     assert seen == [torch.bfloat16 if mixed else torch.float32, torch.float32]
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_first_step_that_the_loss_scaler_skips_leaves_no_trace(
+    model, data, monkeypatch, optimizer
+):
+    settings = {"optimizer": optimizer, "momentum": 0.9, "lr": 0.1}
+    plain = head_trainer(copy.deepcopy(model), data, **settings)
+    run_epoch(plain)
+    make = loop._accelerator
+
+    def with_scaler(device, recipe):  # as beside a GPU that has only float16
+        accelerator = make(device, recipe)
+        accelerator.scaler = torch.amp.GradScaler(device.type)
+        return accelerator
+
+    monkeypatch.setattr(loop, "_accelerator", with_scaler)
+    scaled = head_trainer(model, data, **settings)
+    with poisoned():
+        with model.head.weight.register_hook(lambda grad: grad * torch.inf):
+            run_epoch(scaled)
+        run_epoch(scaled)
+    state = scaled.state_dict()
+    assert state["scaler"]["scale"] == 2**15
+    torch.testing.assert_close(state["weights"], plain.state_dict()["weights"])

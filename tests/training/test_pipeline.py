@@ -95,6 +95,7 @@ def test_unknown_unseen_and_validation_only_labels(squares, tmp_path):
     assert "cannot be learned: 'never'" in notes
     assert "no such label: 'new'" in notes
     assert "share 1 image" in notes
+    assert f"With only {run.summary['validation_images']} validation images" in notes
 
 
 def test_all_broken_images_are_named_before_training_or_skipped(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from mlic_fast.data import read_labels
-from mlic_fast.training import load, train
+from mlic_fast.training import fit, load, train
 from mlic_fast.training.loop import Trainer
 from mlic_fast.training.writer import RunWriter
 from tests.fixtures import make_squares
@@ -111,6 +111,21 @@ def test_other_kinds_of_state_survive(labels, tmp_path, monkeypatch, settings):
     assert_same_run(resumed, run(labels, tmp_path / "b", settings))
 
 
+def test_the_first_epoch_is_saved_however_long_saving_takes(labels, tmp_path, monkeypatch):
+    stop(labels, tmp_path, "Epoch 1", 1)
+    monkeypatch.setattr(fit, "_SAVING_SHARE", 1e-12)
+    save, epochs = fit.Fit._save, []
+
+    def run_after_a_save(self, note, run=fit.Fit.run):  # as within a long first epoch
+        save(self)
+        run(self, note)
+
+    monkeypatch.setattr(fit.Fit, "run", run_after_a_save)
+    track = at("Epoch 3", 0, lambda: epochs.append(load(tmp_path).summary["epoch"]))
+    run(labels, tmp_path, resume=True, track=track)
+    assert epochs == [1]
+
+
 def test_a_finished_run_is_left_as_it_is(labels, unbroken):
     before = contents(unbroken.folder)
     assert_same_run(run(labels, unbroken.folder, resume=True), unbroken)
@@ -132,6 +147,9 @@ def test_other_settings_and_data_are_refused_but_moved_data_is_not(
         run(labels, stopped, {"lr": 0.5, "tau": 0.3}, resume=True)
     with pytest.raises(ValueError, match="other data in the"):
         run(relabelled, stopped, resume=True)
+    with pytest.raises(ValueError, match="seed was 0 and is now 1") as refusal:
+        run(labels, stopped, {"seed": 1}, resume=True)
+    assert "other data" not in str(refusal.value)  # though this seed splits it otherwise
     assert contents(stopped) == before
     assert_same_run(run(moved, stopped, resume=True), unbroken)
 
