@@ -44,9 +44,10 @@ def make_optimizer(recipe: Recipe, model: nn.Module, backbone: nn.Module) -> tor
     fused = next(model.parameters()).device.type in ("cpu", "cuda")
     if recipe.optimizer == "sgd":
         sgd = torch.optim.SGD(groups, momentum=recipe.momentum, fused=fused)
-        # Fused SGD leaves its momentum uninitialised if the loss scaler skips the first step.
-        for parameter in chain(*grouped.values()) if recipe.momentum else ():
-            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        if recipe.momentum:
+            # Fused SGD leaves its momentum uninitialised if the loss scaler skips the first step.
+            for parameter in chain(*grouped.values()):
+                sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return sgd
     kind = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
     return kind(groups, betas=(float(recipe.momentum), 0.999), fused=fused)
