@@ -39,7 +39,11 @@ def squares(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained_run(squares, tmp_path_factory):
-    """The folder of an ml_gcn run that has learned ``squares``. Shared: do not change it."""
+    """The folder of an ml_gcn run on ``squares``. Shared: do not change it.
+
+    It stops while it still makes mistakes, so that thresholds and labels differ in their scores.
+    Those scores move with the processor's rounding: compute them, and do not bound them.
+    """
     from mlic_fast.data import read_labels, split_labels
     from mlic_fast.training import load_recipe, train
 

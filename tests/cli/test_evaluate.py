@@ -43,7 +43,10 @@ def test_labels_are_matched_by_name(cli, trained_run, tmp_path):
     scores = json.loads(outcome.out)
     assert scores["labels_without_positives"] == ["green"]
     assert scores["per_label"]["green"]["AP"] is None
-    assert scores["per_label"]["red"]["AP"] > 0.8
+    run, data = load(trained_run), read_labels(labels)
+    logits = run.logits(data.paths)[:, [run.labels.index("red")]]
+    red = metrics.evaluate(logits, data.targets[:, [data.names.index("RED")]])
+    assert scores["per_label"]["red"]["AP"] == pytest.approx(red["mAP"])
     assert "'yellow'" in outcome.err
     assert "no positives: 'green'" in cli("evaluate", trained_run, labels, "--per-label").out
 

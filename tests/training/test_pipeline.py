@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mlic_fast import UNKNOWN, metrics
-from mlic_fast.data import read_labels
+from mlic_fast.data import read_labels, split_labels
 from mlic_fast.models import create_model, list_models
 from mlic_fast.training import load, load_recipe, selection, train
 from tests.fixtures import make_squares
@@ -19,10 +19,15 @@ def assert_repeats_its_logged_score(run):
     assert logged["weights"] == run.summary["weights"]
 
 
-def test_a_run_learns_and_keeps_its_best_epoch(trained_run):
+def test_a_run_learns(squares, tmp_path):
+    data, validation = split_labels(read_labels(squares), 0.25, 0)
+    recipe = tiny_recipe(model="ml_gcn", hidden=[32], epochs=12, batch_size=6)
+    assert train(data, tmp_path, recipe, validation=validation).history[-1]["mAP"] > 0.95
+
+
+def test_a_run_keeps_its_best_epoch(trained_run):
     run = load(trained_run)
     best = max(run.history, key=lambda record: (record["mAP"], -record["val_loss"]))
-    assert best["mAP"] > 0.9
     assert [record["epoch"] for record in run.history] == list(range(1, run.recipe["epochs"] + 1))
     assert (run.summary["epoch"], run.summary["finished"]) == (best["epoch"], True)
     assert_repeats_its_logged_score(run)
