@@ -4,9 +4,12 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 from sklearn import metrics as sk
 
 from mlic_fast import UNKNOWN, metrics
+from mlic_fast._sparse import to_csr
+from mlic_fast.metrics import matrices, ranking
 
 
 def sample(images=200, labels=7, *, ties=False, unknown=0.0, seed=0):
@@ -32,8 +35,10 @@ def column(*values):
 @pytest.fixture(params=["one block", "many blocks"])
 def blocks(request, monkeypatch):
     if request.param == "many blocks":
-        monkeypatch.setattr(metrics, "_BLOCK", 100)
-        monkeypatch.setattr(metrics, "_TILE", 1)
+        monkeypatch.setattr(matrices, "_BLOCK", 100)
+        monkeypatch.setattr(matrices, "READ_AT_ONCE", 450)
+        monkeypatch.setattr(ranking, "_STRIP", 1)
+        monkeypatch.setattr(ranking, "_TILE", 1)
 
 
 @pytest.mark.parametrize("ties", [False, True])
@@ -100,7 +105,7 @@ def test_decision_metrics_equal_scikit_learn(blocks):
     pooled = targets[known].numpy(), said[known].numpy()
     result = metrics.evaluate(logits, targets, threshold=threshold)
     assert result.pop("labels_without_positives") == []
-    assert result == pytest.approx(
+    assert {key: value for key, value in result.items() if "@" not in key} == pytest.approx(
         {
             "mAP": np.mean(by_label(sk.average_precision_score, logits, targets)),
             "CP": precision,
@@ -179,13 +184,89 @@ def test_rare_labels_share_a_threshold_that_ignores_their_outliers():
     assert -4 < thresholds[0].logit() < -2
 
 
+def test_rare_labels_borrow_the_threshold_of_their_own_band():
+    logits, targets = sample(60, 40)
+    targets[:, 20:] = torch.eye(60, 20)  # one positive each, far below the others' threshold
+    logits[:, 20:] = -8.0 + 2 * targets[:, 20:]
+    counts = torch.tensor([500] * 20 + [4] * 20)
+    found = [
+        metrics.per_label(logits, targets, threshold=metrics.tune_thresholds(logits, targets, **k))
+        for k in ({}, {"counts": counts})
+    ]
+    assert [set(each["F1"][20:].tolist()) for each in found] == [{0.0}, {1.0}]
+
+
+def test_a_band_with_a_handful_of_positives_borrows_from_all_labels():
+    logits, targets = sample(100, 4)
+    targets[:, 3] = torch.arange(100) == 0
+    banded = metrics.tune_thresholds(logits, targets, counts=torch.tensor([500, 500, 500, 2]))
+    assert banded[3] == metrics.tune_thresholds(logits, targets)[3] != 0.5
+
+
+def test_figures_of_the_best_labels_on_a_worked_example():
+    logits = -torch.arange(6.0).expand(3, 6)
+    targets = torch.tensor([[1, 0, 1, 0, 0, 1], [UNKNOWN, 0, 1, 0, 0, 1], [0] * 6])
+    result = metrics.evaluate(logits, targets)
+    gain = [1 / math.log2(rank + 1) for rank in range(1, 6)]
+    ndcg = (gain[0] + gain[2]) / sum(gain[:3]), (gain[1] + gain[4]) / sum(gain[:2])
+    found = [result[key] for key in ("P@1", "P@3", "P@5", "nDCG@5")]
+    assert found == pytest.approx([1 / 3, (2 / 3 + 1 / 3) / 3, (2 / 5 + 2 / 5) / 3, sum(ndcg) / 2])
+
+
+@pytest.mark.parametrize("labels", [3, 12])
+def test_figures_of_the_best_labels_equal_a_plain_sort_and_scikit_learn(blocks, labels):
+    logits, targets = sample(labels=labels, ties=True)
+    logits[0] = -math.inf
+    order = logits.argsort(dim=1, descending=True, stable=True)
+    result = metrics.evaluate(logits, targets)
+    for k in (1, 3, 5):
+        assert result[f"P@{k}"] == pytest.approx(targets.gather(1, order[:, :k]).double().mean())
+    some = targets.any(1).bool()
+    expected = sk.ndcg_score(targets[some], -order.argsort(1)[some], k=5)
+    assert result["nDCG@5"] == pytest.approx(expected)
+
+
+def test_bands_go_by_the_training_counts():
+    logits, targets = sample(labels=6)
+    precisions = metrics.average_precision(logits, targets)
+    result = metrics.evaluate(logits, targets, counts=[0, 10, 11, 100, 101, 9000])
+    found = [result[f"mAP_{band}"] for band in ("rare", "middling", "frequent")]
+    assert found == pytest.approx(precisions.view(3, 2).mean(1).tolist())
+    assert math.isnan(metrics.evaluate(logits, targets, counts=[500] * 6)["mAP_rare"])
+
+
+@pytest.mark.parametrize("top_k", [None, 2])
+@pytest.mark.parametrize(
+    "form", [torch.Tensor.to_sparse, to_csr, lambda targets: sparse.coo_array(targets.numpy())]
+)
+def test_lazy_scores_and_sparse_targets_give_exactly_the_dense_result(blocks, form, top_k):
+    logits, targets = sample(labels=35, ties=True, unknown=0.1)
+    largest = []
+
+    def read(rows):
+        largest.append(logits[rows].numel())
+        return logits[rows]
+
+    lazy, counts = metrics.LazyMatrix(logits.shape, read), torch.arange(35) * 4
+    options = {"top_k": top_k, "counts": counts}
+    expected = metrics.evaluate(logits, targets, **options)
+    assert metrics.evaluate(lazy, form(targets), **options) == expected
+    assert torch.equal(
+        metrics.tune_thresholds(lazy, form(targets), counts=counts),
+        metrics.tune_thresholds(logits, targets, counts=counts),
+    )
+    assert torch.equal(metrics.decide(lazy, top_k=top_k), metrics.decide(logits, top_k=top_k))
+    assert max(largest) <= matrices.READ_AT_ONCE
+
+
 def test_a_handful_of_positives_keeps_one_half():
     assert metrics.tune_thresholds(column(-3.0, -4, -5), column(1, 0, 0)).tolist() == [0.5]
 
 
 def test_memory_is_a_few_blocks_at_ten_thousand_labels(monkeypatch):
-    monkeypatch.setattr(metrics, "_BLOCK", 1 << 16)
-    logits, targets = sample(300, 10_000)
+    monkeypatch.setattr(matrices, "_BLOCK", 1 << 16)
+    monkeypatch.setattr(ranking, "_STRIP", 1 << 16)
+    logits, targets = torch.randn(300, 10_000), (torch.rand(300, 10_000) < 0.002).to(torch.int8)
     tracemalloc.start()  # sees numpy's allocations, which are the ranking's
     metrics.average_precision(logits, targets)
     peak = tracemalloc.get_traced_memory()[1]
@@ -202,7 +283,12 @@ def test_memory_is_a_few_blocks_at_ten_thousand_labels(monkeypatch):
         ({"targets": torch.zeros(2, 3)}, ValueError, r"targets is \[2, 3\]"),
         ({"targets": torch.tensor([[0, -1], [0, 0]])}, ValueError, r"targets\[0, 1\] is -1"),
         ({"targets": torch.full((2, 2), 0.5)}, ValueError, "0, 1 or UNKNOWN"),
-        ({"targets": torch.eye(2).to_sparse()}, TypeError, "targets must be dense"),
+        ({"logits": torch.eye(2).to_sparse()}, TypeError, "logits must be dense"),
+        ({"targets": torch.eye(3).to_sparse()}, ValueError, r"targets is \[3, 3\]"),
+        ({"targets": sparse.csr_array([[0, 2], [0, 0]])}, ValueError, r"targets\[0, 1\] is 2"),
+        ({"counts": [1, 2, 3]}, ValueError, "for each of 2 labels"),
+        ({"counts": [1, -2]}, ValueError, "0 or more"),
+        ({"counts": "many"}, TypeError, "counts must be"),
         ({"threshold": 50}, ValueError, "threshold is a probability"),
         ({"threshold": math.nan}, ValueError, "threshold is a probability"),
         ({"threshold": [0.5] * 3}, ValueError, r"threshold must be a number or \[2\]"),

@@ -1,0 +1,136 @@
+"""Ranking and decision metrics for multi-label classification.
+
+Scores and targets are [N, C] tensors or arrays, on any device, or a `LazyMatrix`. Targets may also
+be sparse. They are 0, 1 or ``UNKNOWN``, and unknown ones are skipped. Results are fractions, on the
+CPU. The work is done in blocks, so the memory that it takes does not grow with N × C.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlic_fast.metrics.decisions import Threshold, decider
+from mlic_fast.metrics.matrices import (
+    LazyMatrix,
+    Matrix,
+    blocks,
+    checked_block,
+    checked_pair,
+    checked_scores,
+)
+from mlic_fast.metrics.ranking import rank
+from mlic_fast.metrics.tallying import tally
+from mlic_fast.metrics.thresholds import tuned_thresholds
+
+__all__ = [
+    "LazyMatrix",
+    "average_precision",
+    "decide",
+    "evaluate",
+    "per_label",
+    "precision_recall_curve",
+    "tune_thresholds",
+]
+
+Given = Matrix | LazyMatrix
+
+
+def average_precision(scores: Given, targets: Given, *, method: str = "step") -> Tensor:
+    """Each label's average precision, [C] float64; NaN for a label with no positives.
+
+    ``"step"`` is the mean precision at the positives, with tied scores grouped, as in
+    scikit-learn. ``"envelope"`` first raises each precision to the best at any higher recall
+    (VOC 2010), and ``"11-point"`` averages that envelope at recalls 0, 0.1, ..., 1 (VOC 2007).
+    """
+    if method not in ("step", *_AREAS):
+        raise ValueError(f"method must be one of step, {', '.join(_AREAS)}; got {method!r}")
+    ranking = rank("scores", *checked_pair("scores", scores, targets))
+    if method == "step":
+        return torch.from_numpy(ranking.average_precision())
+    points = zip(ranking.by_label(ranking.hits), ranking.by_label(ranking.precisions), strict=True)
+    areas = [
+        _AREAS[method](hits, np.maximum.accumulate(precisions[::-1])[::-1]) if len(hits) else np.nan
+        for hits, precisions in points
+    ]
+    return torch.tensor(areas, dtype=torch.float64)
+
+
+def precision_recall_curve(scores: Given, targets: Given) -> list[tuple[Tensor, Tensor]]:
+    """For each label, (precision, recall) at each of its positives, from the best score down."""
+    return rank("scores", *checked_pair("scores", scores, targets)).curves()
+
+
+def decide(logits: Given, *, threshold: Threshold = 0.5, top_k: int | None = None) -> Tensor:
+    """The predicted labels, [N, C] bool.
+
+    A label is predicted when its probability is above ``threshold`` (a number or [C]) and it is
+    among the image's ``top_k``, where ties go to the lower index. ``None`` turns either rule off.
+    """
+    logits = checked_scores("logits", logits)
+    rule = decider(logits.shape[1], threshold, top_k)
+    parts = [rule(checked_block("logits", block, first)) for first, block in blocks(logits)]
+    return torch.from_numpy(np.concatenate(parts))
+
+
+def per_label(
+    logits: Given, targets: Given, *, threshold: Threshold = 0.5, top_k: int | None = None
+) -> dict[str, Tensor]:
+    """Each label's figures, all [C], for the decisions of :func:`decide`.
+
+    ``AP``, ``precision``, ``recall`` and ``F1`` are float64, and NaN for a label with no
+    positives. ``known``, ``positives``, ``predicted`` and ``true_positives`` count images.
+    """
+    return tally(*checked_pair("logits", logits, targets), threshold, top_k).per_label()
+
+
+def evaluate(
+    logits: Given,
+    targets: Given,
+    *,
+    threshold: Threshold = 0.5,
+    top_k: int | None = None,
+    counts: Tensor | np.ndarray | None = None,
+) -> dict[str, Any]:
+    """The field's summary figures, as Python numbers, for the decisions of :func:`decide`.
+
+    ``mAP``, ``CP`` and ``CR`` are means over the labels that have positives, and the indices of
+    the others are ``labels_without_positives``. ``OP``, ``OR`` and ``accuracy`` pool all known
+    decisions. ``CF1`` and ``OF1`` are harmonic means, and ``N+`` counts the labels that were
+    predicted rightly at least once. ``P@1``, ``P@3``, ``P@5`` and ``nDCG@5`` judge each image's
+    best known labels, whatever the decisions. A figure with nothing to measure is NaN.
+
+    ``counts`` [C], each label's number of training images, adds ``mAP_frequent`` (over 100),
+    ``mAP_middling`` (11 to 100) and ``mAP_rare`` (up to 10).
+    """
+    return tally(*checked_pair("logits", logits, targets), threshold, top_k).figures(counts)
+
+
+def tune_thresholds(
+    logits: Given, targets: Given, *, counts: Tensor | np.ndarray | None = None
+) -> Tensor:
+    """Thresholds for a high F1 on each label, as [C] float32 probabilities.
+
+    A label with at least 10 positives, and a negative, gets the threshold of its own best F1.
+    The others share the threshold of the best F1 over all decisions, or 0.5 if all labels
+    together have fewer than 10 positives.
+
+    ``counts`` [C], each label's number of training images, suits a long tail. A label then keeps
+    its own threshold only if that finds 10 of its positives. The frequent, the middling and the
+    rare labels each share one.
+    """
+    logits, targets = checked_pair("logits", logits, targets)
+    return tuned_thresholds(logits, targets, rank("logits", logits, targets), counts)
+
+
+def _eleven_point(hits: np.ndarray, envelope: np.ndarray) -> float:
+    reached = (10 * hits).searchsorted(np.arange(11) * len(hits))  # in integers: 3/10 is 0.3
+    return envelope[reached].mean()
+
+
+_AREAS: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
+    "envelope": lambda hits, envelope: envelope.mean(),
+    "11-point": _eleven_point,
+}

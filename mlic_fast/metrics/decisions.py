@@ -1,0 +1,62 @@
+"""Which labels are predicted, by a threshold, a top k or both."""
+
+from collections.abc import Callable, Sequence
+from numbers import Integral
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Threshold = float | Sequence[float] | Tensor | np.ndarray | None
+
+
+def decider(
+    labels: int, threshold: Threshold, top_k: int | None
+) -> Callable[[np.ndarray], np.ndarray]:
+    """The checked rule, as a function from logits [n, C] to decisions [n, C]."""
+    if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, Integral)):
+        raise TypeError(f"top_k must be an integer or None; got {top_k!r}")
+    if top_k is not None and top_k < 1:
+        raise ValueError(f"top_k must be at least 1; got {top_k}")
+    cuts = None if threshold is None else _logit_cuts(threshold, labels).numpy()
+
+    def decide(logits: np.ndarray) -> np.ndarray:
+        keep = np.ones(logits.shape, bool) if cuts is None else logits > cuts.astype(logits.dtype)
+        if top_k is not None and top_k < labels:
+            last = np.partition(logits, -top_k)[:, -top_k, None]
+            among = logits >= last
+            for row in np.flatnonzero((surplus := among.sum(1) - top_k) > 0):
+                among[row, np.flatnonzero(logits[row] == last[row])[-surplus[row] :]] = False
+            keep &= among
+        return keep
+
+    return decide
+
+
+def leaders(logits: np.ndarray, count: int, left_out: np.ndarray | None = None) -> np.ndarray:
+    """Each row's ``count`` best columns in order, or -1 where it has no more. Ties go to the first.
+
+    ``left_out`` holds flat places that take no part.
+    """
+    found = np.full((len(logits), count), -1)
+    rest, rows = np.maximum(logits, np.finfo(logits.dtype).min), np.arange(len(logits))
+    if left_out is not None:
+        rest.ravel()[left_out] = -np.inf
+    for place in range(min(count, logits.shape[1])):  # a few SIMD scans beat one selection
+        best = rest.argmax(1)
+        found[:, place] = np.where(rest[rows, best] > -np.inf, best, -1)
+        rest[rows, best] = -np.inf
+    return found
+
+
+def _logit_cuts(threshold: Threshold, labels: int) -> Tensor:
+    """Thresholds as logits, where a probability near 0 or 1 is not lost to rounding."""
+    try:
+        values = torch.as_tensor(threshold, dtype=torch.float64, device="cpu").detach()
+    except (TypeError, ValueError):
+        raise TypeError(f"threshold must be a number, [C] or None; got {threshold!r}") from None
+    if values.shape not in ((), (labels,)):
+        raise ValueError(f"threshold must be a number or [{labels}]; got {list(values.shape)}")
+    if (invalid := ~((values >= 0) & (values <= 1))).any():
+        raise ValueError(f"threshold is a probability, 0 to 1; got {float(values[invalid][0])}")
+    return values.logit()
