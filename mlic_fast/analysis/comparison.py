@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from mlic_fast import metrics
-from mlic_fast._labels import UNKNOWN
 from mlic_fast._progress import Track, untracked
-from mlic_fast.analysis.thresholds import thresholds_used
+from mlic_fast.analysis.thresholds import thresholds_used, training_counts
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import listing, name_key
 from mlic_fast.inference import Run
+from mlic_fast.metrics.matrices import Rows, checked_pair
+from mlic_fast.metrics.tallying import Tally, tally
 
 MEASURES = ("accuracy", "AP")
 
@@ -89,14 +90,16 @@ def compare_runs(
     rows, paired = [], []
     for run, own in zip(runs, columns, strict=True):
         cache = feature_cache if run.model.can_freeze else None
-        logits = run.logits(data.paths, batch_size=batch_size, feature_cache=cache, track=track)
-        logits = logits[:, own]
+        logits = run.lazy_logits(
+            data.paths, batch_size=batch_size, feature_cache=cache, track=track
+        )
         cuts = run.thresholds[own] if threshold is None else threshold
-        scores = metrics.evaluate(logits, aligned.targets, threshold=cuts)
+        counted = tally(*checked_pair("logits", _columns(logits, own), aligned.lazy_targets), cuts)
+        scores = counted.figures(training_counts(run, counted, own))
         del scores["labels_without_positives"]
         used = thresholds_used(run, threshold)
         rows.append({"run": str(run.folder), "model": run.model.name, "thresholds": used, **scores})
-        paired.append(paired_scores(logits, aligned.targets, threshold=cuts))
+        paired.append(_paired(counted))
 
     pairs = list(combinations(range(len(runs)), 2))
     tests = []
@@ -134,8 +137,14 @@ def paired_scores(
 
     An image's accuracy is the share of its known labels that were decided rightly.
     """
-    precisions = metrics.average_precision(logits, targets)
-    right = metrics.decide(logits, threshold=threshold).numpy() == targets.cpu().numpy()
-    known = targets.cpu().numpy() != UNKNOWN
-    hits, counts = (torch.from_numpy(mask.sum(1)).double() for mask in (right, known))
-    return {"accuracy": hits / counts, "AP": precisions}
+    return _paired(tally(*checked_pair("logits", logits, targets), threshold))
+
+
+def _paired(counted: Tally) -> dict[str, Tensor]:
+    values = counted.image_accuracy, counted.ranking.average_precision()
+    return dict(zip(MEASURES, map(torch.from_numpy, values), strict=True))
+
+
+def _columns(logits: Rows, columns: list[int]) -> metrics.LazyMatrix:
+    index = torch.tensor(columns)
+    return metrics.LazyMatrix((len(logits), len(columns)), lambda rows: logits[rows][:, index])

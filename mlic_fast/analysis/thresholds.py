@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
-from mlic_fast import metrics
 from mlic_fast.inference import Run
+from mlic_fast.metrics.matrices import Rows, checked_pair
+from mlic_fast.metrics.tallying import Tally, tally
 
 PER_LABEL = ("positives", "AP", "precision", "recall", "F1")
 ANNOTATION_NAMES = {"CP": "P", "CR": "R", "CF1": "F1"}
@@ -21,10 +22,21 @@ def thresholds_used(
     return threshold
 
 
+def training_counts(run: Run, counted: Tally, columns: list[int] | None = None) -> np.ndarray:
+    """The training images of each label that was ``counted``: all the run's, or those ``columns``.
+
+    For a run that does not record them, they are estimated from the counted images.
+    """
+    if run.label_counts is not None:
+        return run.label_counts.numpy()[slice(None) if columns is None else columns]
+    ranking = counted.ranking
+    return np.rint(run.summary["train_images"] * ranking.positives / ranking.known.clip(min=1))
+
+
 def figures_at(
     run: Run,
-    logits: Tensor,
-    targets: Tensor,
+    logits: Rows,
+    targets: Rows,
     *,
     threshold: float | None = None,
     top_k: int | None = None,
@@ -32,7 +44,8 @@ def figures_at(
 ) -> dict[str, Any]:
     """What ``mlic-fast evaluate --json`` prints. With neither rule, the run's thresholds decide."""
     rule = run.decision_rule(... if threshold is None else threshold, top_k)
-    scores = metrics.evaluate(logits, targets, **rule)
+    counted = tally(*checked_pair("logits", logits, targets), **rule)
+    scores = counted.figures(training_counts(run, counted))
     thresholds = thresholds_used(run, threshold, top_k)
     if thresholds is None:
         scores |= {name: scores[key] for key, name in ANNOTATION_NAMES.items()}
@@ -43,7 +56,7 @@ def figures_at(
         "top_k": top_k,
     }
     if per_label:
-        columns = metrics.per_label(logits, targets, **rule)
+        columns = counted.per_label()
         rows = zip(*(columns[key].tolist() for key in PER_LABEL), strict=True)
         scores["per_label"] = {
             name: dict(zip(PER_LABEL, row, strict=True))

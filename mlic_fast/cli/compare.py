@@ -11,7 +11,7 @@ from mlic_fast.cli import console
 from mlic_fast.cli.label_options import LabelReader, with_label_options
 from mlic_fast.cli.run_options import BatchSize, FeatureCache, SkipBroken, Threshold
 
-_RUN_COLUMNS = ("run", "model", "thresholds", "mAP", "CF1", "OF1", "accuracy")
+_RUN_COLUMNS = ("run", "model", "thresholds", "mAP", "P@5", "CF1", "OF1", "accuracy")
 _ITEMS = {"accuracy": "image", "AP": "label"}
 
 

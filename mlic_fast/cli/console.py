@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from rich import box, progress
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -21,6 +22,8 @@ T = TypeVar("T")
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_MOST_FITTED_ROWS = 1000  # rich takes about a second to fit so many rows to a terminal
 
 # C0 and C1 controls, direction overrides, and the surrogates of undecodable file names.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -60,19 +63,33 @@ def table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None
 ) -> None:
     """Print a table. Numbers align right, floats get three decimals, and NaN or None is a dash."""
-    cells = [list(row) for row in rows]
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for column, header in enumerate(headers):
-        numeric = any(isinstance(row[column], int | float) for row in cells)
-        grid.add_column(
-            Text(literal(header)), justify="right" if numeric else "left", overflow="fold"
-        )
-    for row in cells:
-        grid.add_row(*(Text(cell(value)) for value in row))
+    values = [list(row) for row in rows]
+    numeric = [any(isinstance(row[i], int | float) for row in values) for i in range(len(headers))]
+    lines = [list(map(literal, headers)), *(list(map(cell, row)) for row in values)]
     if title:
         result(title, style="bold")
-    # A file or a pipe has no width to fit into.
-    (out if out.is_terminal else Console(width=10_000, quiet=out.quiet)).print(grid)
+    if len(values) > _MOST_FITTED_ROWS or not out.is_terminal:  # a pipe has no width to fit into
+        _print_padded(lines, numeric)
+        return
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header, right in zip(lines[0], numeric, strict=True):
+        grid.add_column(Text(header), justify="right" if right else "left", overflow="fold")
+    for line in lines[1:]:
+        grid.add_row(*map(Text, line))
+    out.print(grid)
+
+
+def _print_padded(lines: list[list[str]], right: list[bool]) -> None:
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+    def padded(text: str, width: int, to_the_right: bool) -> str:
+        room = " " * (width - cell_len(text))
+        return room + text if to_the_right else text + room
+
+    header, *rows = ("   ".join(map(padded, line, widths, right)) for line in lines)
+    rule = ("─" if out.encoding.startswith("utf") else "-") * cell_len(header)
+    if not out.quiet:
+        print(header, rule, *rows, sep="\n", file=out.file, flush=True)
 
 
 def cell(value: object) -> str:

@@ -1,5 +1,6 @@
 """``mlic-fast evaluate``."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +21,7 @@ from mlic_fast.cli.run_options import (
 )
 
 _SCORES = ("mAP", "CP", "CR", "CF1", "OP", "OR", "OF1", "accuracy", "N+")
+_RANKING = ("P@1", "P@3", "P@5", "nDCG@5", "mAP_frequent", "mAP_middling", "mAP_rare")
 
 
 @with_label_options
@@ -59,7 +61,7 @@ def evaluate(
         (labelled,) = readable(
             labelled, skip=skip_broken, track=console.track, note=console.note, processes=processes
         )
-    logits = run.logits(
+    logits = run.lazy_logits(
         labelled.paths if rows is None else None,
         features=rows,
         batch_size=batch_size,
@@ -68,7 +70,7 @@ def evaluate(
         processes=processes,
     )
     scores = figures_at(
-        run, logits, labelled.targets, threshold=threshold, top_k=top_k, per_label=per_label
+        run, logits, labelled.lazy_targets, threshold=threshold, top_k=top_k, per_label=per_label
     )
 
     if as_json:
@@ -85,12 +87,19 @@ def evaluate(
 
 
 def print_scores(scores: Mapping[str, Any], title: str) -> None:
-    """The figures of ``metrics.evaluate`` as a table of one row."""
+    """The figures of ``metrics.evaluate`` as two tables of one row."""
     from mlic_fast.analysis.thresholds import ANNOTATION_NAMES
 
     names = ANNOTATION_NAMES if "P" in scores else {}
     headers = [names.get(key, key) for key in _SCORES]
     console.table(headers, [[scores[key] for key in _SCORES]], title=title)
+    if ranking := {key.replace("_", " "): scores[key] for key in _RANKING if _has(scores, key)}:
+        console.result()
+        console.table(list(ranking), [list(ranking.values())])
+
+
+def _has(scores: Mapping[str, Any], key: str) -> bool:
+    return scores.get(key) is not None and not math.isnan(scores[key])
 
 
 def _rule_text(thresholds: str | float | None, top_k: int | None) -> str:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _RARE = 10
 _PAIRS = 10
+_CUTS = (1, 3, 10, 30, 100)
 _SHOWN_LABELS = 30
 _SHOWN_IMAGES = 10
 
@@ -26,13 +27,16 @@ def inspect(
         bool, Option("--all", help="List every label, and every missing or broken image.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    min_count: Annotated[
+        int, Option(metavar="N", min=0, help="Leave out the labels that fewer than N images have.")
+    ] = 0,
     *,
     read: LabelReader,
 ) -> None:
     """Show how a label file is read, and what is wrong with it."""
     from mlic_fast.data.summary import strongest_pairs
 
-    labelled = read(data, split=split)
+    labelled = read(data, split=split).without_rare(min_count)
     counts = dict(zip(labelled.names, labelled.counts.tolist(), strict=True))
     unknown = zip(labelled.names, labelled.unknown_counts.tolist(), strict=True)
     summary = {
@@ -87,6 +91,9 @@ def _print_labels(summary: dict[str, Any], limit: int | None) -> None:
     console.table(headers, (row[: len(headers)] for row in rows))
     if len(shown) < len(counts):
         console.result(f"and {len(counts) - len(shown):,} more; --all lists them.")
+    if len(counts) > _SHOWN_LABELS:
+        console.result()
+        _print_cuts(list(counts.values()))
     if rare := summary["rare_labels"]:
         console.result(
             f"\nRare, with under {_RARE} images to learn from and score on "
@@ -99,6 +106,16 @@ def _print_labels(summary: dict[str, Any], limit: int | None) -> None:
             (list(pair.values()) for pair in pairs),
             title="Strongest pairs",
         )
+
+
+def _print_cuts(counts: list[int]) -> None:
+    """How long the tail is, and so what each --min-count would keep."""
+    kept = {least: [count for count in counts if count >= least] for least in _CUTS}
+    console.table(
+        ["--min-count", "labels", "share of all positives"],
+        ([least, len(own), sum(own) / sum(counts)] for least, own in kept.items() if own),
+        title="What train would keep",
+    )
 
 
 def _print_faults(summary: dict[str, Any], limit: int | None) -> None:

@@ -18,6 +18,7 @@ Predictions = Iterable[tuple[object, Mapping[str, Any]]]
 """Images with their labels, each of which has a probability or a ``Sighting``."""
 
 _WIDEST_PATH = 60  # one long path should not push every row's labels off the screen
+_MOST_LABELS = 20  # on a line of the table, unless --top-k asks for more
 
 
 def predict(
@@ -85,7 +86,8 @@ def predict(
         _print_csv(predictions, where)
     else:
         widths = (cell_len(console.literal(path)) for path in paths)
-        _print_table(predictions, min(max(widths, default=len("image")), _WIDEST_PATH))
+        width = min(max(widths, default=len("image")), _WIDEST_PATH)
+        _print_table(predictions, width, top_k or _MOST_LABELS)
     if failures:
         among = f"of {len(paths):,} images" if paths else "of the rows"
         console.note(f"{failures:,} {among} could not be read.")
@@ -95,15 +97,17 @@ def predict(
         raise typer.Exit(2)
 
 
-def labels_text(labels: Mapping[str, Any]) -> str:
-    """One image's prediction, for people."""
+def labels_text(labels: Mapping[str, Any], most: int | None = None) -> str:
+    """One image's prediction, for people, with at ``most`` this many labels by name."""
 
     def text(name: str, probability: float, *place: float) -> str:
         return f"{name} {probability:.2f}" + (
             " at ({:.2f}, {:.2f})".format(*place) if place else ""
         )
 
-    return ", ".join(text(name, *_numbers(value)) for name, value in labels.items()) or "(none)"
+    shown = [text(name, *_numbers(v)) for name, v in itertools.islice(labels.items(), most)]
+    more = f" and {len(labels) - len(shown):,} more" if len(shown) < len(labels) else ""
+    return ", ".join(shown) + more or "(none)"
 
 
 def _numbers(value: Any) -> list[float]:
@@ -111,14 +115,14 @@ def _numbers(value: Any) -> list[float]:
     return [round(number, 6) for number in (value if isinstance(value, tuple) else [value])]
 
 
-def _print_table(predictions: Predictions, width: int) -> None:
+def _print_table(predictions: Predictions, width: int, most: int) -> None:
     def line(image: object, labels: str) -> str:
         name = console.literal(image)
         return f"{name}{' ' * (width - cell_len(name))}  {console.literal(labels)}"
 
     console.result(line("image", "labels"), style="bold")
     for image, labels in predictions:
-        console.result(line(image, labels_text(labels)))
+        console.result(line(image, labels_text(labels, most)))
 
 
 def _print_json(predictions: Predictions, where: bool) -> None:

@@ -97,6 +97,10 @@ def train(
         int | None,
         Option(metavar="N", min=1, help="Tune only the backbone's last N stages or blocks."),
     ] = None,
+    min_count: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Leave out the labels that fewer than N images have."),
+    ] = None,
     *,
     read: LabelReader,
 ) -> None:
@@ -120,6 +124,7 @@ def train(
         "seed": seed,
         "patience": patience,
         "tune_stages": tune_stages,
+        "min_count": min_count,
     }
     chosen = _chosen(flags, settings or [])
     if features is not None:

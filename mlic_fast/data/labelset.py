@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from scipy import sparse
 
+from mlic_fast._checks import check_count
 from mlic_fast._labels import UNKNOWN
 from mlic_fast._sparse import make_csr
 from mlic_fast.data import _in_memory
@@ -17,6 +18,7 @@ from mlic_fast.data._origin import Origin, feature_rows
 from mlic_fast.data.images import StrPath
 from mlic_fast.data.locate import ImagePaths
 from mlic_fast.data.names import counted, listing, name_key
+from mlic_fast.data.targets import SparseTargets
 
 MAX_DENSE_TARGETS = 2**32
 
@@ -162,6 +164,13 @@ class LabelSet:
         return self.rows(np.arange(len(self)))
 
     @cached_property
+    def lazy_targets(self) -> SparseTargets:
+        """`targets` for the metrics, which read them a block of rows at a time."""
+        marks, unmarked = self._marks, np.stack([part.unmarked for part in self._parts])
+        values = _TARGET_OF_MARK[marks.data]
+        return SparseTargets(marks.indptr, marks.indices, values, unmarked, self._part)
+
+    @cached_property
     def counts(self) -> torch.Tensor:
         """[C] int64: each label's number of positives."""
         return torch.from_numpy(self._count(self._marks.data == POSITIVE))
@@ -190,10 +199,7 @@ class LabelSet:
                 f"{len(index):,} x {len(self.names):,} targets are past the limit of "
                 f"{MAX_DENSE_TARGETS:,} for a dense matrix; use .positives, or .rows in batches"
             )
-        marks = self._marks[index].tocoo()
-        targets = np.stack([part.unmarked for part in self._parts])[self._part[index]]
-        targets[marks.row, marks.col] = _TARGET_OF_MARK[marks.data]
-        return torch.from_numpy(targets)
+        return self.lazy_targets.rows(index)
 
     def subset(self, indices: Indices) -> "LabelSet":
         """The images at these indices, or under this mask, with all the labels."""
@@ -248,6 +254,24 @@ class LabelSet:
             target = " or ".join(sorted(words))
             notes.append(f"Not in this file, so {target} for all its images: {listing(absent)}.")
         return replace(self._over(names, source), notes=notes)
+
+    def without_rare(self, min_count: int) -> "LabelSet":
+        """The same images, over the labels that at least ``min_count`` of them have."""
+        check_count("min_count", min_count)
+        counts = self.counts.numpy()
+        kept, rare = np.flatnonzero(counts >= min_count), np.flatnonzero(counts < min_count)
+        if not len(rare):
+            return self
+        if not len(kept):
+            raise ValueError(
+                f"min_count is {min_count}, and the most frequent label has only "
+                f"{counted(int(counts.max()), 'image')}"
+            )
+        note = (
+            f"Left out {counted(len(rare), 'label')} with under {counted(min_count, 'image')}: "
+            f"{listing([self.names[i] for i in rare])}."
+        )
+        return replace(self._over([self.names[i] for i in kept], kept), notes=[*self.notes, note])
 
     def _columns(self, names: Sequence[str]) -> np.ndarray:
         """The column of each of these names here, or -1."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ from mlic_fast.data import Preprocessing
 from mlic_fast.inference import hardware
 from mlic_fast.inference.run import Run
 from mlic_fast.inference.whole_network import WholeNetwork
+from mlic_fast.metrics.tallying import band_of
 from mlic_fast.models import MissingCode, Model, restore_model
 from mlic_fast.models.backbones import copied
 from mlic_fast.runs import folder as files
@@ -79,6 +81,9 @@ def restore_run(
             None if restored.in_features is None else tuple(description["feature_shape"]),
         )
         run.decision_rule()
+        if "label_counts" in description:
+            run.label_counts = torch.from_numpy(np.array(description["label_counts"], np.int64))
+            band_of(run.label_counts, len(run.labels))
         for size in run.feature_shape or ():
             check_count("feature_shape", size, 1)
         if run.preprocessing.size < run.model.min_image_size:

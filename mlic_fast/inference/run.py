@@ -24,14 +24,16 @@ from mlic_fast.inference.pictures import Pictures, list_pictures
 from mlic_fast.inference.processes import ALONE, Processes
 from mlic_fast.inference.scoring import (
     check_fit,
-    feature_logits,
+    lazy_feature_logits,
+    lazy_image_logits,
     logits_function,
     over_features,
     sightings_function,
 )
+from mlic_fast.metrics.matrices import whole
 from mlic_fast.models import Model
 from mlic_fast.runs import folder as files
-from mlic_fast.runs.folder import Evaluation
+from mlic_fast.runs.evaluation import Evaluation, read_evaluation
 
 
 class Sighting(NamedTuple):
@@ -63,6 +65,8 @@ class Run:
         summary: How training went.
         feature_shape: That of one image's features, if the run has no backbone.
         autocast: The 16-bit type in which images are scored, or None for float32.
+        label_counts: [C], each label's number of training images, or None if the run is of
+            format 1, which does not record them.
     """
 
     folder: Path
@@ -74,9 +78,14 @@ class Run:
     summary: dict[str, Any]
     feature_shape: tuple[int, ...] | None = None
     autocast: torch.dtype | None = None
+    label_counts: Tensor | None = None
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r}, model={self.model.name!r}, labels={len(self.labels)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy reads its own evaluation, which may be far larger than the rest once made."""
+        return {name: value for name, value in vars(self).items() if name != "evaluation"}
 
     @property
     def labels(self) -> list[str]:
@@ -94,7 +103,11 @@ class Run:
     @cached_property
     def evaluation(self) -> Evaluation | None:
         """The scores that training stored, unless their files were deleted."""
-        return files.read_evaluation(self.folder, len(self.labels))
+
+        def rescore(inputs: Any) -> Tensor:
+            return self.logits(inputs) if isinstance(inputs, list) else self.logits(features=inputs)
+
+        return read_evaluation(self.folder, len(self.labels), rescore)
 
     def logits(
         self,
@@ -111,18 +124,42 @@ class Run:
         ``feature_cache`` is a folder for the backbone's outputs. ``processes`` share the images,
         and each gets all the logits.
         """
+        if features is None and feature_cache is None and (listed := list_pictures(images)):
+            batcher = self.batcher(batch_size, track)
+            return batcher.outputs(logits_function(self.model), listed, processes)
+        lazy = self.lazy_logits(
+            images,
+            features=features,
+            batch_size=batch_size,
+            feature_cache=feature_cache,
+            track=track,
+            processes=processes,
+        )
+        return whole(lazy)
+
+    def lazy_logits(
+        self,
+        images: Pictures | None = None,
+        *,
+        features: FeatureSource | None = None,
+        batch_size: int = 32,
+        feature_cache: str | os.PathLike[str] | None = None,
+        track: Track = untracked,
+        processes: Processes = ALONE,
+    ) -> Tensor | metrics.LazyMatrix:
+        """``logits`` for the metrics, in bounded memory: many come as a ``LazyMatrix``."""
         if features is not None:
             if feature_cache is not None:
                 raise ValueError("give either features or a feature cache")
-            return feature_logits(self.model, self._opened(images, features), batch_size)
+            return lazy_feature_logits(self.model, self._opened(images, features), batch_size)
         batcher, listed = self.batcher(batch_size, track), list_pictures(images)
         if not listed:
             return torch.empty(0, len(self.labels))
         if feature_cache is None:
-            return batcher.outputs(logits_function(self.model), listed, processes)
+            return lazy_image_logits(batcher, listed, processes)
         half_maps = self.recipe.get("half_maps", False)
         extracted = extract_features(batcher, listed, feature_cache, processes, half_maps=half_maps)
-        return feature_logits(self.model, extracted, batch_size)
+        return lazy_feature_logits(self.model, extracted, batch_size)
 
     def probabilities(
         self,
@@ -271,8 +308,8 @@ class Run:
             ):
                 while next(expected) != index:
                     yield faults.popleft()
-                order = row.argsort(descending=True, stable=True)
-                order = order[decided[order]]
+                chosen = decided.nonzero()[:, 0]
+                order = chosen[row[chosen].argsort(descending=True, stable=True)]
                 names = [self.labels[label] for label in order.tolist()]
                 values = row[order].sigmoid().tolist()
                 if outputs.ndim == 3:

@@ -1,17 +1,22 @@
 """A model as a function that scores: from preprocessed images, or from features."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from mlic_fast._checks import check_count
 from mlic_fast.data import Preprocessing
-from mlic_fast.inference.batching import Function, Rows, fetched
+from mlic_fast.inference.batching import Function, ImageBatcher, Rows, fetched
 from mlic_fast.inference.features import Features
 from mlic_fast.inference.hardware import device_of, send
+from mlic_fast.inference.pictures import Picture
+from mlic_fast.inference.processes import Processes
+from mlic_fast.inference.spooling import spooled
+from mlic_fast.metrics.matrices import LazyMatrix, is_small
 from mlic_fast.models import Head, Model
-from mlic_fast.models.backbones import covered_share, evaluating
+from mlic_fast.models._affine import LinearHead
+from mlic_fast.models.backbones import copied, covered_share, evaluating
 
 
 def preprocessing_for(model: Model, size: int | None) -> Preprocessing:
@@ -46,18 +51,50 @@ def feature_logits(model: Model, features: Tensor | Features, batch_size: int = 
     return torch.cat([rows for _, rows in over_features(head, head, features, batch_size)])
 
 
+def lazy_feature_logits(
+    model: Model, features: Tensor | Features, batch_size: int = 32
+) -> Tensor | LazyMatrix:
+    """As `feature_logits`. Many are computed each time they are read, by the head as it is now."""
+    shape = len(features), len(model.labels)
+    if is_small(shape):
+        return feature_logits(model, features, batch_size)
+    head = copied(model.head.fold())
+    if isinstance(head, LinearHead) and features[:1].ndim == 2:
+        batch_size = max(batch_size, 512)  # a small batch would wait for the weights to be read
+
+    def read(rows: slice) -> Tensor:
+        batches = over_features(head, head, features, batch_size, rows)
+        return torch.cat([logits for _, logits in batches])
+
+    return LazyMatrix(shape, read)
+
+
+def lazy_image_logits(
+    batcher: ImageBatcher, images: Sequence[Picture], processes: Processes
+) -> Tensor | LazyMatrix:
+    """The logits [N, C]. Each image passes the network once, in one of the ``processes``."""
+    model, share = batcher.model, processes.share(len(images))
+    batches = batcher.batches(logits_function(model), images, share)
+    return spooled(processes.merged(batches), (len(images), len(model.labels)))
+
+
 def over_features(
-    head: Head, function: Function, features: Tensor | Features, batch_size: int
+    head: Head,
+    function: Function,
+    features: Tensor | Features,
+    batch_size: int,
+    rows: slice = slice(None),
 ) -> Iterator[Rows]:
     """What ``function``, which is ``head`` or a method of it, gives for each batch in turn."""
     check_count("batch_size", batch_size, 1)
+    first, last, _ = rows.indices(len(features))
 
     def outputs(start: int) -> Rows:
-        batch = send(features[start : start + batch_size], device_of(head))
+        batch = send(features[start : min(start + batch_size, last)], device_of(head))
         with evaluating(head):
             return list(range(start, start + len(batch))), function(head.widened(batch))
 
-    return fetched(map(outputs, range(0, len(features), batch_size)))
+    return fetched(map(outputs, range(first, last, batch_size)))
 
 
 def check_fit(model: Model, features: Features) -> None:

@@ -53,9 +53,12 @@ class AffineHead(PooledHead):
         """The W [C, D] and b [C] of `score`."""
         raise NotImplementedError
 
-    def _set_bias(self, values: Tensor) -> None:
+    def _set_biases(self, values: Tensor) -> None:
         """Let `score` add these values [C] last, if it has a bias."""
         raise NotImplementedError
+
+    def _set_classifiers(self, weights: Tensor) -> None:
+        """Make these [C, D] the labels' own classifiers in `score`, if they have any."""
 
     def forward(self, features: Tensor) -> Tensor:
         x = self.compact(features)
@@ -77,7 +80,14 @@ class AffineHead(PooledHead):
     def start_from(self, summary: Summary) -> None:
         if self.standardizer is not None:
             self.standardizer.fit(summary)
-            self._set_bias(summary.log_odds / (1 if summary.pooled else merged_bias(self.pooling)))
+            self.start_biases(summary.log_odds, pooled=summary.pooled)
+
+    def start_biases(self, values: Tensor, *, pooled: bool = False) -> None:
+        self._set_biases(values / (1 if pooled else merged_bias(self.pooling)))
+
+    def start_classifiers(self, weights: Tensor) -> None:
+        gain = 1.0 if self.standardizer is None else self.standardizer.gain
+        self._set_classifiers(weights / gain)
 
     def _on_raw_features(self) -> tuple[Tensor, Tensor | None]:
         affine = self._affine()
@@ -110,9 +120,12 @@ class LinearHead(AffineHead):
     def _affine(self) -> tuple[Tensor, Tensor | None]:
         return self.weight, self.bias
 
-    def _set_bias(self, values: Tensor) -> None:
+    def _set_biases(self, values: Tensor) -> None:
         if self.bias is not None:
             self.bias.copy_(values)
+
+    def _set_classifiers(self, weights: Tensor) -> None:
+        self.weight.copy_(weights)
 
     def _folded(self) -> "LinearHead":
         return self if self.standardizer is None else super()._folded()

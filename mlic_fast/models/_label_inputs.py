@@ -34,12 +34,18 @@ def node_vectors(spec: Spec, one_hot: bool, *, width: int, length: float) -> Ten
     size = len(spec.labels)
     if one_hot and size > MAX_ONE_HOT_LABELS:
         raise ValueError(f"one_hot takes at most {MAX_ONE_HOT_LABELS:,} labels, got {size:,}")
-    if spec.embeddings is None:
-        return torch.eye(size) if one_hot else length * _directions(size, width)
-    if one_hot:
+    if one_hot and spec.embeddings is not None:
         raise ValueError("give either embeddings or one_hot, not both")
+    if (vectors := given_vectors(spec)) is not None:
+        return vectors
+    return torch.eye(size) if one_hot else length * _directions(size, width)
 
-    vectors = _as_tensor("embeddings", spec.embeddings)
+
+def given_vectors(spec: Spec) -> Tensor | None:
+    """The checked ``embeddings``, [C, E] in float32, if there are any."""
+    if spec.embeddings is None:
+        return None
+    size, vectors = len(spec.labels), _as_tensor("embeddings", spec.embeddings)
     if vectors.ndim != 2 or len(vectors) != size or vectors.shape[1] == 0:
         raise ValueError(
             f"embeddings must be [{size}, width] for {size} labels, got {list(vectors.shape)}"

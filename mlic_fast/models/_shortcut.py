@@ -33,14 +33,14 @@ class ShortcutHead(Head):
         self.shortcut = nn.Parameter(torch.zeros(labels, channels)) if shortcut else None
         self.standardizer = Standardizer(channels) if shortcut and pooling == "peaks" else None
 
-    def _last_bias(self) -> Tensor:
-        """The parameter [C] that the deep head adds last."""
-        raise NotImplementedError
-
     def start_from(self, summary: Summary) -> None:
         if self.standardizer is not None:
             self.standardizer.fit(summary)
-            self._last_bias().copy_(summary.log_odds)
+            self.start_biases(summary.log_odds)
+
+    def start_classifiers(self, weights: Tensor) -> None:
+        if self.shortcut is not None and self.standardizer is not None:
+            self.shortcut.copy_(weights / (_GAIN * self.standardizer.gain))
 
     def locate(self, features: Features) -> Tensor:
         if self.shortcut is None or self.standardizer is None:

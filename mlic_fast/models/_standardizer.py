@@ -25,11 +25,9 @@ class Standardizer(nn.Module):
 
     def fit(self, summary: Summary) -> None:
         self.centre.copy_(summary.mean)
-        # Features that are all alike differ only by rounding, which must not be magnified.
-        alike = summary.spread <= 1e-5 * summary.mean.norm().item()
         # Adam moves every weight alike, so a step moves the logit of a wider vector further.
         spread = _SPREAD * min(_WIDTH / len(self.centre), 1) ** 0.5
-        self.gain.fill_(1.0 if alike else spread / summary.spread)
+        self.gain.fill_(1.0 if summary.alike else spread / summary.spread)
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.centre) * self.gain

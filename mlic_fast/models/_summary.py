@@ -24,6 +24,11 @@ class Summary:
     log_odds: Tensor
     pooled: bool = False
 
+    @property
+    def alike(self) -> bool:
+        """Whether the features differ only by rounding, which must not be magnified."""
+        return self.spread <= 1e-5 * self.mean.norm().item()
+
     @classmethod
     def of(cls, batches: Sequence[Tensor], positives: Tensor, known: Tensor) -> Self:
         """From batches [B, D], [B, P, D] or [B, D, h, w], and two counts [C] for the labels."""
@@ -32,9 +37,13 @@ class Summary:
         total = sum(count for count, _, _ in parts)
         mean = torch.stack([count * centre for count, centre, _ in parts]).sum(0) / total
         squares = sum(n * (within + (m - mean).square().sum().item()) for n, m, within in parts)
-        # Half an example on each side keeps the odds finite for a label that is never seen.
-        log_odds = ((positives + 0.5) / (known - positives + 0.5)).log()
-        return cls(mean.float(), (squares / total) ** 0.5, log_odds.float(), batches[0].ndim == 2)
+        spread = (squares / total) ** 0.5
+        return cls(mean.float(), spread, log_odds(positives, known), batches[0].ndim == 2)
+
+
+def log_odds(positives: Tensor, known: Tensor) -> Tensor:
+    """Half an example on each side keeps them finite for a label that is never seen."""
+    return ((positives + 0.5) / (known - positives + 0.5)).log().float()
 
 
 def as_tokens(features: Tensor) -> Tensor:

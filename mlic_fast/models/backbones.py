@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mlic_fast._checks import check_amount
 from mlic_fast.models._precomputed import Precomputed
 from mlic_fast.models._published import Published
 
@@ -41,7 +42,12 @@ _IMAGENET = {
 
 
 def create_backbone(
-    name: Source, pretrained: bool, stages: Sequence[int] | None = None, *, spatial: bool = False
+    name: Source,
+    pretrained: bool,
+    stages: Sequence[int] | None = None,
+    *,
+    spatial: bool = False,
+    class_token: float = 0.0,
 ) -> tuple[nn.Module, list[int]]:
     """Return a network without its classifier, and the channel count of each of its maps.
 
@@ -50,11 +56,16 @@ def create_backbone(
         pretrained: Whether to load a timm network's weights.
         stages: Picks stage outputs by index. ``None`` gives the map that the classifier read.
         spatial: Refuse a module that gives one vector for each image.
+        class_token: This multiple of a timm transformer's class token is added to every patch.
+            A network that has no such token, or a module, is left as it is.
     """
+    check_amount("class_token", class_token)
     if isinstance(name, nn.Module):
         return name, _own_channels(name, stages or [-1], spatial)
 
-    backbone = _create_timm_model(name, pretrained, stages)
+    backbone: Any = _create_timm_model(name, pretrained, stages)
+    if class_token and getattr(backbone, "cls_token", None) is not None:
+        backbone.added_class_token = class_token
     try:
         with _TensorsRead() as read:
             maps = trial_maps(backbone, data_config(backbone)["image_size"])
@@ -90,6 +101,11 @@ def feature_maps(backbone: Any, images: Tensor) -> list[Tensor]:
     output = backbone.forward_features(images) if whole else backbone(images)
     outputs = output if isinstance(output, list | tuple) else [output]
     return [_as_map(backbone, output, images) for output in outputs]
+
+
+def added_class_token(backbone: nn.Module) -> float:
+    """The multiple of the class token that each patch of the map holds."""
+    return getattr(backbone, "added_class_token", 0.0)
 
 
 def covered_share(backbone: nn.Module, size: int) -> float:
@@ -239,6 +255,8 @@ def _as_map(backbone: Any, output: object, images: Tensor) -> Tensor:
         return output.permute(0, 3, 1, 2) if channels_last else output
 
     patches = output[:, getattr(backbone, "num_prefix_tokens", 0) :]
+    if share := added_class_token(backbone):
+        patches = patches + share * output[:, :1]
     if not _is_timm(backbone):
         return tokens_as_map(patches)
     if getattr(backbone, "dynamic_img_size", False):

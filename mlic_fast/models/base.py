@@ -1,7 +1,7 @@
 """The contract that every model meets."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -95,6 +95,18 @@ class Head(nn.Module):
     def start_from(self, summary: Summary) -> None:
         """Suit the untrained weights to the data. The trainer calls this without gradients."""
 
+    def start_biases(self, values: Tensor, *, pooled: bool = False) -> None:
+        """Let the biases, if the head has any, add these values [C] to the logits.
+
+        With ``pooled``, each image will be one vector.
+        """
+
+    def start_classifiers(self, weights: Tensor) -> None:
+        """Give each label its row of ``weights`` [C, D], if it has a linear classifier of its own.
+
+        They are for features as `summarized` gives them. This is called after `start_from`.
+        """
+
     def adapt(self, features: Tensor) -> Tensor:
         """Precomputed vectors, tokens or a map, in a form that ``forward`` takes."""
         if features.ndim == 2:
@@ -186,6 +198,11 @@ class Model(nn.Module):
         self._backbone_name = backbones.source_name(spec.backbone)
         self._published = spec.backbone if isinstance(spec.backbone, Published) else None
         self._options = spec.options
+
+    @classmethod
+    def label_limit(cls, options: Mapping[str, Any]) -> int | None:
+        """The most labels that the model takes with these options, or None for no limit."""
+        return cls.max_labels
 
     def forward(self, images: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(images))
@@ -281,7 +298,8 @@ class Model(nn.Module):
     @property
     def frozen_signature(self) -> str:
         """Models with equal backbones and equal signatures can share `frozen_features`."""
-        return self.head.signature
+        share = backbones.added_class_token(self.backbone)
+        return self.head.signature + (f" with {share:g} class token" if share else "")
 
     @property
     def in_features(self) -> int | list[int] | None:

@@ -71,9 +71,19 @@ class ResidualAttentionHead(Head):
         if not self.affine:
             return
         self.centre.copy_(summary.mean)
-        self.bias.copy_(summary.log_odds)
+        self.start_biases(summary.log_odds)
         if summary.spread > 0:
             self.log_scale.fill_(math.log(_START_LENGTH / (len(self.weight) * summary.spread)))
+
+    def start_biases(self, values: Tensor, *, pooled: bool = False) -> None:
+        if self.affine:
+            self.bias.copy_(values)
+
+    def start_classifiers(self, weights: Tensor) -> None:
+        if self.affine:  # a label that is given zeros keeps its random direction
+            lengths, given = weights.norm(dim=1), weights.any(1)
+            self.weight[:, given] = F.normalize(weights[given])
+            self.log_scale[given] = (lengths[given] / (len(self.weight) * (1 + self.lam))).log()
 
     def _weights(self) -> Tensor:
         """[heads, C, D], each row at the length that it scores with."""

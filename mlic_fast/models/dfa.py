@@ -113,8 +113,8 @@ class DualAttentionHead(ShortcutHead):
     def classifiers(self) -> Tensor:
         return self.weight
 
-    def _last_bias(self) -> Tensor:
-        return self.bias
+    def start_biases(self, values: Tensor, *, pooled: bool = False) -> None:
+        self.bias.copy_(values)
 
     def _image_tokens(self, features: Tensor) -> Tensor:
         """[B, D, h, w] to [B, h·w, dim]."""

@@ -21,10 +21,13 @@ class Linear(Model):
         standardize: bool = False,
         grid: int | None = None,
         peak_share: float = PEAK_SHARE,
+        class_token: float = 0.0,
     ) -> None:
         super().__init__(spec)
         reading = Reading(standardize, grid, peak_share).checked(pooling)
-        self.backbone, (channels,) = create_backbone(spec.backbone, spec.pretrained)
+        self.backbone, (channels,) = create_backbone(
+            spec.backbone, spec.pretrained, class_token=class_token
+        )
         layer = nn.Linear(channels, len(spec.labels))
         if standardize:  # a random start would be noise that few examples cannot outweigh
             nn.init.zeros_(layer.weight)

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlic_fast._checks import check_amount, check_count
+from mlic_fast._checks import check_amount, check_count, check_flag
+from mlic_fast.models._standardizer import Standardizer
 from mlic_fast.models._summary import Summary, as_tokens
 from mlic_fast.models.backbones import create_backbone
 from mlic_fast.models.base import Head, Model, Spec
@@ -83,8 +84,10 @@ class DecoderHead(Head):
         heads: int,
         feed_forward: int,
         dropout: float,
+        standardize: bool = False,
     ) -> None:
         super().__init__()
+        self.standardizer = Standardizer(channels) if standardize else None
         self.group = math.ceil(labels / min(labels, queries))
         count = math.ceil(labels / self.group)  # any further query would have no label
         self.register_buffer("queries", torch.randn(count, dim))
@@ -116,10 +119,18 @@ class DecoderHead(Head):
         return self.weight
 
     def start_from(self, summary: Summary) -> None:
-        self.bias.copy_(summary.log_odds)
+        self.start_biases(summary.log_odds)
+        if self.standardizer is not None:
+            self.standardizer.fit(summary)
+
+    def start_biases(self, values: Tensor, *, pooled: bool = False) -> None:
+        self.bias.copy_(values)
 
     def _tokens(self, features: Tensor) -> Tensor:
-        return self.projection(as_tokens(features)).relu()
+        tokens = as_tokens(features)
+        if self.standardizer is not None:
+            tokens = self.standardizer(tokens)
+        return self.projection(tokens).relu()
 
 
 @register
@@ -136,13 +147,17 @@ class MLDecoder(Model):
         heads: int = 8,
         feed_forward: int = 2048,
         dropout: float = 0.1,
+        standardize: bool = False,
     ) -> None:
         super().__init__(spec)
         sizes = {"dim": dim, "queries": queries, "heads": heads, "feed_forward": feed_forward}
         for option, size in sizes.items():
             check_count(option, size, 1)
         check_amount("dropout", dropout, 1)
+        check_flag("standardize", standardize)
         if dim % heads:
             raise ValueError(f"dim must be a multiple of heads ({heads}), got {dim}")
         self.backbone, (channels,) = create_backbone(spec.backbone, spec.pretrained, spatial=True)
-        self.head = DecoderHead(len(spec.labels), channels, dropout=dropout, **sizes)
+        self.head = DecoderHead(
+            len(spec.labels), channels, dropout=dropout, standardize=standardize, **sizes
+        )

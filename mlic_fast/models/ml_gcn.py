@@ -11,14 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlic_fast._checks import check_flag
+from mlic_fast._checks import check_count, check_flag
 from mlic_fast.graph import Graph
 from mlic_fast.models._affine import AS_THEY_ARE, AffineHead, Reading
 from mlic_fast.models._label_inputs import node_vectors, pair_counts
+from mlic_fast.models._neighbours import ConvolvedHead, checked_link
 from mlic_fast.models._pooling import PEAK_SHARE
 from mlic_fast.models.backbones import create_backbone
 from mlic_fast.models.base import Model, Spec, hidden_widths, without_autocast
-from mlic_fast.models.registry import register
+from mlic_fast.models.registry import model_options, register
 from mlic_fast.nn import GraphBuffer, GraphConv
 from mlic_fast.ops import reweight_adjacency
 
@@ -79,9 +80,13 @@ class GCNHead(AffineHead):
             weight = _OWN_GAIN * self.weight + _GRAPH_GAIN * weight
         return weight, None if self.bias is None else _OWN_GAIN * self.bias
 
-    def _set_bias(self, values: Tensor) -> None:
+    def _set_biases(self, values: Tensor) -> None:
         if self.bias is not None:
             self.bias.copy_(values / _OWN_GAIN)
+
+    def _set_classifiers(self, weights: Tensor) -> None:
+        if self.weight is not None:
+            self.weight.copy_(weights / _OWN_GAIN)
 
     def _graph_scores(self, x: Tensor) -> Tensor:
         # The order ((x·W_last)·Hᵀ)·Âᵀ never forms the [C, D] classifier, and Â mixes only B
@@ -127,7 +132,7 @@ def _propagate(head: GCNHead, _incompatible_keys: object = None) -> None:
 class MLGCN(Model):
     name = "ml_gcn"
     uses_graph = True
-    head: GCNHead
+    head: GCNHead | ConvolvedHead
 
     def __init__(
         self,
@@ -143,15 +148,30 @@ class MLGCN(Model):
         standardize: bool = False,
         grid: int | None = None,
         peak_share: float = PEAK_SHARE,
+        class_token: float = 0.0,
+        neighbours: int = 0,
     ) -> None:
         super().__init__(spec)
         reading = Reading(standardize, grid, peak_share).checked(pooling)
         check_flag("residual", residual)
+        check_count("neighbours", neighbours)
+        if neighbours:
+            link, counts = (
+                checked_link(spec, model_options(self.name), neighbours, p),
+                pair_counts(spec),
+            )
+            self.backbone, (width,) = create_backbone(
+                spec.backbone, spec.pretrained, class_token=class_token
+            )
+            self.head = ConvolvedHead(link, counts, width, pooling, reading)
+            return
         widths = hidden_widths(hidden)
         # The vectors' length acts as a learning rate: short ones stall SGD, and long ones overfit.
         embeddings = node_vectors(spec, one_hot, width=300, length=3.0)
         graph = reweight_adjacency(pair_counts(spec), tau=tau, p=p, scheme=scheme)
-        self.backbone, channels = create_backbone(spec.backbone, spec.pretrained)
+        self.backbone, channels = create_backbone(
+            spec.backbone, spec.pretrained, class_token=class_token
+        )
         self.head = GCNHead(
             graph,
             embeddings,

@@ -1,5 +1,8 @@
 """ML-M-GAT: graph attention over the labels gives a matrix that mixes the label scores."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,10 +11,11 @@ from mlic_fast._checks import check_count, check_flag
 from mlic_fast.graph import Graph
 from mlic_fast.models._affine import AS_THEY_ARE, AffineHead, Reading
 from mlic_fast.models._label_inputs import node_vectors, pair_counts
+from mlic_fast.models._neighbours import AttendedHead, checked_link
 from mlic_fast.models._pooling import PEAK_SHARE
 from mlic_fast.models.backbones import create_backbone
 from mlic_fast.models.base import Model, Spec
-from mlic_fast.models.registry import register
+from mlic_fast.models.registry import model_options, register
 from mlic_fast.nn import GraphAttention, GraphBuffer
 from mlic_fast.reference.reweight_adjacency import BAD_COUNT, NO_DIAGONAL
 
@@ -70,7 +74,7 @@ class GATHead(AffineHead):
         scores = self.scores(self.hidden(x))
         return self.classifier(self._mix(scores, self._relations()))
 
-    def _set_bias(self, values: Tensor) -> None:
+    def _set_biases(self, values: Tensor) -> None:
         self.classifier.bias.copy_(values)
 
     def _relations(self) -> Tensor:
@@ -96,7 +100,11 @@ class MLMGAT(Model):
     name = "ml_m_gat"
     uses_graph = True
     max_labels = 4096  # the attention values, [C, heads, C], take 512 MiB at this many
-    head: GATHead
+    head: GATHead | AttendedHead
+
+    @classmethod
+    def label_limit(cls, options: Mapping[str, Any]) -> int | None:
+        return None if options.get("neighbours") else cls.max_labels
 
     def __init__(
         self,
@@ -112,6 +120,9 @@ class MLMGAT(Model):
         standardize: bool = False,
         grid: int | None = None,
         peak_share: float = PEAK_SHARE,
+        class_token: float = 0.0,
+        neighbours: int = 0,
+        p: float = 0.2,
     ) -> None:
         super().__init__(spec)
         check_flag("residual", residual)
@@ -119,11 +130,26 @@ class MLMGAT(Model):
         check_count("heads", heads, 1)
         check_count("label_dim", label_dim, 1)
         reading = Reading(standardize, grid, peak_share).checked(pooling)
+        check_count("neighbours", neighbours)
+        if neighbours:
+            link, counts = (
+                checked_link(spec, model_options(self.name), neighbours, p),
+                pair_counts(spec),
+            )
+            self.backbone, (width,) = create_backbone(
+                spec.backbone, spec.pretrained, class_token=class_token
+            )
+            self.head = AttendedHead(link, counts, width, pooling, reading, heads)
+            return
+        if p != model_options(self.name)["p"]:
+            raise ValueError("p is the share of a label's neighbours, and needs neighbours above 0")
         if hidden is not None:
             check_count("hidden", hidden, 1)
         embeddings = node_vectors(spec, one_hot, width=1024, length=6.0)
         graph = conditional_graph(pair_counts(spec))
-        self.backbone, (channels,) = create_backbone(spec.backbone, spec.pretrained)
+        self.backbone, (channels,) = create_backbone(
+            spec.backbone, spec.pretrained, class_token=class_token
+        )
         self.head = GATHead(
             graph,
             embeddings,

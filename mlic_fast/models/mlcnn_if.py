@@ -51,6 +51,9 @@ class InteractionHead(PooledHead):
             x = F.layer_norm(x, x.shape[-1:])
         return self.classifier(self.dropout(self.hidden(x).relu()))
 
+    def start_biases(self, values: Tensor, *, pooled: bool = False) -> None:
+        self.classifier.bias.copy_(values)
+
     def classifiers(self) -> Tensor:
         return self.classifier.weight
 

@@ -186,7 +186,7 @@ def assemble_model(
             + (f"its options are {', '.join(defaults)}" if defaults else "it has none")
         )
     check_flag("pretrained", pretrained)
-    names = label_names(labels, model_class)
+    names = label_names(labels, model_class, options)
     options = {key: _option_value(key, value) for key, value in (defaults | options).items()}
     source = _source(model_class, backbone)
     model = model_class(
@@ -281,7 +281,9 @@ def _option_value(key: str, value: Any) -> Any:
         raise TypeError(f"{key} cannot be a {type(value).__name__}") from None
 
 
-def label_names(labels: Any, model_class: type[Model]) -> list[str]:
+def label_names(
+    labels: Any, model_class: type[Model], options: Mapping[str, Any] | None = None
+) -> list[str]:
     """The checked names. A count gives "0", "1" and so on."""
     names: Any
     if isinstance(labels, Integral) and not isinstance(labels, bool):
@@ -297,10 +299,10 @@ def label_names(labels: Any, model_class: type[Model]) -> list[str]:
 
     if not names:
         raise ValueError("labels must hold at least one label")
-    if model_class.max_labels is not None and len(names) > model_class.max_labels:
+    if (limit := model_class.label_limit(options or {})) is not None and len(names) > limit:
         raise ValueError(
-            f"{model_class.name} takes at most {model_class.max_labels:,} labels, "
-            f"got {len(names):,}; ml_gcn and linear have no limit"
+            f"{model_class.name} takes at most {limit:,} labels, got {len(names):,}; "
+            "ml_gcn and linear have no limit, and nor has ml_m_gat with neighbours above 0"
         )
     return [str(name) for name in names]
 

@@ -83,8 +83,8 @@ class FusionHead(ShortcutHead):
     def summarized(self, cached: Features) -> Tensor:
         return self._maps(cached)[-1]
 
-    def _last_bias(self) -> Tensor:
-        return self.classifier.bias
+    def start_biases(self, values: Tensor, *, pooled: bool = False) -> None:
+        self.classifier.bias.copy_(values)
 
     def embed(self, features: Features) -> Tensor:
         maps = self._maps(features)

@@ -74,7 +74,7 @@ def precision_recall_path(precision: Tensor, recall: Tensor, steps: int) -> str:
 
 def _axes(title: str, x_label: str) -> Axes:
     return Figure(figsize=(3.7, 2.6)).add_axes(
-        (0.13, 0.17, 0.85, 0.72), title=title, xlabel=x_label
+        (0.16, 0.17, 0.82, 0.72), title=title, xlabel=x_label
     )
 
 

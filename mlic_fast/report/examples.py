@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
-_ROWS = 1024  # images handled at a time, so that no mask is as large as the logits
+from mlic_fast._labels import UNKNOWN
+from mlic_fast.metrics.ranking import Ranking, rank
+from mlic_fast.metrics.tallying import Tally, tally
 
 
 class Example(NamedTuple):
@@ -15,38 +17,46 @@ class Example(NamedTuple):
     label: int
 
 
-def worst_mistakes(
-    logits: Tensor, targets: Tensor, decisions: Tensor, *, truth: int, count: int
-) -> list[Example]:
-    """The surest wrong decisions whose target is ``truth``, worst first; all inputs are [N, C].
+Shown = list[tuple[Example, float]]
+"""Examples, each with its logit."""
+
+
+def surest_mistakes(counted: Tally, *, truth: int, count: int) -> Shown:
+    """The surest wrong decisions whose target is ``truth``, worst first.
 
     An image appears once. A label appears at most three times while others have mistakes to show.
     """
-    blocks = zip(logits.split(_ROWS), targets.split(_ROWS), decisions.split(_ROWS), strict=True)
-    worst = [
-        (-block if truth else block).where((wanted == truth) & (said != truth), -torch.inf).max(1)
-        for block, wanted, said in blocks
-    ]
-    sureness, labels = (torch.cat(parts) for parts in zip(*worst, strict=True))
-    images = sureness.argsort(descending=True, stable=True)[: int((sureness > -torch.inf).sum())]
+    labels, logits = counted.mistaken[:, truth], counted.mistaken_logits[:, truth]
+    images = np.argsort(logits if truth else -logits, kind="stable")
+    images = images[labels[images] >= 0]
     seen: Counter[int] = Counter()
     varied: list[int] = []
     repeats: list[int] = []
-    for rank, label in enumerate(labels[images].tolist()):
+    for place, label in enumerate(labels[images].tolist()):
         seen[label] += 1
-        (varied if seen[label] <= 3 else repeats).append(rank)
-    chosen = images[sorted((varied + repeats)[:count])]
-    return [Example(image, int(labels[image])) for image in chosen.tolist()]
+        (varied if seen[label] <= 3 else repeats).append(place)
+    chosen = images[sorted((varied + repeats)[:count])].tolist()
+    return [(Example(image, int(labels[image])), float(logits[image])) for image in chosen]
+
+
+def surest_positives(ranking: Ranking, labels: Iterable[int], *, count: int) -> Shown:
+    """For the first ``count`` of ``labels`` that have positives, the one with the highest logit."""
+    found = [(label, ranking.ptr[label]) for label in labels if ranking.positives[label]][:count]
+    return [(Example(int(ranking.images[i]), c), float(ranking.scores[i])) for c, i in found]
+
+
+def worst_mistakes(
+    logits: Tensor, targets: Tensor, decisions: Tensor, *, truth: int, count: int
+) -> list[Example]:
+    """`surest_mistakes` for whole matrices [N, C]."""
+    wrong = targets.long().where(decisions != targets, UNKNOWN)
+    counted = tally(logits, wrong, float(truth))  # a threshold at which all of these are wrong
+    return [example for example, _ in surest_mistakes(counted, truth=truth, count=count)]
 
 
 def best_positives(
     logits: Tensor, targets: Tensor, labels: Iterable[int], *, count: int
 ) -> list[Example]:
-    """For the first ``count`` of ``labels`` that have positives, the one with the highest logit."""
-    examples: list[Example] = []
-    for label in labels:
-        if len(examples) == count:
-            break
-        if len(images := (targets[:, label] == 1).nonzero().flatten()):
-            examples.append(Example(int(images[logits[images, label].argmax()]), label))
-    return examples
+    """`surest_positives` for whole matrices [N, C]."""
+    shown = surest_positives(rank("logits", logits, targets), labels, count=count)
+    return [example for example, _ in shown]

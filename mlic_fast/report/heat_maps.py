@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mlic_fast.models._pooling import holding_scale
 from mlic_fast.models._standardizer import Standardizer
-from mlic_fast.models.backbones import covered_share
+from mlic_fast.models.backbones import added_class_token, covered_share
 from mlic_fast.models.csra import ResidualAttentionHead
 
 
@@ -40,7 +40,8 @@ def heat_map(model: Any, image: Tensor, label: int) -> Tensor:
     height, width = image.shape[1:]
     # A transformer pads the image to whole patches, and its map spans that padding too.
     heat = torch.zeros([round(n * covered_share(model.backbone, n)) for n in (height, width)])
-    maps[-1] = maps[-1] - _centre(model.head)
+    shared = added_class_token(model.backbone)  # it would light up every patch alike
+    maps[-1] = maps[-1] - (maps[-1].mean((2, 3), keepdim=True) if shared else _centre(model.head))
     for each, gradient in zip(maps, gradients, strict=True):
         evidence = (each.detach() * gradient.mean((2, 3), keepdim=True)).sum(1, keepdim=True)
         heat += F.interpolate(evidence.float().cpu(), heat.shape, mode="bicubic")[0, 0]

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from mlic_fast.graph import Graph
+from mlic_fast.metrics.matrices import Rows, blocks
 
 MAX_LABELS = 60
 MAX_LINKS = 100
@@ -30,11 +30,13 @@ def of_model(graph: Graph, positives: np.ndarray) -> Ring:
     return _ring(sources, targets, graph.weight.cpu().numpy(), positives)
 
 
-def of_targets(targets: Tensor, positives: np.ndarray) -> Ring:
+def of_targets(targets: Rows, positives: np.ndarray) -> Ring:
     """For a model with no graph: i → j where j is in at least a fifth of i's images, and two."""
     common = np.argsort(-positives, kind="stable")[: 4 * MAX_LABELS]
-    present = (targets[:, torch.from_numpy(common)] == 1).float()
-    together = (present.T @ present).numpy()
+    together = np.zeros((len(common), len(common)))
+    for _, block in blocks(targets):
+        present = (block[:, torch.from_numpy(common)] == 1).float()
+        together += (present.T @ present).numpy()
     shares = together / together.diagonal().clip(min=1)[:, None]
     rows, columns = np.nonzero((together >= 2) & (shares >= 0.2))
     return _ring(common[rows], common[columns], shares[rows, columns], positives)

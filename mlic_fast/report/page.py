@@ -12,19 +12,21 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from rich.cells import cell_len, set_cell_size
 
-from mlic_fast import metrics
 from mlic_fast._files import staged
 from mlic_fast._progress import Track, untracked
+from mlic_fast.analysis.thresholds import training_counts
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import counted
 from mlic_fast.inference import Evaluation, Run
 from mlic_fast.inference.whole_network import WholeNetwork
+from mlic_fast.metrics.tallying import BANDS, TOP, Tally, band_of
 from mlic_fast.report import curves, examples, label_graph, pictures, tsne
+from mlic_fast.runs.evaluation import lazy_evaluation, matrices_of, tally_of
 
 FILE_NAME = "report.html"
 _PAGE_SIZE = 25
 _CARDS = 12  # in each gallery
-_ANNOTATION_TOP_K = 5
+_CURVES = 3000  # they are most of a large page, so only the most frequent labels have one
 _COLOURS = colormaps["viridis"].with_extremes(bad="#b6bcc3")
 
 
@@ -54,10 +56,10 @@ def write_report(
         scored = run.evaluation
     else:
         data = data.aligned(run.labels)
-        logits = run.logits(
+        logits = run.lazy_logits(
             data.paths, batch_size=batch_size, feature_cache=feature_cache, track=track
         )
-        scored = Evaluation(logits, data.targets, list(data.paths), held_out=False)
+        scored = lazy_evaluation(logits, data.lazy_targets, list(data.paths), held_out=False)
 
     page = _template().render(_content(run, scored, data is None, track))
     try:
@@ -87,13 +89,13 @@ def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) ->
     if scored is None:
         content["notices"].append(f"The run folder holds no scores. {_advice(run, 'For them')}")
     else:
-        columns = metrics.per_label(scored.logits, scored.targets, threshold=run.thresholds)
-        positives, precisions = columns["positives"].numpy(), columns["AP"].numpy()
+        tally = tally_of(scored, run.thresholds)
+        positives, precisions = tally.ranking.positives, tally.ranking.average_precision()
     order = np.argsort(-positives, kind="stable").tolist()
     if scored is not None:
-        galleries = _galleries(run, scored, order, track)
-        content |= galleries | _scores(run, scored)
-        content["labels"] = _rows(columns | {"threshold": run.thresholds}, scored)
+        galleries = _galleries(run, scored, tally, order, track)
+        content |= galleries | _scores(run, tally)
+        content["labels"] = _rows(tally, run.thresholds, order)
         content["basis"] = _basis(run, scored, stored)
         if stored and not scored.held_out:
             content["notices"].append(
@@ -115,6 +117,7 @@ def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) ->
         "summary": run.summary,
         "order": order,
         "page_size": _PAGE_SIZE,
+        "most_curves": _CURVES,
         "charts": curves.charts(run.history, run.summary["epoch"], precisions),
         "colours": [to_hex(colour) for colour in _COLOURS(precisions)],
         "key": [to_hex(colour) for colour in _COLOURS(np.linspace(0, 1, 6))],
@@ -139,40 +142,37 @@ def _basis(run: Run, scored: Evaluation, stored: bool) -> str:
     return f"{text}, at the thresholds that were tuned on the run's validation set."
 
 
-def _scores(run: Run, scored: Evaluation) -> dict[str, Any]:
-    logits, targets = scored.logits, scored.targets
-    scores = metrics.evaluate(logits, targets, threshold=run.thresholds)
-    annotation = None
-    if len(run.labels) > _ANNOTATION_TOP_K:
-        annotation = metrics.evaluate(logits, targets, threshold=None, top_k=_ANNOTATION_TOP_K)
+def _scores(run: Run, tally: Tally) -> dict[str, Any]:
+    counts = training_counts(run, tally)
+    scores, bands = tally.figures(counts), band_of(counts, len(run.labels))
+    sizes = np.bincount(bands[tally.ranking.positives > 0], minlength=len(BANDS)).tolist()
     return {
         "scores": scores,
-        "scored": len(run.labels) - len(scores["labels_without_positives"]),
-        "annotation": annotation,
-        "top_k": _ANNOTATION_TOP_K,
+        "scored": sum(sizes),
+        "bands": dict(zip(BANDS, sizes, strict=True)) if np.count_nonzero(sizes) > 1 else {},
+        "annotation": tally.annotation() if len(run.labels) > TOP else None,
+        "top_k": TOP,
     }
 
 
-def _rows(columns: dict[str, torch.Tensor], scored: Evaluation) -> list[dict[str, Any]]:
-    steps = 100 if scored.logits.shape[1] <= 1000 else 25  # curves are most of a large page
+def _rows(tally: Tally, thresholds: torch.Tensor, order: list[int]) -> list[dict[str, Any]]:
+    steps, drawn = 100 if len(order) <= 1000 else 25, set(order[:_CURVES])
+    columns = tally.per_label() | {"threshold": thresholds}
     values = {key: column.tolist() for key, column in columns.items()}
     values["curve"] = [
-        curves.precision_recall_path(precision, recall, steps) if len(recall) else None
-        for precision, recall in metrics.precision_recall_curve(scored.logits, scored.targets)
+        curves.precision_recall_path(*curve, steps) if label in drawn and len(curve[0]) else None
+        for label, curve in enumerate(tally.ranking.curves())
     ]
     return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
 
 
 def _galleries(
-    run: Run, scored: Evaluation, order: list[int], track: Track
+    run: Run, scored: Evaluation, tally: Tally, order: list[int], track: Track
 ) -> dict[str, list[pictures.Card]]:
-    logits, targets = scored.logits, scored.targets
-    decisions = metrics.decide(logits, threshold=run.thresholds)
     false_alarms, misses = (
-        examples.worst_mistakes(logits, targets, decisions, truth=truth, count=_CARDS)
-        for truth in (0, 1)
+        examples.surest_mistakes(tally, truth=truth, count=_CARDS) for truth in (0, 1)
     )
-    best = examples.best_positives(logits, targets, order, count=_CARDS)
+    best = examples.surest_positives(tally.ranking, order, count=_CARDS)
     has_maps = run.feature_shape is None and not isinstance(run.model, WholeNetwork)
     chosen = {
         "heat_maps": best + false_alarms[: _CARDS // 2] if has_maps else [],
@@ -181,8 +181,9 @@ def _galleries(
     }
     jobs = [(name, example) for name, gallery in chosen.items() for example in gallery]
     cards: dict[str, list[pictures.Card]] = {name: [] for name in chosen}
-    for name, example in track(jobs, "Report", len(jobs)):
-        cards[name].append(pictures.card(run, scored, example, heat=name == "heat_maps"))
+    for name, (example, logit) in track(jobs, "Report", len(jobs)):
+        heat = name == "heat_maps"
+        cards[name].append(pictures.card(run, scored, example, heat=heat, logit=logit))
     return cards
 
 
@@ -193,7 +194,7 @@ def _relations(
     if graph is not None:
         ring = label_graph.of_model(graph, positives)
     elif scored is not None:
-        ring = label_graph.of_targets(scored.targets, positives)
+        ring = label_graph.of_targets(matrices_of(scored)[1], positives)
     shown = order[: tsne.MAX_LABELS]
     try:
         points = tsne.classifier_tsne(run.model.classifiers()[shown])

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageOps
+from scipy.special import expit
 
 from mlic_fast.data import eval_transform, load_image
 from mlic_fast.inference import Evaluation, Run
 from mlic_fast.report.examples import Example
 from mlic_fast.report.heat_maps import heat_map
+from mlic_fast.runs.evaluation import matrices_of
 
 _SIDE = 256
 
@@ -26,10 +28,14 @@ class Card:
     """A data URI, or None if the file cannot be read."""
 
 
-def card(run: Run, scored: Evaluation, example: Example, *, heat: bool) -> Card:
-    path = scored.paths[example.image]
-    probability = float(scored.logits[example].sigmoid())
-    present = (scored.targets[example.image] == 1).nonzero().flatten().tolist()
+def card(
+    run: Run, scored: Evaluation, example: Example, *, heat: bool, logit: float | None = None
+) -> Card:
+    """Without the example's ``logit``, it is read from ``scored``."""
+    path, row = scored.paths[example.image], slice(example.image, example.image + 1)
+    logits, targets = matrices_of(scored)
+    probability = float(expit(float(logits[row][0, example.label]) if logit is None else logit))
+    present = (targets[row][0] == 1).nonzero().flatten().tolist()
     remark = _labelled([run.labels[label] for label in present])
     try:
         image = load_image(path)

@@ -17,6 +17,7 @@ from mlic_fast import __version__
 from mlic_fast._files import PARTIAL, remove_partial, staged
 from mlic_fast._json import to_json
 from mlic_fast.runs import folder as files
+from mlic_fast.runs.evaluation import Evaluation, Inputs, write_evaluation
 
 _LOCK = ".lock"
 _HEADER = {"format_version": files.FORMAT_VERSION, "mlic_fast_version": __version__}
@@ -65,18 +66,20 @@ class RunWriter:
         self,
         description: Mapping[str, Any],
         state_dict: Mapping[str, Tensor],
-        evaluation: files.Evaluation | None,
+        evaluation: Evaluation | None,
+        features: Inputs | None = None,
     ) -> None:
-        """Write what ``load`` opens, over this run's previous model."""
-        contents = {files.WEIGHTS: _serialised(state_dict)}
-        if evaluation is not None:
-            scores = {"logits": evaluation.logits, "targets": evaluation.targets}
-            images = {"held_out": evaluation.held_out, "paths": evaluation.paths}
-            contents[files.SCORES] = _serialised(scores)
-            contents[files.SCORED_IMAGES] = to_json(images).encode()
-        text = to_json({**_HEADER, **description}, indent=2) + "\n"
+        """Write what ``load`` opens, over this run's previous model.
+
+        ``features`` are the evaluation's inputs, in a run that has no images.
+        """
         # The description moves last, as its name sorts last, so it never lacks its weights.
-        self._write(contents | {files.DESCRIPTION: text.encode()})
+        with self._staging(files.WEIGHTS) as staging:
+            (staging / files.WEIGHTS).write_bytes(_serialised(state_dict))
+            if evaluation is not None:
+                write_evaluation(staging, evaluation, features)
+            text = to_json({**_HEADER, **description}, indent=2) + "\n"
+            (staging / files.DESCRIPTION).write_bytes(text.encode())
 
     def save_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """Write what ``--resume`` needs. The one before it stays, in case this one is damaged."""
@@ -88,7 +91,8 @@ class RunWriter:
             if (self.folder / newest).exists():
                 (self.folder / newest).replace(self.folder / previous)
 
-        self._write({newest: content.getvalue()}, keep_previous)
+        with self._staging(newest, keep_previous) as staging:
+            (staging / newest).write_bytes(content.getbuffer())
 
     def drop_checkpoints(self) -> None:
         for name in files.CHECKPOINTS:
@@ -97,7 +101,9 @@ class RunWriter:
     def restart_history(self, records: Sequence[Mapping[str, Any]]) -> None:
         """Make these the logged epochs. Any later ones will be trained, and logged, again."""
         self._release.callback(self._drop_history_unless_saved)
-        self._write({files.HISTORY: "".join(to_json(r) + "\n" for r in records).encode()})
+        with self._staging(files.HISTORY) as staging:
+            lines = "".join(to_json(record) + "\n" for record in records)
+            (staging / files.HISTORY).write_bytes(lines.encode())
         for record in records:
             self._chart(record)
 
@@ -144,13 +150,12 @@ class RunWriter:
         if not self._holds_a_run():
             (self.folder / files.HISTORY).unlink(missing_ok=True)
 
-    def _write(
-        self, contents: Mapping[str, bytes], before_move: Callable[[], object] = lambda: None
-    ) -> None:
-        largest = max(contents, key=lambda name: len(contents[name]))
-        with self._naming(largest), staged(self.folder, before_move=before_move) as staging:
-            for name, content in contents.items():
-                (staging / name).write_bytes(content)
+    @contextlib.contextmanager
+    def _staging(
+        self, name: str, before_move: Callable[[], object] = lambda: None
+    ) -> Iterator[Path]:
+        with self._naming(name), staged(self.folder, before_move=before_move) as staging:
+            yield staging
 
     @contextlib.contextmanager
     def _naming(self, name: str) -> Iterator[None]:

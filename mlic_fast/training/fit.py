@@ -9,13 +9,11 @@ from typing import Any
 
 import torch
 
-from mlic_fast import metrics
 from mlic_fast._progress import Note, Stopped
-from mlic_fast.runs.folder import Evaluation
 from mlic_fast.runs.writer import RunWriter
 from mlic_fast.training.inputs import Inputs
 from mlic_fast.training.loop import Diverged, Trainer
-from mlic_fast.training.selection import Candidate, Judge
+from mlic_fast.training.selection import Candidate, Judge, Scored
 from mlic_fast.training.splits import Splits
 
 _SAVING_SHARE = 0.05  # an epoch's end is saved unless that takes more than this part of the time
@@ -47,13 +45,15 @@ class Fit:
         self._on_main = self.inputs.processes.on_main
         self._best: Candidate | None = None
         self._published: Candidate | None = None
+        self._scored: Scored | None = None  # of the published one, in the main process
         self._saved_at, self._saving_took = time.monotonic(), 0.0
         self._epoch_started = time.monotonic()
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
+        if checkpoint["best"] is not None:
+            self._best = self._judge.restored(checkpoint["best"])
         self.trainer.load_state_dict(checkpoint["trainer"])
         self.history = checkpoint["history"]
-        self._best = None if checkpoint["best"] is None else Candidate(**checkpoint["best"])
         self.started -= checkpoint["seconds"]
         self._epoch_started -= checkpoint["epoch_seconds"]
 
@@ -117,7 +117,7 @@ class Fit:
             "trainer": self.trainer.state_dict(),
             "augments_on_device": self.inputs.augments_on_device,
             "history": self.history,
-            "best": None if self._best is None else vars(self._best),
+            "best": None if self._best is None else self._best.saved(),
             "seconds": now - self.started,
             "epoch_seconds": now - self._epoch_started,
         }
@@ -129,36 +129,38 @@ class Fit:
     def _publish_best(self) -> None:
         best = self._best
         if best is not None and best is not self._published:
-            self._on_main(lambda: self._write(best, self._judge.on_validation(best)))
+            self._on_main(lambda: self._write(best))
             self._published = best
 
     def _finish(self) -> None:
         best, test = self._best, self.splits.test
         assert best is not None  # a recipe has at least one epoch
         self.inputs.model.load_state_dict(best.state, strict=False)
-        scored = self._judge.on_validation(best) or self._judge.on_training_sample()
+        sample = self._judge.on_training_sample() if self.splits.validation is None else None
         test_metrics = None if test is None else self._judge.on_test(test)
-        self._on_main(lambda: self._write(best, scored, finished=True, test_metrics=test_metrics))
+        self._on_main(lambda: self._write(best, sample, finished=True, test_metrics=test_metrics))
         self._on_main(self.writer.drop_checkpoints)
 
     def _write(
         self,
         best: Candidate,
-        scored: Evaluation | None,
+        sample: Scored | None = None,
         *,
         finished: bool = False,
         test_metrics: dict[str, float] | None = None,
     ) -> None:
         model, splits, shape = self.inputs.model, self.splits, self.inputs.feature_shape
-        thresholds = torch.full([len(model.labels)], 0.5)
-        if scored is not None and scored.held_out:
-            thresholds = metrics.tune_thresholds(scored.logits, scored.targets)
+        if best is not self._published:
+            self._scored = self._judge.on_validation(best)
+        untuned = None, torch.full([len(model.labels)], 0.5), None
+        evaluation, thresholds, features = sample or self._scored or untuned
         description = {
             "model": model.config,
             "preprocessing": dataclasses.asdict(self.inputs.preprocessing),
             **({} if shape is None else {"feature_shape": shape}),
             "thresholds": thresholds,
             "thresholds_tuned": bool((thresholds != 0.5).any()),
+            "label_counts": splits.train.counts,
             **self.identity,
             "summary": {
                 "finished": finished,
@@ -173,7 +175,7 @@ class Fit:
                 **self.facts,
             },
         }
-        self.writer.save_model(description, model.state_dict() | best.state, scored)
+        self.writer.save_model(description, model.state_dict() | best.state, evaluation, features)
 
 
 def _epoch_line(record: Mapping[str, Any], epochs: int) -> str:

@@ -16,7 +16,8 @@ from mlic_fast.inference.extraction import extract_features
 from mlic_fast.inference.features import Features
 from mlic_fast.inference.hardware import device_of, half_precision, has_room
 from mlic_fast.inference.processes import Processes
-from mlic_fast.inference.scoring import feature_logits, logits_function
+from mlic_fast.inference.scoring import feature_logits, lazy_feature_logits, lazy_image_logits
+from mlic_fast.metrics.matrices import Rows
 from mlic_fast.models import Model
 from mlic_fast.models.backbones import evaluating
 from mlic_fast.training.batches import (
@@ -67,7 +68,7 @@ class Inputs:
         transform = train_transform(self.preprocessing, self.recipe.augment)
         return ImageBatches(data, transform, self.preprocessing.size)
 
-    def scorer(self, data: LabelSet) -> Callable[[], Tensor]:
+    def scorer(self, data: LabelSet) -> Callable[[], Rows]:
         """A function that gives the logits [N, C] of the model as it then is.
 
         They are computed in float32, as a loaded run's are, so that it repeats the logged score.
@@ -75,9 +76,8 @@ class Inputs:
         """
         if self.recipe.freeze_backbone:
             features = self._features(data, None)
-            return lambda: feature_logits(self.model, features, self.recipe.batch_size)
-        batcher = self._batcher(None)
-        return lambda: batcher.outputs(logits_function(self.model), data.paths, self.processes)
+            return lambda: lazy_feature_logits(self.model, features, self.recipe.batch_size)
+        return lambda: lazy_image_logits(self._batcher(None), data.paths, self.processes)
 
     def trial_logits(self) -> Tensor:
         """The logits of one input. Weights that are finite may still overflow on any image."""
@@ -119,4 +119,6 @@ class Inputs:
 
     def _batcher(self, autocast: torch.dtype | None) -> ImageBatcher:
         size = self.recipe.batch_size
+        if self.recipe.freeze_backbone and self.recipe.closed_form:  # its batch suits a head alone
+            size = min(size, 32)
         return ImageBatcher(self.model, self.preprocessing, size, autocast, self.track)

@@ -3,18 +3,20 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
+from mlic_fast.data import LabelSet
 from mlic_fast.data.images import StrPath
-from mlic_fast.inference.features import FeatureSource
+from mlic_fast.inference.features import FeatureSource, open_features
 from mlic_fast.models import Model, list_models
+from mlic_fast.training.data_defaults import for_data
 from mlic_fast.training.losses import Loss
-from mlic_fast.training.recipe import Recipe, for_built_model, load_recipe
+from mlic_fast.training.recipe import Recipe, for_built_model, is_default, load_recipe
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -67,10 +69,15 @@ class Own:
             model=name if name in list_models() else "linear", freeze_backbone=frozen
         )
 
-    def suited(self, recipe: Recipe) -> Recipe:
-        """``recipe``, without the defaults of a backbone that this run does not use."""
+    def suited(self, recipe: Recipe, data: LabelSet) -> Recipe:
+        """``recipe``, with the defaults for this data, or for the model that takes its place."""
         if self.model is None:
-            return recipe
+            vectors = self.features is not None and len(open_features(self.features).row_shape) == 1
+            labels = int((data.counts >= recipe.min_count).sum())
+            suited = for_data(recipe, len(data), labels, vectors=vectors)
+            if self.transform is not None and is_default(recipe, "batch_size"):
+                return replace(suited, batch_size=recipe.batch_size)  # its batches are of images
+            return suited
         if not isinstance(self.model, Model):
             return for_built_model(recipe, None)
         return for_built_model(recipe, self.model.config["backbone"] or "")

@@ -35,7 +35,7 @@ from mlic_fast.training.own import Own
 from mlic_fast.training.plan import Plan, make_plan
 from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.stages import trainable_again
-from mlic_fast.training.starting import fit_head, start_head
+from mlic_fast.training.starting import fit_head, start_biases, start_head
 from mlic_fast.training.stopping import StopSignals
 
 
@@ -119,7 +119,7 @@ def train(
             validation = others[0] if others else None
         begun = processes.on_main(lambda: resuming.stored_settings(folder) if resume else None)
         with processes.together():
-            recipe = resuming.under_its_defaults(own.suited(recipe), begun)
+            recipe = resuming.under_its_defaults(own.suited(recipe, data), begun)
             plan = make_plan(data, validation, recipe, own, remark)
         sized = processes.on_main(lambda: _with_batch_size(plan, processes.count, begun, remark))
         plan = dataclasses.replace(plan, recipe=sized)
@@ -137,11 +137,15 @@ def train(
             if checkpoint is not None and not checkpoint.get("augments_on_device"):
                 inputs = dataclasses.replace(inputs, augments_on_device=False)
             head_first = checkpoint is None and plan.recipe.head_first
+            if checkpoint is None and plan.recipe.closed_form and model is None:
+                start_biases(plan.model.head, plan.splits.train)
             if head_first:
                 fit_head(inputs, plan.splits, plan.loss, remark, start=model is None)
             batches = inputs.batches(plan.splits.train)
             if checkpoint is None and plan.recipe.freeze_backbone and model is None:
-                start_head(plan.model.head, batches)
+                start_head(
+                    plan.model.head, batches, closed_form=plan.recipe.closed_form, note=remark
+                )
             trainer = Trainer(
                 plan.model,
                 batches,

@@ -87,6 +87,16 @@ def make_plan(
 ) -> Plan:
     """Split the data, then build the model, its preprocessing and its loss."""
     model, vectors = None, _vectors(own.embeddings, data, note)
+    if (common := data.without_rare(recipe.min_count)) is not data:
+        note(common.notes[-1])
+        if vectors is not None:  # an array of them has a row for each label of the file
+            vectors = vectors[data.counts >= recipe.min_count]
+        if isinstance(own.model, Model) and len(own.model.labels) != len(common.names):
+            raise ValueError(
+                f"min_count leaves {counted(len(common.names), 'label')}, and the model has "
+                f"{len(own.model.labels):,}: build it with data.without_rare(min_count).names"
+            )
+        data = common
     if own.model is not None:
         model, data = own_model(own.model, data)
     if validation is not None:

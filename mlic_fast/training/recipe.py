@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from importlib import resources
@@ -80,6 +80,9 @@ class Recipe:
     defaulted: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The settings and options that the default recipe gave. They are no part of a stored run."""
 
+    min_count: int = 0
+    closed_form: bool = False
+
     def __post_init__(self) -> None:
         for key, kind in _SETTINGS.items():
             _check(key, getattr(self, key), kind)
@@ -122,6 +125,8 @@ _NEWER = (
     "head_first",
     "tune_stages",
     "edition",
+    "min_count",
+    "closed_form",
 )
 _LOSS_FIELDS = ("gamma_pos", "gamma_neg", "clip", "beta", "gamma")
 _LOSSES_WITH_FIELDS = ("asymmetric", "cost_sensitive")
@@ -160,7 +165,7 @@ def load_recipe(source: str | os.PathLike[str] = "default", /, **settings: Any) 
     if model not in list_models():
         raise ValueError(f"unknown model {model!r}; the models are {', '.join(list_models())}")
 
-    values = _paper(model) if base == "paper" else _defaults(model, chosen)
+    values = _paper(model) if base == "paper" else default_values(model, chosen)
     defaulted = {} if base == "paper" else {k: v for k, v in values.items() if k not in chosen}
     loss = chosen.get("loss", values.get("loss", Recipe.loss))
     for_loss = _loss_options(loss, model, chosen)
@@ -195,7 +200,8 @@ def for_built_model(recipe: Recipe, backbone: str | None) -> Recipe:
         return recipe
     way = {"freeze_backbone": recipe.freeze_backbone, "pretrained": recipe.pretrained}
     named, given = (
-        _defaults(recipe.model, way | {"backbone": name}) for name in (recipe.backbone, backbone)
+        default_values(recipe.model, way | {"backbone": name})
+        for name in (recipe.backbone, backbone)
     )
     if backbone is None:  # fine-tuning's low rate is for a head that has been fitted
         given["lr"] = _built_in("default.toml")["all"]["lr"]
@@ -234,23 +240,30 @@ def _paper(model: str) -> dict[str, Any]:
     return papers[model]
 
 
-def _defaults(model: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """The values for all runs, then for this way of training, this model and this backbone."""
+def default_values(
+    model: str, chosen: Mapping[str, Any], cases: Sequence[str] = ()
+) -> dict[str, Any]:
+    """The values for all runs, then for this way of training, this model and this backbone.
+
+    The tables of each of the ``cases`` follow, in the same order.
+    """
     tables = _built_in("default.toml")
 
     def of(table: dict[str, Any], way: str = "") -> dict[str, Any]:
         return {k: v for k, v in table.items() if not isinstance(v, dict)} | table.get(way, {})
 
-    for_model = tables["model"].get(model, {})
     if chosen.get("freeze_backbone"):
         way = "frozen"
     else:
-        way = "fine_tune" if {**of(for_model), **chosen}.get("pretrained", True) else "scratch"
-    values = tables["all"] | tables[way] | of(for_model, way)
+        pretrained = {**of(tables["model"].get(model, {})), **chosen}.get("pretrained", True)
+        way = "fine_tune" if pretrained else "scratch"
+    values: dict[str, Any] = {}
     known = _SETTINGS | model_options(model)
-    for pattern, table in tables["backbone"].items():
-        if fnmatchcase(str(chosen.get("backbone", values["backbone"])), pattern):
-            values |= {key: value for key, value in of(table, way).items() if key in known}
+    for layer in [tables, *(tables[case] for case in cases)]:
+        values |= layer.get("all", {}) | layer.get(way, {}) | of(layer["model"].get(model, {}), way)
+        for pattern, table in layer.get("backbone", {}).items():
+            if fnmatchcase(str(chosen.get("backbone", values["backbone"])), pattern):
+                values |= {key: value for key, value in of(table, way).items() if key in known}
     return values
 
 

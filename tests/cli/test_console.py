@@ -47,3 +47,8 @@ def test_help_imports_no_heavy_library():
     code = "import sys, mlic_fast.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"timm", "accelerate", "sklearn", "matplotlib", "torchvision"} & set(loaded)
+
+
+def test_a_padded_table_aligns_wide_characters_and_numbers(capsys):
+    console.table(["label", "n"], [["猫猫猫", 1000], ["a", None]])
+    assert capsys.readouterr().out.splitlines()[2:] == ["猫猫猫   1,000", "a            -"]

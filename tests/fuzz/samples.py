@@ -61,7 +61,7 @@ def workbook():
 def run_folder(name):
     """The files of a run of this model, untrained, by their names."""
     from mlic_fast.data import Preprocessing
-    from mlic_fast.runs.folder import Evaluation
+    from mlic_fast.runs.evaluation import Evaluation
     from mlic_fast.runs.writer import RunWriter
     from tests.models.common import LABELS, TARGETS, image_size, small_model
     from tests.promises.store import STORED

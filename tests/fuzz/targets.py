@@ -196,7 +196,9 @@ def run_slots():
             seeds, pack = edited_tensors(files["model.safetensors"])
             slots.append(Slot(open_run, "model.safetensors", seeds, files, pack))
         if model == "linear":
-            slots += each_file(open_run, files, ["metrics.jsonl", "evaluation.json"])
+            slots += each_file(
+                open_run, files, ["metrics.jsonl", "evaluation.json", "evaluation.npy"]
+            )
             seeds, pack = edited_tensors(files["evaluation.safetensors"])
             slots.append(Slot(open_run, "evaluation.safetensors", seeds, files, pack))
     return slots

@@ -145,7 +145,7 @@ def test_what_is_no_picture_is_refused(run, images, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2.*upgrade"),
+        ({"format_version": 3}, "format version 3.*upgrade"),
         ({"thresholds": [0.5]}, r"run\.json is damaged: threshold"),
         ({"model": {}}, r"run\.json is damaged"),
     ],

@@ -34,7 +34,8 @@ def small_model(name, labels=LABELS, targets=TARGETS, *, seed=0, **options):
     torch.manual_seed(seed)
     backbone = {} if name == "mlcnn_if" else {"backbone": "test_resnet"}
     counts = mf.ops.cooccurrence(targets)
-    options = {"cooccurrence": counts, **backbone, **SMALL[name], **options}
+    small = {} if options.get("neighbours") else SMALL[name]
+    options = {"cooccurrence": counts, **backbone, **small, **options}
     return mf.create_model(name, labels, pretrained=False, **options)
 
 

@@ -46,6 +46,13 @@ ABLATIONS = [
     ("dfa", {"shortcut": True}),
     ("csra", {"heads": 4, "lam": 0.5, "affine": True}),
     ("ml_decoder", {"queries": 100, "heads": 8}),
+    ("ml_decoder", {"standardize": True}),
+    ("ml_gcn", {"neighbours": 2}),
+    ("ml_gcn", {"neighbours": 1, "embeddings": torch.eye(5)[[0, 0, 1, 1, 2]], "p": 0.01}),
+    ("ml_gcn", {"neighbours": 9, "pooling": "peaks", "standardize": True}),
+    ("ml_m_gat", {"neighbours": 2}),
+    ("ml_m_gat", {"neighbours": 3, "heads": 7, "pooling": "peaks", "standardize": True}),
+    ("linear", {"backbone": "test_vit", "pooling": "peaks", "class_token": 0.5}),
     ("sk_fusion", {"hidden": []}),
     ("sk_fusion", {"shortcut": True}),
 ]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mlic_fast as mf
+from mlic_fast.runs.evaluation import tally_of
 from mlic_fast.runs.folder import FORMAT_VERSION
 from tests.promises import store
 from tests.promises.store import STORED
@@ -21,7 +22,7 @@ def test_every_model_has_a_stored_run():
 
 
 @pytest.mark.parametrize("folder", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
-def test_a_stored_run_opens_whole_and_predicts_the_same(folder):
+def test_a_stored_run_opens_whole_and_predicts_the_same(folder, monkeypatch):
     data = mf.read_labels(folder.parent / "images/labels.csv")
     expected = json.loads((folder.parent / "probabilities.json").read_text())[folder.name]
     expected = torch.tensor(expected)
@@ -32,6 +33,11 @@ def test_a_stored_run_opens_whole_and_predicts_the_same(folder):
     assert run.labels == ["blue", "green", "red"]
     assert [record["epoch"] for record in run.history] == list(range(1, 26))
     assert torch.equal(run.evaluation.targets, data.targets)
+    monkeypatch.chdir(folder.parent)  # the stored paths are relative
+    torch.testing.assert_close(run.evaluation.logits.sigmoid(), expected, rtol=0, atol=0.02)
+    scores = mf.metrics.evaluate(run.evaluation.logits, data.targets)
+    stored = tally_of(mf.load(folder, "cpu").evaluation, run.thresholds).figures()
+    assert stored["mAP"] == pytest.approx(scores["mAP"], abs=0.02)
     assert run.summary["finished"] and run.recipe["model"] == folder.name.partition("-")[0]
 
 

@@ -4,7 +4,7 @@ import signal
 
 import torch
 
-from mlic_fast.data import read_labels
+from mlic_fast.data import LabelSet, read_labels
 from mlic_fast.training import load_recipe, train
 
 TINY = {"backbone": "test_resnet", "pretrained": False, "image_size": 32, "augment": "none"}
@@ -19,6 +19,23 @@ def train_tiny(labels, folder, *, rows=None, options=None, **settings):
     if rows is not None:
         data = data.subset(list(range(rows)))
     return train(data, folder, tiny_recipe(**settings), **(options or {}))
+
+
+def long_tail(images=900, labels=240, distinct=1.0):
+    """Labels of which most are rare, and features [N, 48]. Each image's labels share a topic.
+
+    The less ``distinct`` they are, the more the labels of a topic look alike.
+    """
+    generator = torch.Generator().manual_seed(0)
+    topic_of = torch.arange(labels) % 10
+    shares = 0.9 / (1 + torch.arange(labels) // 10) ** 0.7
+    topics = torch.randint(10, (images, 1), generator=generator)
+    targets = (topics == topic_of) & (torch.rand(images, labels, generator=generator) < shares)
+    vectors = torch.randn(labels + 10, 48, generator=generator)
+    features = distinct * targets.float() @ vectors[:labels] + 2 * vectors[labels + topics[:, 0]]
+    features += 2 * torch.randn(images, 48, generator=generator)
+    names = [f"tag{label:03}" for label in range(labels)]
+    return LabelSet.from_targets([f"{i}.jpg" for i in range(images)], targets, names), features
 
 
 def stop_in_epoch_2(items, description, total):

@@ -16,9 +16,12 @@ from mlic_fast.reference.twins.ml_decoder import MLDecoderTwin
 from mlic_fast.reference.twins.ml_gcn import MLGCNTwin
 from mlic_fast.reference.twins.ml_m_gat import MLMGATTwin
 from mlic_fast.reference.twins.mlcnn_if import MLCNNIFTwin
+from mlic_fast.reference.twins.neighbours import AttendedTwin, ConvolvedTwin
 from mlic_fast.reference.twins.sk_fusion import SKFusionTwin
 
 _HEADS: dict[str, type[TwinHead]] = {
+    "attended": AttendedTwin,
+    "convolved": ConvolvedTwin,
     "csra": CSRATwin,
     "dfa": DFATwin,
     "linear": LinearTwin,

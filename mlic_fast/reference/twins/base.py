@@ -39,7 +39,7 @@ class GraphTwinHead(TwinHead):
 
 
 def _densify(head: GraphTwinHead, _incompatible_keys: object = None) -> None:
-    matrix = head.adjacency.graph.to_dense().to(head.embeddings.dtype)
+    matrix = head.adjacency.graph.to_dense().to(next(head.parameters()).dtype)
     head.register_buffer("matrix", matrix, persistent=False)
 
 
@@ -56,10 +56,10 @@ def global_pool(features: Tensor, pooling: str) -> Tensor:
 def pooled_logits(head: TwinHead, features: Tensor, score: Callable[[Tensor], Tensor]) -> Tensor:
     """``score``, from [..., D] to [..., C], of the pooled image, or of each region or patch."""
     if head.pooling in ("avg", "max") or features.ndim == 2:
-        return score(_standardized(head, global_pool(features, head.pooling)))
+        return score(standardized(head, global_pool(features, head.pooling)))
     if features.ndim == 4:
         features = _regions(features) if head.pooling == "regions" else _patches(head, features)
-    return _merged(head, score(_standardized(head, features)), peaks=head.pooling == "peaks")
+    return _merged(head, score(standardized(head, features)), peaks=head.pooling == "peaks")
 
 
 def with_shortcut(logits: Tensor, head: TwinHead, features: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def with_shortcut(logits: Tensor, head: TwinHead, features: Tensor) -> Tensor:
         return logits
     peaks = hasattr(head, "standardizer")
     parts = _patches(head, features) if peaks else _regions(features)
-    return logits + 10 * _merged(head, _standardized(head, parts) @ head.shortcut.T, peaks=peaks)
+    return logits + 10 * _merged(head, standardized(head, parts) @ head.shortcut.T, peaks=peaks)
 
 
 def _merged(head: TwinHead, logits: Tensor, *, peaks: bool) -> Tensor:
@@ -75,7 +75,7 @@ def _merged(head: TwinHead, logits: Tensor, *, peaks: bool) -> Tensor:
     return mean + head.peak_share * (peak - mean) if peaks else mean + 0.5 * peak
 
 
-def _standardized(head: TwinHead, x: Tensor) -> Tensor:
+def standardized(head: TwinHead, x: Tensor) -> Tensor:
     if not hasattr(head, "standardizer"):
         return x
     return head.standardizer.gain * (x - head.standardizer.centre)

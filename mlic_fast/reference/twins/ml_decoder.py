@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlic_fast.reference.twins.base import TwinHead
+from mlic_fast.reference.twins.base import TwinHead, standardized
 
 
 class MLDecoderTwin(TwinHead):
@@ -15,7 +15,7 @@ class MLDecoderTwin(TwinHead):
         self.group = head.group
 
     def forward(self, features: Tensor) -> Tensor:
-        m = self.projection(features.flatten(2).mT).relu()
+        m = self.projection(standardized(self, features.flatten(2).mT)).relu()
         q = self.queries.repeat(len(m), 1, 1)
         u = self.query_norm(q + self.dropout(q))
         v = self.attention_norm(u + self.dropout(self._attend(u, m)))

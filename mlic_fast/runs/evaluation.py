@@ -1,0 +1,196 @@
+"""A run's scores on its validation set, stored without a large matrix of images by labels."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, Self, cast
+
+import numpy as np
+import safetensors.numpy
+import torch
+from torch import Tensor
+
+from mlic_fast._json import to_json
+from mlic_fast.data.targets import SparseTargets
+from mlic_fast.metrics.matrices import LazyMatrix, Rows, checked_pair, row_slices, whole
+from mlic_fast.metrics.ranking import Ranking
+from mlic_fast.metrics.tallying import Tally, tally
+from mlic_fast.runs import folder as files
+
+# The logits themselves are kept while they are this few, for each image or in all.
+_NARROW, _SMALL = 512, 1 << 20
+
+
+class Inputs(Protocol):
+    """Features with a row for each image."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
+Rescore = Callable[[list[Path] | np.ndarray], Tensor]
+"""From some image files, or some rows of features, to the run's logits for them."""
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """The kept checkpoint's ``logits`` and the ``targets``, both [N, C], for N images.
+
+    They are the validation set if ``held_out``, and otherwise a sample of the training set. Either
+    matrix is made when it is first asked for. With many labels, the run's model then scores the
+    images or their stored features again.
+    """
+
+    logits: Tensor
+    targets: Tensor
+    paths: list[Path]
+    held_out: bool
+
+    @classmethod
+    def _lazy(
+        cls,
+        logits: Rows,
+        targets: Rows,
+        paths: list[Path],
+        held_out: bool,
+        counted: tuple[Tensor, Tally] | None = None,
+    ) -> Self:
+        """``counted`` holds thresholds, and the tally at them."""
+        evaluation = cls(cast(Tensor, logits), cast(Tensor, targets), paths, held_out)
+        vars(evaluation)["counted"] = counted
+        return evaluation
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if isinstance(value, LazyMatrix):
+            value = vars(self)[name] = whole(value)
+        return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Evaluation, (self.logits, self.targets, self.paths, self.held_out)
+
+    def __repr__(self) -> str:
+        return f"Evaluation(images={len(self.paths)}, held_out={self.held_out})"
+
+
+lazy_evaluation = Evaluation._lazy
+
+
+def matrices_of(evaluation: Evaluation) -> tuple[Rows, Rows]:
+    """Its logits and targets, without making either whole."""
+    return vars(evaluation)["logits"], vars(evaluation)["targets"]
+
+
+def tally_of(evaluation: Evaluation, thresholds: Tensor) -> Tally:
+    ranking: Ranking | None = None
+    if counted := vars(evaluation).get("counted"):
+        if torch.equal(counted[0], thresholds):
+            return counted[1]
+        ranking = counted[1].ranking
+    return tally(*checked_pair("logits", *matrices_of(evaluation)), thresholds, ranking=ranking)
+
+
+def write_evaluation(folder: Path, evaluation: Evaluation, features: Inputs | None = None) -> None:
+    """Logits that are not kept can be computed again, from the images or from their ``features``.
+
+    The tally that the report needs is then stored too, so ``evaluation`` must have one.
+    """
+    (logits, targets), counted = matrices_of(evaluation), vars(evaluation).get("counted")
+    images, labels = logits.shape
+    width = _NARROW if features is None else features[:1].numel()
+    kept = "nothing" if features is None else "features"
+    if counted is None or labels <= max(width, _NARROW) or images * labels <= _SMALL:
+        kept = "logits"
+    if not isinstance(targets, SparseTargets):
+        targets = SparseTargets.from_dense(whole(targets))
+    arrays = {f"targets.{name}": array for name, array in targets.arrays().items()}
+    if counted and kept != "logits":
+        arrays |= counted[1].arrays() | {"thresholds": counted[0].numpy()}
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    (folder / files.SCORES).write_bytes(safetensors.numpy.save(contiguous))
+    record = {"held_out": evaluation.held_out, "kept": kept, "paths": evaluation.paths}
+    (folder / files.SCORED_IMAGES).write_bytes(to_json(record).encode())
+    if (rows := logits if kept == "logits" else features) is not None:
+        _write_rows(folder / files.SCORED_ROWS, rows)
+
+
+def read_evaluation(folder: Path, labels: int, rescore: Rescore | None = None) -> Evaluation | None:
+    """None if its files were deleted."""
+    if not (folder / files.SCORES).is_file() or not (folder / files.SCORED_IMAGES).is_file():
+        return None
+    tensors, record = files.read_tensors(folder / files.SCORES), folder / files.SCORED_IMAGES
+    images = files.parsed(record, record.read_bytes())
+    try:
+        paths, held_out = [Path(path) for path in images["paths"]], bool(images["held_out"])
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{record} is damaged: {error!r}") from error
+    shape, kept = (len(paths), labels), images.get("kept")
+    if kept not in (None, "logits", "features", "nothing"):
+        raise ValueError(f"{record} is damaged: it says that {kept!r} is kept")
+    try:
+        if kept is None or "logits" in tensors:
+            return Evaluation(*_of_format_1(tensors, shape), paths, held_out)
+        targets, counted = _of_format_2(tensors, shape, with_tally=kept != "logits")
+    except (ValueError, TypeError) as error:  # numpy lacks some of torch's types
+        raise ValueError(f"{folder / files.SCORES} is damaged: {error}") from error
+
+    source: Any = paths
+    if kept != "nothing":
+        if not (folder / files.SCORED_ROWS).is_file():
+            return None
+        source = _mapped_rows(folder / files.SCORED_ROWS, shape[: 2 if kept == "logits" else 1])
+
+    def read(rows: slice) -> Tensor:
+        if kept == "logits":
+            return torch.tensor(source[rows])
+        try:
+            if rescore is None:
+                raise ValueError("that needs its model, so open it with mlic_fast.load")
+            return rescore(source[rows])
+        except ValueError as error:
+            raise ValueError(
+                f"with {labels:,} labels, {folder} does not store its logits, and computes them "
+                f"again when they are asked for; but {error}"
+            ) from error
+
+    return lazy_evaluation(LazyMatrix(shape, read), targets, paths, held_out, counted)
+
+
+def _of_format_1(tensors: dict[str, Tensor], shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    for name, dtype in (("logits", torch.float32), ("targets", torch.int8)):
+        if name not in tensors or (tensors[name].dtype, tensors[name].shape) != (dtype, shape):
+            raise ValueError(f"it has no {name} of {dtype} {list(shape)}")
+    return tensors["logits"], tensors["targets"]
+
+
+def _of_format_2(
+    tensors: dict[str, Tensor], shape: tuple[int, int], *, with_tally: bool
+) -> tuple[SparseTargets, tuple[Tensor, Tally] | None]:
+    arrays = {name.removeprefix("targets."): tensor.numpy() for name, tensor in tensors.items()}
+    targets = SparseTargets.from_arrays(arrays, shape)
+    if not with_tally:
+        return targets, None
+    if "thresholds" not in tensors or tensors["thresholds"].dtype != torch.float32:
+        raise ValueError("it has no thresholds")
+    return targets, (tensors["thresholds"], Tally.from_arrays(arrays, shape))
+
+
+def _write_rows(path: Path, rows: Inputs) -> None:
+    """As ``numpy.save`` would, a block at a time."""
+    shape = (len(rows), *rows[:1].shape[1:])
+    with path.open("wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for part in row_slices((shape[0], math.prod(shape[1:]))):
+            file.write(rows[part].to("cpu", torch.float32).contiguous().numpy().data)
+
+
+def _mapped_rows(path: Path, leading: tuple[int, ...]) -> np.ndarray:
+    try:
+        rows = np.lib.format.open_memmap(path, "r")
+    except Exception as error:  # numpy parses the header as Python, which can raise many types
+        raise ValueError(f"{path} is damaged: {error}") from error
+    if rows.dtype != np.float32 or rows.shape[: 3 if len(leading) == 2 else 1] != leading:
+        raise ValueError(f"{path} is damaged: it holds {rows.dtype} {list(rows.shape)}")
+    return rows
