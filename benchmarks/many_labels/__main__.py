@@ -1,0 +1,58 @@
+"""Measures what benchmarks/many_labels/results.jsonl lacks, and writes docs/many-labels.md."""
+
+import argparse
+import json
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.many_labels import accuracy, scale, speed
+from benchmarks.many_labels.tables import RESULTS, publish, rows_with
+from benchmarks.publish import ROOT
+
+MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.many_labels", description=__doc__)
+    parser.add_argument("labels", type=Path, help="Flickr8k's label table, with a split column")
+    parser.add_argument("--features", type=Path, required=True, help="a folder with 3 GB free")
+    parser.add_argument("--vectors", default=MINI_LM, help="that model, or a .npy of its vectors")
+    parser.add_argument("--earlier", type=Path, nargs="*", default=[], help="checkouts to time")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one thread each")
+    names = [*accuracy.TABLES, "speed", "scale"]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="these tables")
+    given = parser.parse_args()
+
+    missing = [
+        (given.labels, given.features, given.vectors, variant, seed)
+        for name in given.only
+        for variant in accuracy.TABLES.get(name, [])
+        for seed in range(variant.seeds)
+        if not rows_with(run=variant.name, seed=seed)
+    ]
+    with ProcessPoolExecutor(given.jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        for run in as_completed([pool.submit(accuracy.measure, *each) for each in missing]):
+            _record(run.result())
+    if "speed" in given.only and not rows_with(table="speed"):
+        for name, code in {"this one": ROOT, **{path.name: path for path in given.earlier}}.items():
+            flags = "--backbone", accuracy.RESNET["backbone"]
+            row = speed.timed(code, given.labels, given.features, *flags)
+            _record({"table": "speed", "code": name} | row)
+    for images, labels in scale.SIZES if "scale" in given.only else []:
+        if not rows_with(table="scale", images=images, labels=labels):
+            _record({"table": "scale"} | scale.measure(images, labels))
+    publish()
+
+
+def _record(row: dict[str, Any]) -> None:
+    print(line := json.dumps(row), flush=True)
+    with RESULTS.open("a", encoding="utf-8") as file:
+        file.write(f"{line}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The tables of docs/many-labels.md, from the recorded runs."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from benchmarks.accuracy.plan import Variant
+from benchmarks.accuracy.tables import read_rows
+from benchmarks.many_labels.accuracy import FIGURES, TABLES
+from benchmarks.publish import ROOT, figure, fill, table
+
+RESULTS = Path(__file__).with_name("results.jsonl")
+PAGE = ROOT / "docs/many-labels.md"
+
+
+def rows_with(**values: Any) -> list[dict[str, Any]]:
+    return [row for row in read_rows(RESULTS) if values.items() <= row.items()]
+
+
+def _scores(variant: Variant) -> list[str]:
+    runs, cells = rows_with(run=variant.name), []
+    for key in FIGURES:
+        values = [100 * run[key] for run in runs]
+        cells.append(f"{statistics.mean(values):.2f}" if values else "not run")
+        if len(values) > 1 and key in FIGURES[:2]:
+            cells[-1] += f" ± {statistics.stdev(values):.2f}"
+    return [f"`{' '.join(w for w in variant.name.split() if 'backbone=' not in w)}`", *cells]
+
+
+def _scale(row: dict[str, Any]) -> list[str]:
+    costs = (
+        f"{figure(c['seconds'])} s, {figure(c['bytes'] / 1e6)} MB" for c in row["commands"].values()
+    )
+    sizes = (f"{figure(size / 1e6)} MB" for size in row["files"].values())
+    return [f"{row['images']:,} × {row['labels']:,}", *costs, *sizes]
+
+
+def blocks() -> dict[str, str]:
+    header = ["Run", *(key.replace("mAP_", "mAP, ") for key in FIGURES)]
+    return {name: table(header, list(map(_scores, runs))) for name, runs in TABLES.items()} | {
+        "speed": table(
+            ["Code", "The command, s", "Its epochs, s", "mAP on `val`"],
+            [
+                [
+                    row["code"],
+                    *map(figure, (row["seconds"], row["epoch_seconds"], 100 * row["mAP"])),
+                ]
+                for row in rows_with(table="speed")
+            ],
+        ),
+        "scale": table(
+            ["Images × labels", "`train`", "`evaluate`", "`report`", "Stored scores", "Page"],
+            list(map(_scale, rows_with(table="scale"))),
+        ),
+    }
+
+
+def publish() -> None:
+    PAGE.write_text(fill(PAGE.read_text("utf-8"), blocks()), "utf-8")
