@@ -41,6 +41,11 @@ def check_csr(ptr: Tensor, index: Tensor, values: Tensor, shape: tuple[int, ...]
     torch._validate_sparse_csr_tensor_args(ptr, index, values, shape)
 
 
+def forward_hooks(module: torch.nn.Module) -> list[int]:
+    """The handles of the hooks that run around this module's forward pass."""
+    return [*module._forward_pre_hooks, *module._forward_hooks]
+
+
 def constant_when_compiled(function: _F) -> _F:
     """``torch.compiler.assume_constant_result``, without the seconds of importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -34,10 +34,10 @@ def similar_images(
     check_count("top_k", top_k, 1)
     if isinstance(images, str | os.PathLike):
         raise TypeError("images must be a sequence of images; data.find_images lists a folder")
-    wanted = run.embed(open_picture(query))
+    wanted = run.embed(open_picture(query, run.preprocessing.min_side))
     if not len(images):
         return []
-    batcher = run.batcher(batch_size, track)
+    batcher = run.batcher(batch_size, track, count=len(images))
     batches = _embeddings(batcher, images, feature_cache, run.recipe.get("half_maps", False))
     similarity = torch.cat([F.cosine_similarity(batch, wanted) for batch in batches]).clamp(-1, 1)
     best = similarity.argsort(descending=True, stable=True)[:top_k]

@@ -4,11 +4,14 @@ A command is a function in a file of its own, listed in ``COMMANDS``. It imports
 inside its body, so that ``--help`` stays quick, and raises where the user made a mistake.
 """
 
+import atexit
+import functools
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
@@ -22,6 +25,7 @@ COMMANDS: list[str] = [
     "report",
     "similar",
     "compare",
+    "quantize",
     "export",
     "demo",
     "info",
@@ -33,6 +37,26 @@ _LOST_CONTACT = (
     "the command again on every machine; train goes on from its last checkpoint with --resume."
 )
 
+
+def _with_torch(command: Callable[..., None]) -> Callable[..., None]:
+    """Import torch with the garbage collector off, which saves a quarter of the time.
+
+    What the imports create lives to the end, so the collector need never look through it.
+    """
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        if "torch" not in sys.modules:
+            gc.disable()
+            import_module("torch")
+            gc.freeze()
+            gc.enable()
+            atexit.register(gc.freeze)
+        command(**arguments)
+
+    return run
+
+
 app = typer.Typer(
     help="Train, evaluate and ship multi-label image classifiers.",
     no_args_is_help=True,
@@ -41,7 +65,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _name in COMMANDS:
-    app.command()(getattr(import_module(f"{__name__}.{_name}"), _name))
+    app.command()(_with_torch(getattr(import_module(f"{__name__}.{_name}"), _name)))
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,7 @@ from typer import Argument, Option
 
 from mlic_fast.cli import console
 from mlic_fast.cli.label_options import LabelReader, with_label_options
-from mlic_fast.cli.run_options import BatchSize, FeatureCache, SkipBroken, Threshold
+from mlic_fast.cli.run_options import BatchSize, EngineName, FeatureCache, SkipBroken, Threshold
 
 _RUN_COLUMNS = ("run", "model", "thresholds", "mAP", "P@5", "CF1", "OF1", "accuracy")
 _ITEMS = {"accuracy": "image", "AP": "label"}
@@ -25,6 +26,7 @@ def compare(
     batch_size: BatchSize = 32,
     feature_cache: FeatureCache = None,
     skip_broken: SkipBroken = False,
+    engine: EngineName = "auto",
     *,
     read: LabelReader,
 ) -> None:
@@ -32,23 +34,23 @@ def compare(
     if len(folders) < 2:
         raise ValueError("compare needs at least two runs; evaluate scores one")
     from mlic_fast.analysis import compare_runs
-    from mlic_fast.inference import load
-    from mlic_fast.inference.checking import readable
+    from mlic_fast.cli.opening import open_run
+    from mlic_fast.inference.checking import on_readable
 
-    runs = [load(folder) for folder in folders]
+    runs = [open_run(folder, engine=engine) for folder in folders]
     for run in runs:
         run.check_takes_images()
     labelled = read(data, split=split)
     console.note(*labelled.notes)
-    (labelled,) = readable(labelled, skip=skip_broken, track=console.track, note=console.note)
-    result = compare_runs(
+    job = partial(
+        compare_runs,
         runs,
-        labelled,
         threshold=threshold,
         batch_size=batch_size,
         feature_cache=feature_cache,
         track=console.track,
     )
+    result = on_readable(job, labelled, skip=skip_broken, track=console.track, note=console.note)
     for text in result["notes"]:
         console.note(text)
     if len({row["thresholds"] for row in result["runs"]}) > 1:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -11,6 +11,7 @@ from mlic_fast.cli import console
 from mlic_fast.cli.label_options import LabelReader, with_label_options
 from mlic_fast.cli.run_options import (
     BatchSize,
+    EngineName,
     FeatureCache,
     FeatureFile,
     Half,
@@ -19,6 +20,9 @@ from mlic_fast.cli.run_options import (
     Threshold,
     TopK,
 )
+
+if TYPE_CHECKING:
+    from mlic_fast.data import LabelSet
 
 _SCORES = ("mAP", "CP", "CR", "CF1", "OP", "OR", "OF1", "accuracy", "N+")
 _RANKING = ("P@1", "P@3", "P@5", "nDCG@5", "mAP_frequent", "mAP_middling", "mAP_rare")
@@ -38,6 +42,7 @@ def evaluate(
     skip_broken: SkipBroken = False,
     features: FeatureFile = None,
     half: Half = False,
+    engine: EngineName = "auto",
     *,
     read: LabelReader,
 ) -> None:
@@ -45,11 +50,13 @@ def evaluate(
     from mlic_fast.analysis.thresholds import PER_LABEL, figures_at
     from mlic_fast.cli.opening import joined, open_run
     from mlic_fast.data.names import counted, listing
-    from mlic_fast.inference.checking import readable
+    from mlic_fast.inference.checking import on_readable
     from mlic_fast.inference.features import open_features
 
     processes = joined()
-    run = open_run(folder, half=half, on_features=features is not None, processes=processes)
+    run = open_run(
+        folder, half=half, engine=engine, on_features=features is not None, processes=processes
+    )
     with processes.together():
         run.decision_rule(threshold, top_k)  # refused before any image is read
         if features is None:
@@ -57,17 +64,22 @@ def evaluate(
         labelled = read(data, split=split, locate=features is None).aligned(run.labels)
         rows = None if features is None else open_features(features).of(labelled)
     console.note(*labelled.notes)
-    if rows is None:
-        (labelled,) = readable(
-            labelled, skip=skip_broken, track=console.track, note=console.note, processes=processes
+
+    def scored(kept: "LabelSet") -> Any:
+        return kept, run.lazy_logits(
+            kept.paths if rows is None else None,
+            features=rows,
+            batch_size=batch_size,
+            feature_cache=feature_cache,
+            track=console.track,
+            processes=processes,
         )
-    logits = run.lazy_logits(
-        labelled.paths if rows is None else None,
-        features=rows,
-        batch_size=batch_size,
-        feature_cache=feature_cache,
-        track=console.track,
-        processes=processes,
+
+    checking = {"skip": skip_broken, "track": console.track, "note": console.note}
+    labelled, logits = (
+        on_readable(scored, labelled, processes=processes, **checking)
+        if rows is None
+        else scored(labelled)
     )
     scores = figures_at(
         run, logits, labelled.lazy_targets, threshold=threshold, top_k=top_k, per_label=per_label

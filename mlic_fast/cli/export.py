@@ -16,13 +16,16 @@ def export(
         Path, typer.Argument(help="A name that ends in .onnx, or in .pt2 for torch.export.")
     ],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")] = False,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Write the int8 backbone that quantize stored.")
+    ] = False,
 ) -> None:
     """Write a model that runs without this package, with its labels and thresholds beside it."""
     from mlic_fast.inference import export as write
     from mlic_fast.inference import load
 
-    run = load(folder, device="cpu")
-    written = write(run, file, overwrite=overwrite)
+    run = load(folder, device="cpu", engine="torch")
+    written = write(run, file, overwrite=overwrite, int8=int8)
     for path in written.files:
         console.result(f"{console.literal(path)} ({decimal(path.stat().st_size)})")
     size = run.preprocessing.size

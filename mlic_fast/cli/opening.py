@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mlic_fast.cli import console
 from mlic_fast.inference import Run
-from mlic_fast.inference.loading import read_run, restore_run
+from mlic_fast.inference.loading import read_int8, read_run, restore_run
 from mlic_fast.inference.processes import ALONE, Processes, join
 
 
@@ -17,17 +17,27 @@ def joined() -> Processes:
 
 
 def open_run(
-    folder: Path, *, half: bool, on_features: bool = False, processes: Processes = ALONE
+    folder: Path,
+    *,
+    half: bool = False,
+    engine: str = "auto",
+    on_features: bool = False,
+    processes: Processes = ALONE,
 ) -> Run:
     """The first process reads ``folder`` for all, since other machines may not have it."""
     stored = processes.on_main(lambda: read_run(folder))
+    int8 = processes.on_main(lambda: read_int8(folder, engine, console.note))
     with processes.together():
-        run = restore_run(folder, *stored, half_precision=half)
+        run = restore_run(
+            folder, *stored, half_precision=half, engine=engine, int8=int8, note=console.note
+        )
+    if run.uses_int8 and not on_features:
+        console.note(f"Using the int8 backbone of {folder}; --engine onnx uses float32.")
     if half and on_features:
         console.note("--half applies to images, so these features are scored in float32.")
     elif half and run.autocast is None:
         console.note(
             f"This {run.device.type.upper()} has no native 16-bit type, "
-            "so scoring stays in float32 in spite of --half."
+            f"so scoring stays in {'int8' if run.uses_int8 else 'float32'} in spite of --half."
         )
     return run

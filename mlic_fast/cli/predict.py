@@ -12,7 +12,7 @@ from rich.cells import cell_len
 
 from mlic_fast._json import to_json
 from mlic_fast.cli import console
-from mlic_fast.cli.run_options import BatchSize, Half, RunFolder, Threshold, TopK
+from mlic_fast.cli.run_options import BatchSize, EngineName, Half, RunFolder, Threshold, TopK
 
 Predictions = Iterable[tuple[object, Mapping[str, Any]]]
 """Images with their labels, each of which has a probability or a ``Sighting``."""
@@ -39,6 +39,7 @@ def predict(
     where: Annotated[
         bool, typer.Option("--where", help="Also give the x and y, from 0 to 1, of each label.")
     ] = False,
+    engine: EngineName = "auto",
 ) -> None:
     """Label images. One that cannot be read is named, and the command goes on and exits 2."""
     if as_json and as_csv:
@@ -51,7 +52,9 @@ def predict(
     from mlic_fast.inference.checking import check_same_images
 
     processes = joined()
-    run = open_run(folder, half=half, on_features=features is not None, processes=processes)
+    run = open_run(
+        folder, half=half, engine=engine, on_features=features is not None, processes=processes
+    )
     with processes.together():
         rule = run.decision_rule(... if threshold is None else threshold, top_k)
         paths = find_images(images or [])

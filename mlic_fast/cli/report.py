@@ -1,5 +1,6 @@
 """``mlic-fast report``."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ from typer import Argument, Option
 
 from mlic_fast.cli import console
 from mlic_fast.cli.label_options import LabelReader, with_label_options
-from mlic_fast.cli.run_options import BatchSize, FeatureCache, RunFolder, SkipBroken
+from mlic_fast.cli.run_options import BatchSize, EngineName, FeatureCache, RunFolder, SkipBroken
 
 
 @with_label_options
@@ -21,30 +22,33 @@ def report(
     batch_size: BatchSize = 32,
     feature_cache: FeatureCache = None,
     skip_broken: SkipBroken = False,
+    engine: EngineName = "auto",
     *,
     read: LabelReader,
 ) -> None:
     """Write one HTML page with a run's curves, labels, heat maps and mistakes."""
     if data is None and split is not None:
         raise ValueError("--split needs DATA: mlic-fast report RUN DATA --split S")
-    from mlic_fast.inference import load
-    from mlic_fast.inference.checking import readable
+    from mlic_fast.cli.opening import open_run
+    from mlic_fast.inference.checking import on_readable
     from mlic_fast.report.page import checked_destination, write_report
 
-    run = load(folder)
+    run = open_run(folder, engine=engine)
     out = checked_destination(run, out)
-    labelled = None
-    if data is not None:
-        run.check_takes_images()
-        labelled = read(data, split=split).aligned(run.labels)
-        console.note(*labelled.notes)
-        (labelled,) = readable(labelled, skip=skip_broken, track=console.track, note=console.note)
-    page = write_report(
+    write = partial(
+        write_report,
         run,
         out,
-        data=labelled,
         batch_size=batch_size,
         feature_cache=feature_cache,
         track=console.track,
     )
+    if data is None:
+        page = write()
+    else:
+        run.check_takes_images()
+        labelled = read(data, split=split).aligned(run.labels)
+        console.note(*labelled.notes)
+        checking = {"skip": skip_broken, "track": console.track, "note": console.note}
+        page = on_readable(lambda kept: write(data=kept), labelled, **checking)
     console.result(str(page))

@@ -27,4 +27,12 @@ FeatureFile = Annotated[
 Half = Annotated[
     bool, Option("--half", help="Score images in 16 bits, where the hardware has such a type.")
 ]
+EngineName = Annotated[
+    str,
+    Option(
+        "--engine",
+        metavar="E",
+        help="What runs the backbone: auto (the fastest), torch or onnx (float32), or int8.",
+    ),
+]
 SkipBroken = Annotated[bool, Option("--skip-broken", help="Leave out missing and broken images.")]

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from mlic_fast.cli import console
 from mlic_fast.cli.label_options import LabelReader, with_label_options
-from mlic_fast.cli.run_options import BatchSize, FeatureCache, Half, RunFolder
+from mlic_fast.cli.run_options import BatchSize, EngineName, FeatureCache, Half, RunFolder
 
 if TYPE_CHECKING:
     from mlic_fast.data import LabelSet
@@ -25,6 +25,7 @@ def similar(
     batch_size: BatchSize = 32,
     feature_cache: FeatureCache = None,
     half: Half = False,
+    engine: EngineName = "auto",
     *,
     read: LabelReader,
 ) -> None:
@@ -32,22 +33,32 @@ def similar(
     from mlic_fast.analysis import similar_images
     from mlic_fast.cli.opening import open_run
     from mlic_fast.data import load_image
+    from mlic_fast.data.images import UnreadableImage
 
-    run, query = open_run(folder, half=half), load_image(image)
+    run = open_run(folder, half=half, engine=engine)
+    query = load_image(image, min_side=run.preprocessing.min_side)
     run.check_takes_images()
     paths, labelled = _collection(data, split, read)
-    rows = [row for row in _readable(paths) if not paths[row].samefile(image)]
-    if not rows:
-        raise ValueError(f"{data} holds no other image that can be read")
-    nearest = similar_images(
-        run,
-        query,
-        [paths[row] for row in rows],
-        top_k=top_k,
-        batch_size=batch_size,
-        feature_cache=feature_cache,
-        track=console.track,
-    )
+
+    def search(among: Sequence[int]) -> tuple[list[int], list[tuple[int, float]]]:
+        rows = [row for row in among if not paths[row].samefile(image)]
+        if not rows:
+            raise ValueError(f"{data} holds no other image that can be read")
+        return rows, similar_images(
+            run,
+            query,
+            [paths[row] for row in rows],
+            top_k=top_k,
+            batch_size=batch_size,
+            feature_cache=feature_cache,
+            track=console.track,
+        )
+
+    rows = _readable(paths, range(len(paths)), quick=True)
+    try:
+        rows, nearest = search(rows)
+    except UnreadableImage:  # damage in the middle of a file, which only decoding shows
+        rows, nearest = search(_readable(paths, rows, quick=False))
 
     found: list[dict[str, Any]] = []
     for index, similarity in nearest:
@@ -82,16 +93,16 @@ def _collection(
     return list(labelled.paths), labelled
 
 
-def _readable(paths: Sequence[Path]) -> list[int]:
-    """The indices of the images that decode. The others are named."""
+def _readable(paths: Sequence[Path], rows: Sequence[int], *, quick: bool) -> list[int]:
+    """Those of ``rows`` whose images pass the check. The others are named."""
     from mlic_fast.data import check_images
 
-    faults = check_images(paths, track=console.track)
-    if len(faults) == len(paths):
+    faults = check_images([paths[row] for row in rows], track=console.track, quick=quick)
+    if len(faults) == len(rows):
         raise ValueError(
-            f"no image can be read ({paths[0]}: {faults[0]}); "
+            f"no image can be read ({paths[rows[0]]}: {faults[0]}); "
             "if they are elsewhere, name their folder with --images"
         )
-    for row, reason in faults.items():
-        console.note(f"Left out {console.literal(paths[row])}: {reason}")
-    return [row for row in range(len(paths)) if row not in faults]
+    for place, reason in faults.items():
+        console.note(f"Left out {console.literal(paths[rows[place]])}: {reason}")
+    return [row for place, row in enumerate(rows) if place not in faults]

@@ -101,6 +101,9 @@ def train(
         int | None,
         Option(metavar="N", min=1, help="Leave out the labels that fewer than N images have."),
     ] = None,
+    int8: Annotated[
+        bool, Option("--int8", help="With --freeze-backbone: extract in int8, faster on a CPU.")
+    ] = False,
     *,
     read: LabelReader,
 ) -> None:
@@ -125,6 +128,7 @@ def train(
         "patience": patience,
         "tune_stages": tune_stages,
         "min_count": min_count,
+        "int8": int8 or None,
     }
     chosen = _chosen(flags, settings or [])
     if features is not None:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,14 @@ IMAGE_SUFFIXES = (
 NOT_FOUND = "file not found"
 CHECK_BATCH = 256
 
+# The bytes with which a file ends, unless it has been cut short or has something appended.
+_ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+
 StrPath = str | os.PathLike[str]
+
+
+class UnreadableImage(ValueError):
+    """An image file is missing or broken."""
 
 
 def load_image(path: StrPath, *, min_side: int | None = None) -> Image.Image:
@@ -48,18 +56,23 @@ def opened_image(path: StrPath, min_side: int | None) -> Iterator[Image.Image]:
     with ExitStack() as stack:
         try:
             with _without_size_warning():
-                image = _decode(stack.enter_context(Image.open(path)), min_side)
+                image = decoded(stack.enter_context(Image.open(path)), min_side)
         except Exception as error:  # Pillow's decoders raise many types
-            raise ValueError(f"{os.fspath(path)}: {_reason(error)}") from error
+            raise UnreadableImage(f"{os.fspath(path)}: {_reason(error)}") from error
         yield image
 
 
-def check_images(paths: Sequence[StrPath], *, track: Track = untracked) -> dict[int, str]:
-    """Decode every image, and return the reason for each that fails, by its index."""
+def check_images(
+    paths: Sequence[StrPath], *, track: Track = untracked, quick: bool = False
+) -> dict[int, str]:
+    """Decode every image, and return the reason for each that fails, by its index.
+
+    With ``quick``, a JPEG or PNG file that begins and ends as it should passes without decoding.
+    """
     problems, starts = {}, range(0, len(paths), CHECK_BATCH)
     with _without_size_warning(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for start in track(starts, "Checking images", len(starts)):
-            reasons = pool.map(_problem, paths[start : start + CHECK_BATCH])
+            reasons = pool.map(partial(_problem, quick=quick), paths[start : start + CHECK_BATCH])
             problems.update({index: why for index, why in enumerate(reasons, start) if why})
     return problems
 
@@ -93,7 +106,8 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     return _rgb(ImageOps.exif_transpose(image))
 
 
-def _decode(image: Image.Image, min_side: int | None) -> Image.Image:
+def decoded(image: Image.Image, min_side: int | None) -> Image.Image:
+    """A file that has just been opened, as `load_image` gives it."""
     if min_side is not None:
         image.draft(None, (min_side, min_side))
     image.load()
@@ -113,10 +127,15 @@ def _rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _problem(path: StrPath) -> str | None:
+def _problem(path: StrPath, *, quick: bool) -> str | None:
     try:
         with Image.open(path) as image:
-            _decode(image, min_side=1)  # at an eighth of its size, a JPEG is still read to its end
+            if quick and (ending := _ENDINGS.get(image.format or "")):
+                with Path(path).open("rb") as file:
+                    file.seek(-len(ending), os.SEEK_END)
+                    if file.read() == ending:
+                        return None
+            decoded(image, min_side=1)  # at an eighth of its size, a JPEG is still read to its end
     except Exception as error:
         return _reason(error)
     return None

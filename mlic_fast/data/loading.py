@@ -49,7 +49,8 @@ def split_transform(
     Args:
         preprocessing: The size and the normalisation.
         augment: One of `AUGMENTATIONS`, for training, which decodes a large JPEG at a reduced
-            size. None is for evaluation, and gives exactly what `eval_transform` gives.
+            size. None is for evaluation, and gives exactly what `eval_transform` gives
+            for ``load_image(path, min_side=preprocessing.min_side)``.
     """
     if not isinstance(preprocessing, Preprocessing):
         raise TypeError(f"expected a Preprocessing, got {type(preprocessing).__name__}")
@@ -112,7 +113,8 @@ class HostTransform:
         if isinstance(image, Image.Image):
             yield upright_rgb(image)
         else:
-            with opened_image(image, self.preprocessing.size if self.augment else None) as rgb:
+            steps = self.preprocessing
+            with opened_image(image, steps.size if self.augment else steps.min_side) as rgb:
                 yield rgb
 
     def _randaugment(self, pixels: Tensor, seed: int) -> Tensor:

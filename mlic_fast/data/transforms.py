@@ -1,11 +1,13 @@
 """From a Pillow image to a model's input, for evaluation and for training."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from PIL import Image
+
+from mlic_fast._checks import check_count
 
 Transform = Callable[[Image.Image], torch.Tensor]
 
@@ -22,19 +24,23 @@ MAX_DEGREES, MAX_SHIFT, JITTER, NOISE = 25, 0.1, 0.2, 0.02
 class Preprocessing:
     """Squash to size x size with Pillow's `resize`, divide by 255, subtract mean, divide by std.
 
-    ``Preprocessing(**fields)`` restores what `dataclasses.asdict` and JSON made of one.
+    ``Preprocessing(**fields)`` restores what `dataclasses.asdict` and JSON made of one. With a
+    ``min_side``, a large JPEG is decoded at a reduced size, as `load_image` does it.
     """
 
     size: int = 224
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     interpolation: str = "bicubic"
+    min_side: int | None = None
 
     def __post_init__(self) -> None:
         if type(self.size) is not int or not 1 <= self.size <= _MAX_SIZE:
             raise ValueError(
                 f"size must be a positive integer up to {_MAX_SIZE}, not {self.size!r}"
             )
+        if self.min_side is not None:
+            check_count("min_side", self.min_side, 1)
         for name in ("mean", "std"):
             values = tuple(map(float, getattr(self, name)))
             if len(values) != 3:
@@ -48,6 +54,10 @@ class Preprocessing:
             raise ValueError(
                 f"interpolation must be one of {_INTERPOLATIONS}, not {self.interpolation!r}"
             )
+
+    def reduced(self) -> "Preprocessing":
+        """With the ``min_side`` that hardly moves a score. ``docs/engines.md`` has the figures."""
+        return replace(self, min_side=self.size * 3 // 2)
 
 
 def eval_transform(preprocessing: Preprocessing) -> Transform:

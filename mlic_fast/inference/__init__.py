@@ -1,8 +1,18 @@
-"""From pictures to features and scores: a loaded run, and its export."""
+"""From pictures to features and scores: a loaded run, its int8 form, and its export."""
 
 from mlic_fast.inference.exporting import ExportResult, export
 from mlic_fast.inference.loading import load
+from mlic_fast.inference.quantizing import Quantization, quantize
 from mlic_fast.inference.run import Run, Sighting
 from mlic_fast.runs.evaluation import Evaluation
 
-__all__ = ["Evaluation", "ExportResult", "Run", "Sighting", "export", "load"]
+__all__ = [
+    "Evaluation",
+    "ExportResult",
+    "Quantization",
+    "Run",
+    "Sighting",
+    "export",
+    "load",
+    "quantize",
+]

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +24,7 @@ from mlic_fast.inference.hardware import default_workers, device_of, send
 from mlic_fast.inference.pictures import Picture, open_picture
 from mlic_fast.inference.processes import ALONE, Processes
 from mlic_fast.models import Model
-from mlic_fast.models.backbones import evaluating
+from mlic_fast.models.backbones import covered_share, evaluating
 
 Function = Callable[[Tensor], Tensor]
 Rows = tuple[list[int], Tensor]
@@ -33,6 +35,15 @@ MAX_BYTES_IN_MEMORY = 4 << 30
 
 # On a CPU, larger batches only push the activations out of the cache and the allocator's heap.
 _CPU_PIXELS_PER_THREAD = 4 * 224 * 224
+
+
+class Stage(NamedTuple):
+    """``threads`` each ``prepare`` one picture at a time, and ``finish`` takes ``size`` of them."""
+
+    prepare: Callable[[Picture], Any]
+    finish: Callable[[Sequence[Any]], Tensor]
+    threads: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,24 @@ class ImageBatcher:
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size, 1)
+
+    @property
+    def whole_model(self) -> Model:
+        return self.model
+
+    @property
+    def covered_share(self) -> float:
+        """The side that the backbone's map spans, as a share of the image's."""
+        return covered_share(self.model.backbone, self.preprocessing.size)
+
+    @property
+    def arithmetic(self) -> object:
+        """Equal for two batchers whose features differ by float32's rounding at most."""
+        return self.autocast
+
+    def frozen_features(self, inputs: Any) -> Tensor:
+        """The function for the features that a run caches."""
+        return self.model.frozen_features(inputs)
 
     def outputs(
         self, function: Function, images: Sequence[Picture], processes: Processes = ALONE
@@ -68,16 +97,11 @@ class ImageBatcher:
 
         An image that cannot be read raises, or is passed over if there is an ``on_error`` to tell.
         """
-        device, size = device_of(self.model), self.batch_size
-        if device.type == "cpu":
-            fitting = torch.get_num_threads() * _CPU_PIXELS_PER_THREAD // self.preprocessing.size**2
-            size = min(size, max(fitting, 1))
-        host, finish = split_transform(self.preprocessing)
-        finish.to(device)
+        stage = self._stage(function, len(indices))
 
         def outputs() -> Iterator[Rows]:
-            decoding = _decoding(host, images, indices, size, device)
-            for batch in self.track(decoding, description, math.ceil(len(indices) / size)):
+            total = math.ceil(len(indices) / stage.size)
+            for batch in self.track(_prepared(stage, images, indices), description, total):
                 loaded = {}
                 for index, picture in batch.items():
                     try:
@@ -87,9 +111,7 @@ class ImageBatcher:
                             raise
                         on_error(error)
                 if loaded:
-                    parts = zip(*loaded.values(), strict=True)
-                    raw = RawBatch(*(send(torch.stack(part), device) for part in parts))
-                    yield list(loaded), self.apply(function, finish(raw))
+                    yield list(loaded), stage.finish(list(loaded.values()))
 
         return fetched(outputs())
 
@@ -102,28 +124,42 @@ class ImageBatcher:
         with evaluating(self.model), half:
             return function(send(inputs, device).to(memory_format=torch.channels_last)).float()
 
+    def _stage(self, function: Function, count: int) -> Stage:
+        device, size, threads = device_of(self.model), self.batch_size, torch.get_num_threads()
+        if device.type == "cpu":
+            size = min(size, max(threads * _CPU_PIXELS_PER_THREAD // self.preprocessing.size**2, 1))
+        host, normalise = split_transform(self.preprocessing)
+        normalise.to(device)
 
-def _decoding(
-    host: HostTransform,
-    images: Sequence[Picture],
-    indices: Sequence[int],
-    size: int,
-    device: torch.device,
-) -> Iterator[dict[int, Future[tuple[Tensor, Tensor]]]]:
-    """Batches that threads decode, ahead of the batch in use."""
-    # torchrun gives torch one thread, which could not feed a GPU.
-    threads = max(torch.get_num_threads(), default_workers(device))
+        def finish(loaded: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+            raw = RawBatch(*(send(torch.stack(part), device) for part in zip(*loaded, strict=True)))
+            return self.apply(function, normalise(raw))
 
-    def decode(image: Picture) -> tuple[Tensor, Tensor]:
-        return host.picture(image if isinstance(image, str | os.PathLike) else open_picture(image))
+        # torchrun gives torch one thread, which could not feed a GPU.
+        return Stage(partial(resized, host), finish, max(threads, default_workers(device)), size)
 
-    with ThreadPoolExecutor(threads) as pool:
-        ahead: deque[dict[int, Future[tuple[Tensor, Tensor]]]] = deque()
-        for start in range(0, len(indices), size):
-            ahead.append({i: pool.submit(decode, images[i]) for i in indices[start : start + size]})
-            if (len(ahead) - 1) * size >= threads:
+
+def resized(host: HostTransform, picture: Picture) -> tuple[Tensor, Tensor]:
+    """What ``host`` makes of a picture in any form."""
+    if not isinstance(picture, str | os.PathLike):
+        picture = open_picture(picture, host.preprocessing.min_side)
+    return host.picture(picture)
+
+
+def _prepared(
+    stage: Stage, images: Sequence[Picture], indices: Sequence[int]
+) -> Iterator[dict[int, Future[Any]]]:
+    """Batches that threads prepare, ahead of the batch in use."""
+    pool, ahead = ThreadPoolExecutor(stage.threads), deque[dict[int, Future[Any]]]()
+    try:
+        for start in range(0, len(indices), stage.size):
+            batch = indices[start : start + stage.size]
+            ahead.append({index: pool.submit(stage.prepare, images[index]) for index in batch})
+            if (len(ahead) - 1) * stage.size >= stage.threads:
                 yield ahead.popleft()
         yield from ahead
+    finally:  # after an error or Ctrl-C, nobody should wait for the pictures ahead
+        pool.shutdown(cancel_futures=True)
 
 
 def fetched(batches: Iterable[Rows]) -> Iterator[Rows]:

@@ -1,31 +1,39 @@
 """Finding the images of a label set that cannot be read, before any work is spent on it."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet, check_images
-from mlic_fast.data.images import CHECK_BATCH
+from mlic_fast.data.images import CHECK_BATCH, UnreadableImage
 from mlic_fast.data.names import counted
 from mlic_fast.inference.processes import ALONE, Processes
+
+T = TypeVar("T")
 
 
 def readable(
     *sets: LabelSet,
     skip: bool = False,
+    quick: bool = False,
     track: Track = untracked,
     note: Note = unnoted,
     processes: Processes = ALONE,
 ) -> list[LabelSet]:
-    """Decode every image, and name all that fail: in one error, or with ``skip`` in a note."""
+    """Check every image, and name all that fail: in one error, or with ``skip`` in a note.
+
+    A ``quick`` check decodes few images, and misses damage in the middle of a file.
+    """
     kept = []
     faults: list[str] = []
     for data in sets:
         check_same_labels(data, processes)
-        checks = processes.merged(_checks(data, processes.share(len(data)), track))
+        checks = processes.merged(_checks(data, processes.share(len(data)), quick, track))
         failed = dict(sorted(item for check in checks for item in check.items()))
         if len(failed) == len(data):
             raise ValueError(
@@ -42,6 +50,29 @@ def readable(
     if faults:
         note(f"Left out, as {found}:{lines}")
     return kept
+
+
+def on_readable(job: Callable[[LabelSet], T], data: LabelSet, **options: Any) -> T:
+    """Do ``job`` on the `readable` images, with no decoding of them beforehand.
+
+    If it meets an image that the quick check missed, all are checked in full, and it starts again.
+    """
+    (data,) = readable(data, quick=True, **options)
+    try:
+        return job(data)
+    except UnreadableImage:
+        (data,) = readable(data, **options)
+    return job(data)
+
+
+@contextmanager
+def naming_every_fault(*sets: LabelSet, **options: Any) -> Iterator[None]:
+    """Turn an image that a quick check missed into the error that a full one would have raised."""
+    try:
+        yield
+    except UnreadableImage:
+        readable(*sets, **options)
+        raise
 
 
 def check_same_images(paths: Iterable[Path], processes: Processes) -> None:
@@ -61,9 +92,10 @@ def check_same_labels(data: LabelSet, processes: Processes) -> None:
         processes.check_same("labels", digest.digest())
 
 
-def _checks(data: LabelSet, rows: range, track: Track) -> Iterator[dict[int, str]]:
+def _checks(data: LabelSet, rows: range, quick: bool, track: Track) -> Iterator[dict[int, str]]:
     starts = range(0, len(rows), CHECK_BATCH)
     for start in track(starts, "Checking images", len(starts)):
         part = rows[start : start + CHECK_BATCH]
         paths = [data.paths[row] for row in part]
-        yield {part[i]: f"{paths[i]}: {reason}" for i, reason in check_images(paths).items()}
+        faults = check_images(paths, quick=quick)
+        yield {part[i]: f"{paths[i]}: {reason}" for i, reason in faults.items()}

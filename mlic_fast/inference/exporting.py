@@ -2,30 +2,35 @@
 
 import dataclasses
 import json
-import logging
 import os
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib.util import find_spec
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast import __version__
 from mlic_fast._files import staged
 from mlic_fast._json import to_json
+from mlic_fast.inference.engines.batching import behind_backbone
+from mlic_fast.inference.engines.converted import INPUT, Converted
+from mlic_fast.inference.engines.converting import (
+    TOLERANCE,
+    first_line,
+    quietly,
+    to_onnx,
+    trial_images,
+)
+from mlic_fast.inference.loading import read_int8, stored_source
 from mlic_fast.inference.run import Run
 
 FORMAT_VERSION = 1
 DESCRIPTION_KEY = "mlic_fast"
 """Under this name the description is also stored inside the file."""
-INPUT, OUTPUT = "images", "probabilities"
+OUTPUT = "probabilities"
 FEATURE_INPUT = "features"
-TOLERANCE = 1e-4
 
 Predictor = Callable[[Tensor], Tensor]
 
@@ -47,16 +52,29 @@ class _Probabilities(nn.Module):
         return self.model(images).sigmoid()
 
 
-def export(run: Run, path: str | os.PathLike[str], *, overwrite: bool = False) -> ExportResult:
+class _FromMaps(_Probabilities):
+    """Takes the maps [B, h, w, D] of a converted backbone."""
+
+    def forward(self, *maps: Tensor) -> Tensor:
+        stages = [stage.permute(0, 3, 1, 2) for stage in maps]
+        return self.model(stages if len(stages) > 1 else stages[0]).sigmoid()
+
+
+def export(
+    run: Run, path: str | os.PathLike[str], *, overwrite: bool = False, int8: bool = False
+) -> ExportResult:
     """Write ``run`` as ONNX (``.onnx``) or for ``torch.export.load`` (``.pt2``).
 
     The file maps preprocessed float32 images [B, 3, S, S], for any B, to probabilities [B, C];
     that of a run without a backbone takes features in their place.
     The labels, preprocessing and thresholds go beside it, under its name plus ``.json``. The
     file is loaded and compared with the run first, and nothing is written unless they agree.
+    With ``int8``, it holds the backbone that ``quantize`` stored.
     """
     path = Path(path)
-    write = _writer(path)
+    if path.suffix not in (".onnx", ".pt2"):
+        raise ValueError(f"{path} must end in .onnx (ONNX) or .pt2 (torch.export)")
+    backbone = _stored_int8(run, path) if int8 else None
     description_path = path.with_name(f"{path.name}.json")
     for target in (path, description_path):
         if target.is_dir():
@@ -65,22 +83,34 @@ def export(run: Run, path: str | os.PathLike[str], *, overwrite: bool = False) -
             raise ValueError(f"{target} already exists: name a new file, or give --overwrite")
     path.parent.mkdir(parents=True, exist_ok=True)
 
-    model = _Probabilities(run.model.for_inference()).eval()
-    model.to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    description = to_json(_description(run), indent=2) + "\n"
-    images = _trial_inputs(run)
+    folded, images = run.model.for_inference(), _trial_inputs(run)
+    if backbone is None:
+        model, inputs = _Probabilities(folded), tuple[Tensor, ...]([images])
+    else:
+        model = _FromMaps(behind_backbone(folded, backbone.facts.widths))
+        inputs = _int8_maps(backbone, images)
+    model.eval().to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    description = to_json(_description(run) | ({"int8": True} if int8 else {}), indent=2) + "\n"
 
     with staged(path.parent) as staging:
-        with _quietly():
+        with quietly():
             # Traced at a batch of 2, since torch treats a size of 1 as a constant.
-            example, batch = torch.zeros_like(images[:2]), {0: torch.export.Dim.DYNAMIC}
+            example, shapes = (
+                tuple(torch.zeros_like(x[:2]) for x in inputs),
+                torch.export.ShapesCollection(),
+            )
+            for tensor in example:
+                shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
             try:
-                program = torch.export.export(model, (example,), dynamic_shapes=(batch,))
-                exported = write(program, staging / path.name, description)
+                program = torch.export.export(model, example, dynamic_shapes=shapes)
+                if path.suffix == ".pt2":
+                    exported = _write_program(program, staging / path.name, description)
+                else:
+                    exported = _write_onnx(program, staging / path.name, description, backbone)
             except OSError:
                 raise
             except Exception as error:  # a backbone may use what an exporter lacks
-                reason = str(error.__cause__ or error).strip().partition("\n")[0]
+                reason = first_line(error)
                 if run.model.own_backbone:
                     reason += " (if your module calls len(x) on a batch, write x.shape[0])"
                 raise ValueError(
@@ -88,7 +118,7 @@ def export(run: Run, path: str | os.PathLike[str], *, overwrite: bool = False) -
                 ) from error
         with torch.no_grad():
             found = torch.cat([exported(images[:1]), exported(images)])
-            difference = float((found - model(images)[[0, 0, 1, 2]]).abs().max())
+            difference = float((found - model(*inputs)[[0, 0, 1, 2]]).abs().max())
         if not difference <= TOLERANCE:
             raise ValueError(
                 f"the exported model differs from {run.folder} by {difference:.2g} in a "
@@ -102,18 +132,32 @@ def export(run: Run, path: str | os.PathLike[str], *, overwrite: bool = False) -
 
 
 def _trial_inputs(run: Run) -> Tensor:
-    """Three mild inputs. Loud noise drives probabilities to 0 or 1, where any two models agree."""
-    steps, generator = run.preprocessing, torch.Generator().manual_seed(0)
-    if run.feature_shape is not None:
-        return 0.1 * torch.randn(3, *run.feature_shape, generator=generator)
-    colours = torch.rand(3, 3, 4, 4, generator=generator)
-    pixels = F.interpolate(0.25 + colours / 2, steps.size, mode="bilinear")
-    mean, std = torch.tensor([steps.mean, steps.std])[..., None, None]
-    return (pixels - mean) / std
+    if run.feature_shape is None:
+        return trial_images(run.preprocessing)
+    return 0.1 * torch.randn(3, *run.feature_shape, generator=torch.Generator().manual_seed(0))
+
+
+def _stored_int8(run: Run, path: Path) -> Converted:
+    if path.suffix != ".onnx":
+        raise ValueError(f"int8 is written only as ONNX, so {path} must end in .onnx")
+    run.check_takes_images()
+    backbone = read_int8(run.folder, "int8")
+    if backbone is None or backbone.facts.source != stored_source(run):
+        raise ValueError(
+            f"the int8 backbone of {run.folder} was made from other weights: "
+            "mlic-fast quantize makes a new one"
+        )
+    return backbone
+
+
+def _int8_maps(backbone: Converted, images: Tensor) -> tuple[Tensor, ...]:
+    each = (backbone.session(1).run(None, {INPUT: image[None].numpy()}) for image in images)
+    return tuple(torch.from_numpy(np.concatenate(stage)) for stage in zip(*each, strict=True))
 
 
 def _description(run: Run) -> dict[str, Any]:
-    takes: dict[str, Any] = {"preprocessing": dataclasses.asdict(run.preprocessing)}
+    steps = dataclasses.asdict(run.preprocessing)
+    takes: dict[str, Any] = {"preprocessing": {k: v for k, v in steps.items() if v is not None}}
     if run.feature_shape is not None:
         takes = {"preprocessing": None, "feature_shape": run.feature_shape}
     return {
@@ -128,17 +172,6 @@ def _description(run: Run) -> dict[str, Any]:
     }
 
 
-def _writer(path: Path) -> Callable[[torch.export.ExportedProgram, Path, str], Predictor]:
-    """The function that writes this kind of file, and returns it loaded again."""
-    if path.suffix == ".pt2":
-        return _write_program
-    if path.suffix != ".onnx":
-        raise ValueError(f"{path} must end in .onnx (ONNX) or .pt2 (torch.export)")
-    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
-        raise ValueError(f"ONNX needs {', '.join(missing)}: pip install 'mlic-fast[onnx]'")
-    return _write_onnx
-
-
 def _write_program(program: torch.export.ExportedProgram, path: Path, text: str) -> Predictor:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # holds the file paths of the machine that exports
@@ -146,30 +179,26 @@ def _write_program(program: torch.export.ExportedProgram, path: Path, text: str)
     return torch.export.load(path).module()
 
 
-def _write_onnx(program: torch.export.ExportedProgram, path: Path, text: str) -> Predictor:
+def _write_onnx(
+    program: torch.export.ExportedProgram, path: Path, text: str, backbone: Converted | None
+) -> Predictor:
+    import onnx
     import onnxruntime
 
+    from mlic_fast.inference.int8 import joining
+
     name = json.loads(text)["input"]
-    converted: Any = torch.onnx.export(
-        program, input_names=[name], output_names=[OUTPUT], verbose=False
-    )
-    graph = converted.model.graph
-    converted.rename_axes({graph.inputs[0].shape[0]: "batch"})
-    for node in graph.all_nodes():
-        node.metadata_props.clear()  # they hold the same file paths as a stack trace
+    if backbone is None:
+        converted = to_onnx(program, [name], [OUTPUT])
+    else:
+        maps = [f"map_{stage}" for stage in range(len(backbone.facts.widths))]
+        converted = to_onnx(program, maps, [OUTPUT], joining.opset_of(backbone))
+    converted.rename_axes({converted.model.graph.inputs[0].shape[0]: "batch"})
     converted.model.metadata_props[DESCRIPTION_KEY] = text
-    converted.save(path, external_data=False)
+    if backbone is None:
+        converted.save(path, external_data=False)
+    else:
+        joining.join(backbone, whole := converted.model_proto, name)
+        onnx.save(whole, path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda images: torch.from_numpy(session.run(None, {name: images.numpy()})[0])
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters' warnings concern their own internals; the trial shows if the file is right."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(disabled)

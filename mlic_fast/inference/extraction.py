@@ -31,7 +31,7 @@ def extract_features(
 
     With ``half_maps``, features that are whole maps [N, D, h, w] are rounded to float16.
     """
-    if not batcher.model.can_freeze:
+    if not batcher.whole_model.can_freeze:
         raise ValueError(f"{batcher.model.name} has no backbone, and so no features to cache")
     share = processes.share(len(images))
     if cache is None:
@@ -44,7 +44,7 @@ def extract_features(
 def _extracted(
     batcher: ImageBatcher, images: Sequence[Picture], indices: Sequence[int], half_maps: bool
 ) -> Iterator[Rows]:
-    extract, largest = batcher.model.frozen_features, torch.finfo(torch.float16).max
+    extract, largest = batcher.frozen_features, torch.finfo(torch.float16).max
     for done, rows in batcher.batches(extract, images, indices, description=_EXTRACTING):
         yield done, rows.clamp(-largest, largest).half() if half_maps and rows.ndim == 4 else rows
 
@@ -80,11 +80,11 @@ def _through_cache(
 def _network_key(batcher: ImageBatcher, half_maps: bool) -> str:
     import timm
 
-    model, versions = batcher.model, (__version__, timm.__version__, PIL.__version__)
+    model, versions = batcher.whole_model, (__version__, timm.__version__, PIL.__version__)
     network = model.config["backbone"], model.frozen_signature
     if model.own_backbone:  # two modules can share their class and their weights
         network = repr(model.backbone), model.frozen_signature
-    settings = repr((versions, network, batcher.preprocessing, batcher.autocast))
+    settings = repr((versions, network, batcher.preprocessing, batcher.arithmetic))
     return weights_digest(model.backbone, settings + "half maps" * half_maps)[:32]
 
 

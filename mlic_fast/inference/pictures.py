@@ -12,7 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from mlic_fast.data import find_images, load_image
-from mlic_fast.data.images import upright_rgb
+from mlic_fast.data.images import decoded, upright_rgb
 
 Picture = str | os.PathLike[str] | Image.Image | bytes | np.ndarray | Tensor
 """A file's name or content, a Pillow image, an array [H, W, 3] or a tensor [3, H, W]."""
@@ -29,16 +29,16 @@ def list_pictures(images: Pictures | None) -> list[Picture]:
     return list(_each(images))
 
 
-def open_picture(picture: Picture) -> Image.Image:
+def open_picture(picture: Picture, min_side: int | None = None) -> Image.Image:
     """An upright 8-bit RGB image, as ``load_image`` makes of a file."""
     if isinstance(picture, str | os.PathLike):
-        return load_image(picture)
+        return load_image(picture, min_side=min_side)
     if isinstance(picture, np.ndarray | Tensor):
         return upright_rgb(Image.fromarray(_pixels(picture)))
     if isinstance(picture, Image.Image):
         return upright_rgb(picture)
     try:
-        return upright_rgb(Image.open(io.BytesIO(picture)))
+        return decoded(Image.open(io.BytesIO(picture)), min_side)
     except UnidentifiedImageError:
         raise ValueError(f"{len(picture):,} bytes are not an image that Pillow can read") from None
     except Exception as error:  # Pillow's decoders raise many types

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from types import EllipsisType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +17,11 @@ from mlic_fast._checks import check_count
 from mlic_fast._progress import Track, untracked
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference.batching import ImageBatcher, Rows
+from mlic_fast.inference.engines.choice import Engine
 from mlic_fast.inference.extraction import extract_features
 from mlic_fast.inference.features import Features, FeatureSource, open_features
 from mlic_fast.inference.hardware import device_of
-from mlic_fast.inference.pictures import Pictures, list_pictures
+from mlic_fast.inference.pictures import Picture, Pictures, list_pictures
 from mlic_fast.inference.processes import ALONE, Processes
 from mlic_fast.inference.scoring import (
     check_fit,
@@ -67,6 +68,7 @@ class Run:
         autocast: The 16-bit type in which images are scored, or None for float32.
         label_counts: [C], each label's number of training images, or None if the run is of
             format 1, which does not record them.
+        engine: Runs the backbone. Without one, ``model`` itself does.
     """
 
     folder: Path
@@ -79,9 +81,20 @@ class Run:
     feature_shape: tuple[int, ...] | None = None
     autocast: torch.dtype | None = None
     label_counts: Tensor | None = None
+    engine: Engine | None = None
+
+    if not TYPE_CHECKING:  # a type checker would take this to allow any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            """``load`` leaves ``model`` with the engine, which builds it when it is wanted."""
+            if name != "model" or self.engine is None:
+                raise AttributeError(f"'Run' object has no attribute {name!r}")
+            self.model = self.engine.model()
+            return self.model
 
     def __repr__(self) -> str:
-        return f"Run({str(self.folder)!r}, model={self.model.name!r}, labels={len(self.labels)})"
+        name = self._outline.name
+        return f"Run({str(self.folder)!r}, model={name!r}, labels={len(self.labels)})"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy reads its own evaluation, which may be far larger than the rest once made."""
@@ -89,11 +102,21 @@ class Run:
 
     @property
     def labels(self) -> list[str]:
-        return self.model.labels
+        return self._outline.labels
 
     @property
     def device(self) -> torch.device:
-        return device_of(self.model)
+        return device_of(self._outline)
+
+    @property
+    def uses_int8(self) -> bool:
+        """Whether images go through the int8 backbone that the run's folder holds."""
+        converted = None if self.engine is None or self.autocast else self.engine.converted
+        return converted is not None and converted.facts.int8 is not None
+
+    @property
+    def _outline(self) -> Model:
+        return self.model if self.engine is None or "model" in vars(self) else self.engine.outline()
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -125,8 +148,8 @@ class Run:
         and each gets all the logits.
         """
         if features is None and feature_cache is None and (listed := list_pictures(images)):
-            batcher = self.batcher(batch_size, track)
-            return batcher.outputs(logits_function(self.model), listed, processes)
+            batcher = self.batcher(batch_size, track, count=len(listed))
+            return batcher.outputs(logits_function(batcher.model), listed, processes)
         lazy = self.lazy_logits(
             images,
             features=features,
@@ -152,14 +175,14 @@ class Run:
             if feature_cache is not None:
                 raise ValueError("give either features or a feature cache")
             return lazy_feature_logits(self.model, self._opened(images, features), batch_size)
-        batcher, listed = self.batcher(batch_size, track), list_pictures(images)
+        batcher, listed = self._batcher_for(images, batch_size, track)
         if not listed:
             return torch.empty(0, len(self.labels))
         if feature_cache is None:
             return lazy_image_logits(batcher, listed, processes)
         half_maps = self.recipe.get("half_maps", False)
         extracted = extract_features(batcher, listed, feature_cache, processes, half_maps=half_maps)
-        return lazy_feature_logits(self.model, extracted, batch_size)
+        return lazy_feature_logits(batcher.model, extracted, batch_size)
 
     def probabilities(
         self,
@@ -181,7 +204,8 @@ class Run:
     ) -> Tensor:
         """[N, D]: a vector for each image, to search for similar ones."""
         if features is None:
-            return self.batcher(batch_size, track).outputs(self.model.embed, list_pictures(images))
+            batcher, listed = self._batcher_for(images, batch_size, track)
+            return batcher.outputs(batcher.model.embed, listed)
         opened, head = self._opened(images, features), self.model.head
         embed = head.embed if self.model.in_features is None else self.model.embed
         return torch.cat([rows for _, rows in over_features(head, embed, opened, batch_size)])
@@ -239,8 +263,8 @@ class Run:
             check_count("batch_size", batch_size, 1)
             report = None if on_error is None else faults.append
             if features is None:
-                batcher, keys = self.batcher(batch_size, track), list_pictures(images)
-                score = (sightings_function if where else logits_function)(self.model)
+                batcher, keys = self._batcher_for(images, batch_size, track)
+                score = sightings_function(batcher) if where else logits_function(batcher.model)
                 share = processes.share(len(keys))
                 batches = batcher.batches(score, keys, share, on_error=report)
             elif where:
@@ -266,18 +290,29 @@ class Run:
         metrics.decide(torch.zeros(1, len(self.labels)), threshold=threshold, top_k=top_k)
         return {"threshold": threshold, "top_k": top_k}
 
-    def batcher(self, batch_size: int = 32, track: Track = untracked) -> ImageBatcher:
+    def batcher(
+        self, batch_size: int = 32, track: Track = untracked, *, count: int = 0
+    ) -> ImageBatcher:
+        """The way through the backbone that suits a job of ``count`` images."""
         self.check_takes_images()
-        return ImageBatcher(
-            self.model, self.preprocessing, batch_size, autocast=self.autocast, track=track
-        )
+        steps = self.preprocessing
+        if self.engine is None or self.autocast is not None:
+            return ImageBatcher(self.model, steps, batch_size, self.autocast, track)
+        return self.engine.batcher(vars(self).get("model"), steps, batch_size, track, count)
 
     def check_takes_images(self) -> None:
-        if self.model.in_features is not None:
+        if self.feature_shape is not None:
             raise ValueError(
                 f"{self.folder} was trained on precomputed features, and has no backbone for "
                 "images: give features= (--features, for evaluate and predict)"
             )
+
+    def _batcher_for(
+        self, images: Pictures | None, batch_size: int, track: Track
+    ) -> tuple[ImageBatcher, list[Picture]]:
+        self.check_takes_images()
+        listed = list_pictures(images)
+        return self.batcher(batch_size, track, count=len(listed)), listed
 
     def _feature_batches(
         self,

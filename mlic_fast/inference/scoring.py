@@ -16,7 +16,7 @@ from mlic_fast.inference.spooling import spooled
 from mlic_fast.metrics.matrices import LazyMatrix, is_small
 from mlic_fast.models import Head, Model
 from mlic_fast.models._affine import LinearHead
-from mlic_fast.models.backbones import copied, covered_share, evaluating
+from mlic_fast.models.backbones import copied, evaluating
 
 
 def preprocessing_for(model: Model, size: int | None) -> Preprocessing:
@@ -33,13 +33,14 @@ def logits_function(model: Model) -> Function:
     return lambda images: head(model.forward_features(images))
 
 
-def sightings_function(model: Model) -> Function:
+def sightings_function(batcher: ImageBatcher) -> Function:
     """From images to [B, C, 3]: each label's logit, and the x and y of where it was seen."""
+    model, covered = batcher.model, batcher.covered_share
     head = model.head.fold()
 
     def sightings(images: Tensor) -> Tensor:
         features = model.forward_features(images)
-        places = head.locate(features) * covered_share(model.backbone, images.shape[3])
+        places = head.locate(features) * covered
         return torch.cat([head(features)[..., None], places.clamp(max=1)], dim=2)
 
     return sightings

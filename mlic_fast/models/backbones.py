@@ -66,9 +66,12 @@ def create_backbone(
     backbone: Any = _create_timm_model(name, pretrained, stages)
     if class_token and getattr(backbone, "cls_token", None) is not None:
         backbone.added_class_token = class_token
+    size = data_config(backbone)["image_size"]
+    if getattr(backbone, "dynamic_img_size", False):  # any size will do, and a small one is quick
+        size = min(size, 64)
     try:
         with _TensorsRead() as read:
-            maps = trial_maps(backbone, data_config(backbone)["image_size"])
+            maps = trial_maps(backbone, size)
     except SIZE_ERRORS as error:
         raise ValueError(f"backbone {source_name(name)!r} cannot be used: {error}") from error
 

@@ -315,6 +315,11 @@ class Model(nn.Module):
         return self._backbone_name.startswith(backbones.OWN_MODULE)
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether no code of the user's is in it, so that its config and weights say all."""
+        return type(self).__module__.startswith(f"{__package__}.") and not self.own_backbone
+
+    @property
     def can_freeze(self) -> bool:
         """Whether the head can be trained alone, on features that stay fixed."""
         return bool(self.default_backbone or self.in_features)

@@ -15,6 +15,7 @@ from mlic_fast._moved import forwarding
 FORMAT_VERSION = 2
 DESCRIPTION = "run.json"
 WEIGHTS = "model.safetensors"
+INT8 = "int8.safetensors"
 HISTORY = "metrics.jsonl"
 SCORES = "evaluation.safetensors"
 SCORED_IMAGES = "evaluation.json"

@@ -175,7 +175,10 @@ class Fit:
                 **self.facts,
             },
         }
-        self.writer.save_model(description, model.state_dict() | best.state, evaluation, features)
+        converted = self.inputs.converted if self.inputs.recipe.int8 else None
+        int8 = None if converted is None else converted.serialised()
+        state = model.state_dict() | best.state
+        self.writer.save_model(description, state, evaluation, features, int8)
 
 
 def _epoch_line(record: Mapping[str, Any], epochs: int) -> str:

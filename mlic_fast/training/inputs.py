@@ -12,6 +12,9 @@ from mlic_fast._progress import Track
 from mlic_fast.data import LabelSet, Preprocessing, train_transform
 from mlic_fast.data.transforms import Transform
 from mlic_fast.inference.batching import ImageBatcher
+from mlic_fast.inference.engines.batching import ConvertedBatcher
+from mlic_fast.inference.engines.choice import engine_named, scoring_type
+from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.extraction import extract_features
 from mlic_fast.inference.features import Features
 from mlic_fast.inference.hardware import device_of, half_precision, has_room
@@ -41,6 +44,7 @@ class Inputs:
         precomputed: The features of each of the run's sets, if they take the place of its images.
         augments_on_device: False for a run whose checkpoint is older than `PixelBatches`. A seed
             gives other pictures there, and the run must go on with its own.
+        converted: Stands in for the backbone while that is frozen.
     """
 
     model: Model
@@ -52,6 +56,7 @@ class Inputs:
     transform: Transform | None = None
     precomputed: Mapping[LabelSet, Features] = field(default_factory=dict)
     augments_on_device: bool = True
+    converted: Converted | None = None
 
     def batches(self, data: LabelSet) -> Batches:
         """Inputs and targets to train on."""
@@ -71,13 +76,14 @@ class Inputs:
     def scorer(self, data: LabelSet) -> Callable[[], Rows]:
         """A function that gives the logits [N, C] of the model as it then is.
 
-        They are computed in float32, as a loaded run's are, so that it repeats the logged score.
+        They are computed as a loaded run's are, so that it repeats the logged score.
         With ``half_maps`` the features are then rounded, which moves a logit by about 0.001.
         """
+        half = scoring_type(engine_named("auto"), device_of(self.model), self.recipe.half_scoring)
         if self.recipe.freeze_backbone:
-            features = self._features(data, None)
+            features = self._features(data, half)
             return lambda: lazy_feature_logits(self.model, features, self.recipe.batch_size)
-        return lambda: lazy_image_logits(self._batcher(None), data.paths, self.processes)
+        return lambda: lazy_image_logits(self._batcher(half), data.paths, self.processes)
 
     def trial_logits(self) -> Tensor:
         """The logits of one input. Weights that are finite may still overflow on any image."""
@@ -118,6 +124,8 @@ class Inputs:
         return kept
 
     def _batcher(self, autocast: torch.dtype | None) -> ImageBatcher:
+        if self.converted is not None and self.recipe.freeze_backbone:
+            return ConvertedBatcher.of(self.model, self.converted, self.preprocessing, self.track)
         size = self.recipe.batch_size
         if self.recipe.freeze_backbone and self.recipe.closed_form:  # its batch suits a head alone
             size = min(size, 32)

@@ -18,14 +18,15 @@ from mlic_fast.data import LabelSet
 from mlic_fast.data.images import StrPath
 from mlic_fast.data.names import counted
 from mlic_fast.inference import hardware
-from mlic_fast.inference.checking import readable
+from mlic_fast.inference.checking import naming_every_fault, readable
 from mlic_fast.inference.features import FeatureSource
-from mlic_fast.inference.loading import read_run, restore_run
+from mlic_fast.inference.loading import read_int8, read_run, restore_run
 from mlic_fast.inference.processes import join
 from mlic_fast.inference.run import Run
 from mlic_fast.runs.writer import RunWriter
 from mlic_fast.training import resume as resuming
 from mlic_fast.training.batch_size import card_memory, with_grown_batch
+from mlic_fast.training.extractor import extractor
 from mlic_fast.training.feeding import workers_that_fit
 from mlic_fast.training.fit import Fit
 from mlic_fast.training.inputs import Inputs
@@ -109,12 +110,20 @@ def train(
         note(text)
 
     writer = RunWriter(folder, resume=resume, tensorboard=tensorboard)
-    with StopSignals(track) as signals, writer, trainable_again(model):
+    given = [data] if validation is None else [data, validation]
+    # Extraction decodes each image once, and soon. But the split must know of any to leave out.
+    quick = recipe.freeze_backbone and transform is None and not skip_broken
+    faults = naming_every_fault(*given if quick else (), track=track, processes=processes)
+    with StopSignals(track) as signals, writer, trainable_again(model), faults:
         processes.on_main(writer.open)
         if features is None:
-            given = [data] if validation is None else [data, validation]
             data, *others = readable(
-                *given, skip=skip_broken, track=signals.track, note=remark, processes=processes
+                *given,
+                skip=skip_broken,
+                quick=quick,
+                track=signals.track,
+                note=remark,
+                processes=processes,
             )
             validation = others[0] if others else None
         begun = processes.on_main(lambda: resuming.stored_settings(folder) if resume else None)
@@ -137,6 +146,9 @@ def train(
             if checkpoint is not None and not checkpoint.get("augments_on_device"):
                 inputs = dataclasses.replace(inputs, augments_on_device=False)
             head_first = checkpoint is None and plan.recipe.head_first
+            if head_first or plan.recipe.freeze_backbone:
+                converted = processes.on_main(lambda: extractor(plan, folder, signals.track, note))
+                inputs = dataclasses.replace(inputs, converted=converted)
             if checkpoint is None and plan.recipe.closed_form and model is None:
                 start_biases(plan.model.head, plan.splits.train)
             if head_first:
@@ -169,7 +181,8 @@ def train(
             signals.deferred = True
             fit.run(note)
     # The main process reads the folder for all, since other machines may not see it.
-    return restore_run(folder, *processes.on_main(lambda: read_run(folder)), model=model)
+    stored, int8 = processes.on_main(lambda: (read_run(folder), read_int8(folder, note=note)))
+    return restore_run(folder, *stored, model=model, int8=int8)
 
 
 def _with_batch_size(

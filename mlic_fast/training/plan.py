@@ -149,7 +149,8 @@ def _preprocessing(
     if model.in_features is not None:
         return Preprocessing()  # every run stores one, though this run never sees an image
     if own.transform is None:
-        return preprocessing_for(model, recipe.image_size)
+        steps = preprocessing_for(model, recipe.image_size)
+        return steps.reduced() if recipe.reduced_decoding else steps
     image, size = load_image(data.paths[0]), recipe.image_size
     if size is None or is_default(recipe, "image_size"):
         size = own_transform.output_size(own.transform, image) or size
@@ -169,6 +170,13 @@ def _as_used(
         raise ValueError("early stopping (patience) needs a validation set")
     if frozen and recipe.augment != "none" and own.transform is None:
         note(f"Frozen features are computed once, so augment={recipe.augment} is not used.")
+    if recipe.int8 and not (frozen and own.features is None and own.transform is None):
+        raise ValueError(
+            "int8 extracts the features of images once, so it needs --freeze-backbone, and "
+            "neither precomputed features nor a transform"
+        )
+    if recipe.int8 and default_device().type != "cpu":
+        note("int8 is for a CPU, so this GPU extracts the features without it.")
     steps = Steps(splits.train, recipe)
     if recipe.balance:
         note(f"Balancing makes each epoch {counted(len(steps.rows), 'image')}.")
@@ -182,6 +190,8 @@ def _as_used(
         image_size=preprocessing.size if model.in_features is None else None,
         augment="none" if frozen or own.transform is not None else recipe.augment,
         epochs=steps.epochs,
+        half_scoring=recipe.half_scoring and recipe.mixed_precision,
+        int8=recipe.int8 and default_device().type == "cpu",
     )
 
 

@@ -83,6 +83,11 @@ class Recipe:
     min_count: int = 0
     closed_form: bool = False
 
+    reduced_decoding: bool = False
+    half_scoring: bool = False
+    onnx: bool = False
+    int8: bool = False
+
     def __post_init__(self) -> None:
         for key, kind in _SETTINGS.items():
             _check(key, getattr(self, key), kind)
@@ -127,6 +132,10 @@ _NEWER = (
     "edition",
     "min_count",
     "closed_form",
+    "reduced_decoding",
+    "half_scoring",
+    "onnx",
+    "int8",
 )
 _LOSS_FIELDS = ("gamma_pos", "gamma_neg", "clip", "beta", "gamma")
 _LOSSES_WITH_FIELDS = ("asymmetric", "cost_sensitive")

@@ -125,7 +125,7 @@ def fit_head(inputs: Inputs, splits: Splits, loss: nn.Module, note: Note, *, sta
 
 
 def _frozen_recipe(recipe: Recipe, data: LabelSet) -> Recipe:
-    kept = ("seed", "balance", "mixed_precision", "half_maps", "cache_gb")
+    kept = ("seed", "balance", "mixed_precision", "half_scoring", "half_maps", "cache_gb")
     model = recipe.model if recipe.model in list_models() else "linear"
     settings = {key: getattr(recipe, key) for key in (*kept, "closed_form")}
     frozen = load_recipe(model=model, freeze_backbone=True, **settings)

@@ -1,0 +1,59 @@
+"""``mlic-fast quantize``."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mlic_fast.cli import console
+from mlic_fast.cli.label_options import LabelReader, with_label_options
+from mlic_fast.cli.run_options import RunFolder, SkipBroken
+
+
+@with_label_options
+def quantize(
+    folder: RunFolder,
+    data: Annotated[Path, Argument(help="Labelled images, best ones that the run never saw.")],
+    split: Annotated[str | None, Option(help="The split of DATA to use.")] = None,
+    max_drop: Annotated[
+        float, Option(metavar="POINTS", min=0, help="The most mAP to lose, out of 100.")
+    ] = 0.5,
+    sample: Annotated[int, Option(metavar="N", min=2, help="The most images to score.")] = 1000,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    skip_broken: SkipBroken = False,
+    *,
+    read: LabelReader,
+) -> None:
+    """Give a run a faster backbone in int8, if it loses little accuracy. The float weights stay."""
+    from mlic_fast import inference
+    from mlic_fast.data.names import counted
+    from mlic_fast.inference.checking import on_readable
+
+    run = inference.load(folder, device="cpu", engine="torch")
+    run.check_takes_images()
+    labelled = read(data, split=split).aligned(run.labels)
+    console.note(*labelled.notes)
+    result = on_readable(
+        lambda kept: inference.quantize(
+            run, kept, max_drop=max_drop, sample=sample, track=console.track, note=console.note
+        ),
+        labelled,
+        skip=skip_broken,
+        track=console.track,
+        note=console.note,
+    )
+    if result.speed_up < 1.1:
+        console.note("int8 is hardly faster here. Deleting the file below undoes this command.")
+    if as_json:
+        console.print_json(dataclasses.asdict(result))
+        return
+    layers = result.int8_layers + result.float_layers
+    console.result(
+        f"Saved {console.literal(result.file)}: {result.int8_layers} of "
+        f"{counted(layers, 'layer')} in int8, with {result.int8_share:.0%} of the work.\n"
+        f"mAP {result.float_mAP:.2f} in float32 and {result.int8_mAP:.2f} in int8, a drop of "
+        f"{result.drop:.2f} points, on {counted(result.scored_images, 'image')}.\n"
+        f"Speed-up over float32 on ONNX Runtime: {result.speed_up:.2f} times.\n"
+        "On a CPU, commands now use it. --engine torch or --engine onnx uses the float weights."
+    )

@@ -1,0 +1,1 @@
+"""What runs a backbone: torch, or ONNX Runtime on a converted copy of it."""

@@ -1,0 +1,115 @@
+"""Giving a run an int8 backbone, if its measured accuracy allows one."""
+
+import dataclasses
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mlic_fast import metrics
+from mlic_fast._checks import check_amount, check_count
+from mlic_fast._progress import Note, Track, unnoted, untracked
+from mlic_fast.data import LabelSet
+from mlic_fast.data.names import counted
+from mlic_fast.inference import hardware
+from mlic_fast.inference.engines.batching import ConvertedBatcher
+from mlic_fast.inference.engines.choice import converted_backbone
+from mlic_fast.inference.engines.converted import Converted
+from mlic_fast.inference.loading import stored_source
+from mlic_fast.inference.processes import ALONE
+from mlic_fast.inference.run import Run
+from mlic_fast.inference.scoring import lazy_image_logits
+from mlic_fast.runs import folder as files
+
+_ROUGH_BELOW = 500  # images
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What ``quantize`` measured. Scores are in points of mAP, from 0 to 100.
+
+    Attributes:
+        int8_share: Of the multiply-adds of the layers that have weights.
+        speed_up: From files to logits, against float32 on ONNX Runtime.
+    """
+
+    file: Path
+    calibration_images: int
+    scored_images: int
+    int8_layers: int
+    float_layers: int
+    int8_share: float
+    float_mAP: float
+    int8_mAP: float
+    drop: float
+    speed_up: float
+
+
+def quantize(
+    run: Run,
+    data: LabelSet,
+    *,
+    max_drop: float = 0.5,
+    sample: int = 1000,
+    track: Track = untracked,
+    note: Note = unnoted,
+) -> Quantization:
+    """Store an int8 backbone in the run's folder, which ``load`` then prefers on a CPU.
+
+    It is calibrated on some images of ``data``, and scored on up to ``sample`` others. The most
+    sensitive layers stay in float32 until it loses at most ``max_drop`` points of mAP. If no
+    version does, this raises ValueError and changes nothing. The float weights always stay.
+    """
+    from mlic_fast.inference.int8.candidates import CALIBRATION_IMAGES, candidates, graph_inputs
+
+    if not isinstance(data, LabelSet):
+        raise TypeError(f"data must come from read_labels, not be a {type(data).__name__}")
+    check_amount("max_drop", max_drop)
+    check_count("sample", sample, 2)
+    run.check_takes_images()
+    if hardware.device_of(model := run.model).type != "cpu":
+        raise ValueError('int8 runs on the CPU: load the run with device="cpu"')
+    order = np.random.default_rng(0).permutation(len(data))
+    seen, unseen = np.split(order, [min(CALIBRATION_IMAGES, len(data) // 2)])
+    scored, steps = data.subset(np.sort(unseen[:sample])).aligned(run.labels), run.preprocessing
+    if len(scored) < 2 or not (scored.counts > 0).any():
+        raise ValueError(
+            f"{counted(len(data), 'image')} cannot show what int8 costs: half of them or "
+            f"{CALIBRATION_IMAGES} calibrate it, and the rest must have some of the run's labels"
+        )
+    source = stored_source(run)
+    try:
+        exact = converted_backbone(model, steps, source, note, use_cache=False)
+    except ValueError as error:
+        raise ValueError(f"int8 needs a backbone that converts to ONNX: {error}") from error
+
+    def measured(converted: Converted) -> tuple[float, float]:
+        """The mAP in points, and the seconds that the images took."""
+        converted.session(1)
+        batcher, started = ConvertedBatcher.of(model, converted, steps, track), time.perf_counter()
+        logits = lazy_image_logits(batcher, scored.paths, ALONE)
+        seconds = time.perf_counter() - started
+        return 100 * metrics.evaluate(logits, scored.lazy_targets)["mAP"], seconds
+
+    inputs, least = graph_inputs([data.paths[row] for row in seen], steps), math.inf
+    float_score, float_seconds = measured(exact)
+    if len(scored) < _ROUGH_BELOW:
+        note(f"Only {counted(len(scored), 'image')} are scored, so the drop is a rough figure.")
+    for candidate in candidates(exact, inputs, track):
+        score, seconds = measured(candidate)
+        drop, report = float_score - score, dict(candidate.facts.int8 or {})
+        least = min(least, drop)
+        if drop <= max_drop:
+            report |= {"scored_images": len(scored), "float_mAP": float_score, "int8_mAP": score}
+            report |= {"drop": drop, "speed_up": float_seconds / seconds}
+            facts = dataclasses.replace(candidate.facts, int8=report)
+            Converted(candidate.graph, facts).write(run.folder / files.INT8)
+            return Quantization(run.folder / files.INT8, **report)
+        kept = counted(report["float_layers"], "layer")
+        note(f"With {kept} in float32, mAP drops by {drop:.2f} points.")
+    raise ValueError(
+        f"no int8 version is within {max_drop:g} points of mAP {float_score:.2f}: the best loses "
+        f"{least:.2f}. Nothing was changed; --max-drop allows more"
+    )
