@@ -19,6 +19,10 @@ def gcn_head(setting, labels):
     return models.head_case(setting, "ml_gcn", labels, 16, 32, backbone="resnet50")
 
 
+def gat_head(setting, labels):
+    return models.head_case(setting, "ml_m_gat", labels, 16, 32, backbone="resnet50")
+
+
 # How to build each kind of case, and a small size of it.
 KINDS = {
     "loss": (asymmetric_loss.case, (3, 9)),
@@ -28,14 +32,16 @@ KINDS = {
     "linear": (interaction.linear_case, (3, 9, 4)),
     "peak": (peak_scores.case, (3, 7, 9, 4, "learned")),
     "head": (gcn_head, (9,)),
+    "gat_head": (gat_head, (9,)),
     "map": (metrics.case, (50, 4)),
 }
 
 TARGETS = [
-    ("loss", (32, 80), 2),
+    ("loss", (32, 80), 2.5),
+    ("loss", (200, 11_221), 6),
     ("loss", (128, 9605), 4),
     ("loss", (512, 30_000), 4),
-    ("attention", (80, 56, 80), 2),
+    ("attention", (80, 56, 80), 2.5),
     ("attention", (1000, 50, 64), 8),
     ("attention", (9605, 32, 64, True), 8),
     ("reweighting", (9605,), 4),
@@ -53,6 +59,7 @@ TARGETS = [
     ("peak", (16, 49, 2048, 9605, "learned"), 1.9),
     ("head", (80,), 2),
     ("head", (9605,), 40),
+    ("gat_head", (1000,), 2),
     ("map", (40_504, 80), 5),
 ]
 

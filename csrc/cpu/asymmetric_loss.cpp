@@ -1,7 +1,8 @@
 // The loss and its gradient in one pass over memory, a tile at a time.
 //
 // A tile of hard targets and ordinary logits, which is nearly every tile, takes a short path of one
-// exp and one log per element. Any other tile takes the general path that CUDA shares.
+// exp and one log per element, and a still shorter one if it holds little but negatives. Any other
+// tile takes the general path that CUDA shares.
 #include "common/asymmetric_loss.h"
 
 #include "cpu/parallel.h"
@@ -147,6 +148,59 @@ bool hard_tile(const Loss& a, const Tile& tile, Tally& tally) {
   return true;
 }
 
+// With many labels nearly every vector holds only negatives, and needs none of `hard_tile`'s
+// selections. The few others go through it one at a time. `kGamma` is gamma_neg.
+// Returns false, having added nothing, if the tile is not of this kind.
+template <int kGamma>
+bool negative_tile(const Loss& a, const Tile& tile, Tally& tally) {
+  constexpr int kMostOthers = kTile / kLanes / 8;
+  alignas(64) float qs[kTile], ss[kTile], slopes[kTile], costs[kTile];
+  const float *const x = tile.x, *const y = tile.y;
+  const int64_t size = tile.size;
+
+  uint64_t others = 0;
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Vec logit = load(x + i);
+    const bool plain = all((abs(logit) <= 80.0f) & (load(y + i) == 0.0f));
+    others |= uint64_t{!plain} << (i / kLanes);
+    store(ss + i, bounded_exp(-logit));
+  }
+  if (__builtin_popcountll(others) > kMostOthers) return false;
+
+  const Vec clip = splat(a.clip);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Vec against = load(ss + i), p = 1.0f / (1.0f + against), rest = against * p;
+    const Ints hard = p > clip;
+    store(qs + i, keep(hard, p - clip));
+    store(ss + i, hard ? rest + clip : splat(1));
+    store(slopes + i, keep(hard, p * rest));
+  }
+  for (int64_t i = 0; i < size; i += kLanes) {
+    store(costs + i, -log_with_excess(load(ss + i), -load(qs + i)));
+  }
+
+  const Vec live = splat(a.detach_focus ? 0 : kGamma);
+  Finisher finisher(a, tile);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    if (__builtin_expect(others >> (i / kLanes) & 1, false)) continue;
+    const Vec q = load(qs + i), s = load(ss + i), slope = load(slopes + i), cost = load(costs + i);
+    if constexpr (kGamma == 0) {
+      finisher.add(i, {cost, slope / s}, ~Ints{});
+    } else {
+      const Vec lower = whole_power(q, kGamma - 1);
+      finisher.add(i, {lower * q * cost, slope * lower * (q / s + live * cost)}, ~Ints{});
+    }
+  }
+  finisher.add_to(tally);
+  for (; others; others &= others - 1) {
+    const int64_t i = __builtin_ctzll(others) * kLanes;
+    const auto from = [i](const float* part) { return part ? part + i : nullptr; };
+    const Tile one{x + i, y + i, from(tile.weight), from(tile.upstream), tile.result + i, kLanes};
+    if (!hard_tile(a, one, tally)) general_tile(a, one, tally);
+  }
+  return true;
+}
+
 template <class T>
 void widen_integers(const T* __restrict from, int64_t count, float* __restrict to) {
   if constexpr (sizeof(T) == 8) {
@@ -193,6 +247,8 @@ Tally run_span(const Loss& a, int64_t begin, int64_t end) {
   const Array out = a.elements ? Array{a.elements, DType::float32} : a.grad;
   const Array each_upstream{const_cast<float*>(a.upstream), DType::float32};
   Tally tally;
+  // Once a tile is not, the rest of the span are not tried.
+  bool mostly_negative = is_whole(a.gamma_neg) && a.gamma_neg <= 4;
   for (int64_t start = begin; start < end; start += kTile) {
     const int64_t count = lesser(kTile, end - start), size = round_up(count, kLanes);
     const bool in_place = out && out.dtype == DType::float32 && count == size;
@@ -203,7 +259,12 @@ Tally run_span(const Loss& a, int64_t begin, int64_t end) {
                     in_place ? out.as<float>() + start : result,
                     size};
     for (int64_t i = count; i < size; ++i) y[i] = kUnknown;
-    if (!hard_tile(a, tile, tally)) general_tile(a, tile, tally);
+    if (mostly_negative) {
+      with_constant<5>(static_cast<int>(a.gamma_neg) + 1, [&](auto gamma_1) {
+        mostly_negative = negative_tile<gamma_1() - 1>(a, tile, tally);
+      });
+    }
+    if (!mostly_negative && !hard_tile(a, tile, tally)) general_tile(a, tile, tally);
     if (out && !in_place) narrow(result, count, out, start);
   }
   return tally;

@@ -54,21 +54,30 @@ class GraphAttention(nn.Module):
 
     def forward(self, x: Tensor, graph: Graph, edge_bias: Tensor | None = None) -> Tensor:
         check_features("x", x, self.in_features, min_dims=2)
-        values = F.linear(x, self.weight).unflatten(-1, (self.heads, self.out_features))
+        weight = self.weight.unflatten(0, (self.heads, -1))  # [H, out_features, in_features]
         # a·(Wx) = (aW)·x: the scores, and their gradients, never pass over [N, H, F].
         attention = torch.stack([self.source_attention, self.target_attention], dim=1)
-        folded = attention @ self.weight.unflatten(0, (self.heads, -1))  # [H, 2, in_features]
-        scores = F.linear(x, folded.flatten(0, 1)).unflatten(-1, (self.heads, 2))
-        out = ops.graph_attention(
-            values,
-            scores[..., 0],
-            scores[..., 1],
-            graph,
-            edge_bias=edge_bias,
-            negative_slope=self.negative_slope,
-            dropout=self.dropout if self.training else 0.0,
-            concat=self.concat,
-        )
+        scores = F.linear(x, (attention @ weight).flatten(0, 1)).unflatten(-1, (self.heads, 2))
+
+        def attend(values: Tensor, concat: bool) -> Tensor:
+            return ops.graph_attention(
+                values,
+                scores[..., 0],
+                scores[..., 1],
+                graph,
+                edge_bias=edge_bias,
+                negative_slope=self.negative_slope,
+                dropout=self.dropout if self.training else 0.0,
+                concat=concat,
+            )
+
+        # A weighted sum commutes with the projection, so the narrower vectors cross the edges.
+        if self.concat or self.out_features <= self.in_features:
+            values = F.linear(x, self.weight).unflatten(-1, (self.heads, self.out_features))
+            out = attend(values, self.concat)
+        else:
+            shared = x.to(scores.dtype).unsqueeze(-2).expand(*x.shape[:-1], self.heads, -1)
+            out = F.linear(attend(shared, True), weight.transpose(0, 1).flatten(1)) / self.heads
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def extra_repr(self) -> str:
