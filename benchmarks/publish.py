@@ -165,6 +165,8 @@ def blocks(results: dict[str, Any]) -> dict[str, str]:
 
 def fill(text: str, generated: dict[str, str]) -> str:
     def block(match: re.Match[str]) -> str:
+        if match[1] not in generated:  # the README has tables from several benchmarks
+            return match[0]
         return f"<!-- {match[1]} -->\n{generated[match[1]]}\n<!-- end -->"
 
     return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", block, text, flags=re.DOTALL)

@@ -19,6 +19,25 @@ def write(path: Path, machine: dict[str, Any], rows: list[dict[str, Any]]) -> No
     path.write_text(f'{{"machine": {facts},\n"rows": [\n{lines}\n]}}\n', "utf-8")
 
 
+def machine(device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        info = Path("/proc/cpuinfo")
+        found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+        name = found[1] if found else platform.machine()
+        # A virtual machine gives one name to several generations of processor.
+        if torch.backends.cpu.get_cpu_capability() == "AVX2":
+            name += " without AVX-512"
+    return {
+        "device": name,
+        "threads": torch.get_num_threads(),
+        "cpu_kernels": backend_report()["cpu"]["detail"],
+        "torch": torch.__version__,
+        "date": date.today().isoformat(),
+    }
+
+
 class Results:
     def __init__(self, path: Path | None, device: torch.device, command: str) -> None:
         self.path, self.device, self.command = path, device, command
@@ -27,7 +46,7 @@ class Results:
     def add(self, row: dict[str, Any]) -> None:
         self.rows.append(row)
         if self.path:
-            write(self.path, self._machine(), self.rows)
+            write(self.path, machine(self.device) | {"command": self.command}, self.rows)
 
     def summary(self) -> list[str]:
         lines = []
@@ -43,22 +62,3 @@ class Results:
                 line += f" {name} {megabytes:.3g} MB;"
             lines.append(line)
         return lines
-
-    def _machine(self) -> dict[str, Any]:
-        if self.device.type == "cuda":
-            name = torch.cuda.get_device_name(self.device)
-        else:
-            info = Path("/proc/cpuinfo")
-            found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-            name = found[1] if found else platform.machine()
-            # A virtual machine gives one name to several generations of processor.
-            if torch.backends.cpu.get_cpu_capability() == "AVX2":
-                name += " without AVX-512"
-        return {
-            "device": name,
-            "threads": torch.get_num_threads(),
-            "cpu_kernels": backend_report()["cpu"]["detail"],
-            "torch": torch.__version__,
-            "date": date.today().isoformat(),
-            "command": self.command,
-        }

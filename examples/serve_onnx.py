@@ -25,9 +25,11 @@ MAX_UPLOAD_BYTES = 64 << 20
 IMAGE_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
-def open_image(source: str | IO[bytes]) -> Image.Image:
+def open_image(source: str | IO[bytes], min_side: int | None = None) -> Image.Image:
     """Upright 8-bit RGB with transparent parts white, as training saw its images."""
     with Image.open(source) as stored:
+        if min_side:  # a large JPEG is decoded at a half, a quarter or an eighth of its size
+            stored.draft(None, (min_side, min_side))
         image = ImageOps.exif_transpose(stored)
     if image.mode.startswith(("I", "F")):  # convert() would clip deep images at 255
         pixels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
@@ -43,6 +45,7 @@ class Classifier:
         self.labels = description["labels"]
         self.thresholds = np.float32(description["thresholds"])
         self.preprocessing = description["preprocessing"]
+        self.min_side = self.preprocessing.get("min_side")
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def preprocess(self, image: Image.Image) -> np.ndarray:
@@ -74,7 +77,7 @@ def make_server(classifier: Classifier, port: int) -> ThreadingHTTPServer:
                 self.answer(400, {"error": f"send an image of at most {MAX_UPLOAD_BYTES} bytes"})
                 return
             try:
-                image = open_image(io.BytesIO(self.rfile.read(int(length))))
+                image = open_image(io.BytesIO(self.rfile.read(int(length))), classifier.min_side)
             except IMAGE_ERRORS:
                 self.answer(400, {"error": "the body is not an image that can be read"})
             else:
@@ -97,7 +100,8 @@ def main() -> None:
     arguments = parser.parse_args()
     classifier = Classifier(arguments.model)
     for path in arguments.images:
-        print(json.dumps({"image": path, "labels": classifier.predict(open_image(path))}))
+        labels = classifier.predict(open_image(path, classifier.min_side))
+        print(json.dumps({"image": path, "labels": labels}))
     if not arguments.images:
         with make_server(classifier, arguments.port) as server:
             print(f"POST an image to http://127.0.0.1:{server.server_port}", flush=True)

@@ -34,6 +34,14 @@ def test_watchers_are_seen():
     assert seen == [[i == j for j in range(3)] for i in range(-1, 3)]
 
 
+def test_hooks_are_listed_and_a_copy_takes_another_child():
+    module = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh())
+    hooks = module.register_forward_pre_hook(print), module.register_forward_hook(print)
+    assert _torch.forward_hooks(module) == [hook.id for hook in hooks]
+    other = _torch.with_child(module, "0", torch.nn.Identity())
+    assert other[1] is module[1] and type(other[0]) is not type(module[0])
+
+
 @pytest.mark.parametrize("keep", [False, True])
 def test_backward_keeps_graph(keep):
     x, seen = torch.ones((), requires_grad=True), []

@@ -247,7 +247,7 @@ Tally run_span(const Loss& a, int64_t begin, int64_t end) {
   const Array out = a.elements ? Array{a.elements, DType::float32} : a.grad;
   const Array each_upstream{const_cast<float*>(a.upstream), DType::float32};
   Tally tally;
-  // Once a tile is not, the rest of the span are not tried.
+  // The first tile with many positives ends the tries, since each wastes an exp per element.
   bool mostly_negative = is_whole(a.gamma_neg) && a.gamma_neg <= 4;
   for (int64_t start = begin; start < end; start += kTile) {
     const int64_t count = lesser(kTile, end - start), size = round_up(count, kLanes);

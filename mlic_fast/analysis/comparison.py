@@ -89,7 +89,7 @@ def compare_runs(
 
     rows, paired = [], []
     for run, own in zip(runs, columns, strict=True):
-        cache = feature_cache if run.model.can_freeze else None
+        cache = feature_cache if feature_cache and run.model.can_freeze else None
         logits = run.lazy_logits(
             data.paths, batch_size=batch_size, feature_cache=cache, track=track
         )

@@ -44,7 +44,7 @@ def quantize(
         note=console.note,
     )
     if result.speed_up < 1.1:
-        console.note("int8 is hardly faster here. Deleting the file below undoes this command.")
+        console.note("int8 is hardly faster here. --engine onnx uses the float weights.")
     if as_json:
         console.print_json(dataclasses.asdict(result))
         return

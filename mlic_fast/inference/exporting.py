@@ -95,10 +95,8 @@ def export(
     with staged(path.parent) as staging:
         with quietly():
             # Traced at a batch of 2, since torch treats a size of 1 as a constant.
-            example, shapes = (
-                tuple(torch.zeros_like(x[:2]) for x in inputs),
-                torch.export.ShapesCollection(),
-            )
+            example = tuple(torch.zeros_like(x[:2]) for x in inputs)
+            shapes = torch.export.ShapesCollection()
             for tensor in example:
                 shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
             try:

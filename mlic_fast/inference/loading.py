@@ -17,9 +17,10 @@ from mlic_fast._progress import Note
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference import hardware
 from mlic_fast.inference.engines import cache
-from mlic_fast.inference.engines.choice import Engine, engine_named, scoring_type, warn
+from mlic_fast.inference.engines.choice import engine_named, scoring_type
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.converting import BACKBONE, source_digest
+from mlic_fast.inference.engines.engine import Engine, warn
 from mlic_fast.inference.run import Run
 from mlic_fast.inference.whole_network import WholeNetwork
 from mlic_fast.metrics.tallying import band_of
@@ -130,12 +131,13 @@ def restore_run(
         autocast = scoring_type(name, place, half_scoring)
         if half_precision:
             autocast = hardware.half_precision(place)
-        if on_cpu and converted is None and autocast is None:
+        given_code = backbone is not None or model is not None
+        if on_cpu and converted is None and autocast is None and not given_code:
             converted = cache.cached(source, steps.size)
         build = partial(_placed_model, config, state_dict, backbone, model, device=place)
-        needs_code = backbone is not None or model is not None
-        rest = None if converted is None or needs_code else _rest(config, state_dict, converted)
-        runner = Engine(name if on_cpu else "torch", build, source, converted, rest, note)
+        rest = None if converted is None or given_code else _rest(config, state_dict, converted)
+        used = name if on_cpu else "torch"
+        runner = Engine(used, config, source, build, given_code, converted, rest, note)
         restored = runner.outline()
         run = Run(
             folder,
@@ -169,8 +171,7 @@ def restore_run(
         raise ValueError(f"{folder / files.DESCRIPTION} {fault}: {why}") from error
     if stale:
         _without_int8(f"{folder / files.INT8} was made from other weights", name, note)
-    if rest is not None:
-        del run.model
+    del run.model  # the engine holds it, and knows it to be unchanged until the user asks for it
     return run
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from mlic_fast import metrics
 from mlic_fast._checks import check_amount, check_count
+from mlic_fast._files import staged
 from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import counted
@@ -17,7 +18,7 @@ from mlic_fast.inference import hardware
 from mlic_fast.inference.engines.batching import ConvertedBatcher
 from mlic_fast.inference.engines.choice import converted_backbone
 from mlic_fast.inference.engines.converted import Converted
-from mlic_fast.inference.loading import stored_source
+from mlic_fast.inference.loading import read_int8, stored_source
 from mlic_fast.inference.processes import ALONE
 from mlic_fast.inference.run import Run
 from mlic_fast.inference.scoring import lazy_image_logits
@@ -79,11 +80,12 @@ def quantize(
             f"{counted(len(data), 'image')} cannot show what int8 costs: half of them or "
             f"{CALIBRATION_IMAGES} calibrate it, and the rest must have some of the run's labels"
         )
-    source = stored_source(run)
-    try:
-        exact = converted_backbone(model, steps, source, note, use_cache=False)
-    except ValueError as error:
-        raise ValueError(f"int8 needs a backbone that converts to ONNX: {error}") from error
+    with staged(run.folder):  # a folder that cannot be written to is found before the work
+        source = stored_source(run)
+    exact = converted_backbone(model, steps, source, note, use_cache=False)
+    # A head that was trained behind an int8 backbone suits that one, so it is only measured.
+    trained = read_int8(run.folder, note=note) if run.recipe.get("int8") else None
+    kept_one = [trained] if trained is not None and trained.facts.source == source else []
 
     def measured(converted: Converted) -> tuple[float, float]:
         """The mAP in points, and the seconds that the images took."""
@@ -97,7 +99,7 @@ def quantize(
     float_score, float_seconds = measured(exact)
     if len(scored) < _ROUGH_BELOW:
         note(f"Only {counted(len(scored), 'image')} are scored, so the drop is a rough figure.")
-    for candidate in candidates(exact, inputs, track):
+    for candidate in kept_one or candidates(exact, inputs, track):
         score, seconds = measured(candidate)
         drop, report = float_score - score, dict(candidate.facts.int8 or {})
         least = min(least, drop)

@@ -17,7 +17,7 @@ from mlic_fast._checks import check_count
 from mlic_fast._progress import Track, untracked
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference.batching import ImageBatcher, Rows
-from mlic_fast.inference.engines.choice import Engine
+from mlic_fast.inference.engines.engine import Engine
 from mlic_fast.inference.extraction import extract_features
 from mlic_fast.inference.features import Features, FeatureSource, open_features
 from mlic_fast.inference.hardware import device_of
@@ -111,8 +111,9 @@ class Run:
     @property
     def uses_int8(self) -> bool:
         """Whether images go through the int8 backbone that the run's folder holds."""
-        converted = None if self.engine is None or self.autocast else self.engine.converted
-        return converted is not None and converted.facts.int8 is not None
+        if self.engine is None or self.engine.set_aside or self.autocast is not None:
+            return False
+        return self.engine.converted is not None and self.engine.converted.facts.int8 is not None
 
     @property
     def _outline(self) -> Model:
@@ -293,7 +294,7 @@ class Run:
     def batcher(
         self, batch_size: int = 32, track: Track = untracked, *, count: int = 0
     ) -> ImageBatcher:
-        """The way through the backbone that suits a job of ``count`` images."""
+        """The way through the backbone for ``count`` images. Use it with its own ``model``."""
         self.check_takes_images()
         steps = self.preprocessing
         if self.engine is None or self.autocast is not None:

@@ -20,7 +20,10 @@ _MOST_ERROR = 0.25
 
 
 def extractor(plan: Plan, folder: Path, track: Track, note: Note) -> Converted | None:
-    """None stands for torch. The cache has no say, so a run repeats whatever it holds."""
+    """The graph that stands in for the backbone, or None for torch.
+
+    The choice does not depend on which graphs are cached, so the same command gives the same bits.
+    """
     recipe, model = plan.recipe, plan.model
     if not (recipe.int8 or _converts(plan)):
         return None
@@ -35,7 +38,7 @@ def extractor(plan: Plan, folder: Path, track: Track, note: Note) -> Converted |
         )
     except ValueError as error:
         if recipe.int8:
-            raise ValueError(f"int8 needs a backbone that converts to ONNX: {error}") from error
+            raise
         note(choice.stays_on_torch(error))
         return None
     return _quantized(exact, plan, track, note) if recipe.int8 else exact

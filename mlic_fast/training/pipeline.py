@@ -111,7 +111,8 @@ def train(
 
     writer = RunWriter(folder, resume=resume, tensorboard=tensorboard)
     given = [data] if validation is None else [data, validation]
-    # Extraction decodes each image once, and soon. But the split must know of any to leave out.
+    # Extraction soon decodes every image, which completes a quick check. Images that are to be
+    # skipped must be known before the sets are split, so they need the full one.
     quick = recipe.freeze_backbone and transform is None and not skip_broken
     faults = naming_every_fault(*given if quick else (), track=track, processes=processes)
     with StopSignals(track) as signals, writer, trainable_again(model), faults:
@@ -130,6 +131,8 @@ def train(
         with processes.together():
             recipe = resuming.under_its_defaults(own.suited(recipe, data), begun)
             plan = make_plan(data, validation, recipe, own, remark)
+        if quick and features is None and plan.splits.test is not None:  # it is decoded last of all
+            readable(plan.splits.test, track=signals.track, processes=processes)
         sized = processes.on_main(lambda: _with_batch_size(plan, processes.count, begun, remark))
         plan = dataclasses.replace(plan, recipe=sized)
         with processes.together():

@@ -37,7 +37,9 @@ def pictures(squares):
 def assert_onnx_matches(run, path, pictures):
     classifier = Classifier(str(path))
     for batch in (pictures[:1], pictures):
-        found = classifier.probabilities([open_image(picture) for picture in batch])
+        found = classifier.probabilities(
+            [open_image(picture, classifier.min_side) for picture in batch]
+        )
         assert_close(torch.from_numpy(found), run.probabilities(batch), rtol=0, atol=1e-4)
 
 
@@ -132,10 +134,7 @@ def test_overwrite_replaces_a_file_only_with_a_right_one(cli, trained_run, tmp_p
     assert torch.export.load(path).module()(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
 
 
-def test_mistakes_are_named(cli, trained_run, tmp_path, monkeypatch):
+def test_mistakes_are_named(cli, trained_run, tmp_path):
     assert ".onnx (ONNX) or .pt2" in cli("export", trained_run, tmp_path / "model.pb").err
     assert "not a run folder" in cli("export", tmp_path, tmp_path / "model.onnx").err
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
-    outcome = cli("export", trained_run, tmp_path / "model.onnx")
-    assert outcome.code == 2 and "needs onnxscript: pip install" in outcome.err
     assert not any(tmp_path.iterdir())

@@ -6,6 +6,7 @@ from mlic_fast.inference import hardware
 
 @pytest.mark.parametrize("command", ["evaluate", "predict", "similar"])
 def test_half_changes_the_scores_or_says_why_not(cli, trained_run, squares, monkeypatch, command):
+    monkeypatch.setenv("MLIC_FAST_ENGINE", "torch")
     arguments = {
         "evaluate": [squares],
         "predict": [squares.with_name("000.png"), "--threshold", 0],

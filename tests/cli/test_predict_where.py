@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import mlic_fast as mf
+from mlic_fast.inference.batching import ImageBatcher
 from mlic_fast.inference.scoring import sightings_function
 from tests.fixtures import COLOURS, make_squares
 
@@ -62,5 +63,5 @@ def test_padding_to_whole_patches_does_not_shift_a_place():
     features = torch.zeros_like(model.forward_features(images))
     features[0, :, 0, 1] = features[1, :, 2, 2] = model.classifiers()[0]
     model.forward_features = lambda _: features
-    places = sightings_function(model)(images)[:, 0, 1:]
+    places = sightings_function(ImageBatcher(model, mf.data.Preprocessing(36)))(images)[:, 0, 1:]
     torch.testing.assert_close(places, torch.tensor([[24 / 36, 8 / 36], [1.0, 1.0]]))

@@ -81,10 +81,10 @@ def test_thresholds_are_probabilities(copied, paths, monkeypatch):
 
 
 @pytest.mark.parametrize("native", [torch.bfloat16, None])
-def test_half_precision_is_the_hardwares_and_only_on_request(run, paths, monkeypatch, native):
+def test_half_precision_is_the_hardwares_own(run, paths, monkeypatch, native):
     monkeypatch.setattr("mlic_fast.inference.hardware.half_precision", lambda device: native)
     half = load(run.folder, "cpu", half_precision=True)
-    assert (half.autocast, load(run.folder, "cpu").autocast) == (native, None)
+    assert (half.autocast, load(run.folder, "cpu", engine="torch").autocast) == (native, None)
     for method in ("probabilities", "embed"):
         found, full = getattr(half, method)(paths), getattr(run, method)(paths)
         assert torch.equal(found, full) == (native is None)

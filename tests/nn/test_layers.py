@@ -21,6 +21,22 @@ def test_attention_drops_edges_only_in_training():
     assert torch.equal(layer.eval()(x, graph), layer(x, graph))
 
 
+@pytest.mark.parametrize("shape", [(9, 4), (2, 9, 4)])
+def test_attention_that_widens_gives_the_mean_of_its_heads(shape):
+    graph, x = random_graph(9), torch.randn(shape, requires_grad=True)
+    layer, bias = mf.nn.GraphAttention(4, 7, heads=3, bias=False), torch.randn(graph.num_edges)
+    out = layer(x, graph, bias)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(layer(x, graph, bias).float(), out, atol=0.05, rtol=0.05)
+    layer.concat = True  # the heads are then projected before they cross the edges
+    expected = layer(x, graph, bias).unflatten(-1, (3, 7)).mean(-2)
+    found, wanted = (
+        [y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])]
+        for y in (out, expected)
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+
+
 def test_interaction_linear_equals_a_linear_layer_over_the_expansion():
     layer, x = mf.nn.InteractionLinear(6, 4), torch.randn(5, 6)
     expected = F.linear(mf.reference.interaction_features(x), layer.weight, layer.bias)

@@ -55,6 +55,18 @@ def test_options(backend, options, soft, reduction):
 
 
 @wide
+@pytest.mark.parametrize("options", EVERY_OPTION)
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_targets_that_are_nearly_all_negative(backend, options, reduction):
+    logits, targets = 4 * torch.randn(3, 1501), torch.zeros(3, 1501)
+    targets.view(-1)[[0, 300, 700, 1100, -1]] = torch.tensor([1, mf.UNKNOWN, 0.5, 1, 1])
+    logits.view(-1)[[600, 1400]] = torch.tensor([200.0, -200.0])
+    targets[2, :200] = 1
+    weight = backend(torch.rand(1501))
+    check(backend(logits), backend(targets), weight=weight, reduction=reduction, **options)
+
+
+@wide
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 def test_half_precision_with_targets_of_the_same_dtype(backend, dtype, reduction):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlic_fast import _torch
 from mlic_fast._progress import Track
 from mlic_fast.data import Preprocessing, split_transform
 from mlic_fast.inference.batching import Function, ImageBatcher, Stage, resized
@@ -94,7 +95,4 @@ def normalised(pixels: Tensor, steps: Preprocessing) -> np.ndarray:
 
 def behind_backbone(model: Model, widths: Sequence[int]) -> Model:
     """``model`` as one that takes maps of these widths. The two share their head."""
-    rest = Model.__new__(type(model))
-    torch.nn.Module.__init__(rest)
-    rest.labels, rest.head, rest.backbone = model.labels, model.head, Precomputed(list(widths))
-    return rest
+    return _torch.with_child(model, "backbone", Precomputed(list(widths)))

@@ -61,6 +61,6 @@ def keep(converted: Converted, note: Note) -> None:
 
 def _path(source: str, size: int) -> Path:
     """A graph from other weights or other libraries has another name, so none is ever stale."""
-    libraries = __version__, str(torch.__version__), version("timm"), version("onnxruntime")
+    libraries = __version__, str(torch.__version__), version("timm")
     name = hashlib.sha256(repr((source, size, libraries)).encode()).hexdigest()[:32]
     return cache_folder() / "backbones" / f"{name}.graph"

@@ -46,27 +46,31 @@ def source_digest(config: Mapping[str, Any], state_dict: Mapping[str, Tensor]) -
 
 def convert(model: Model, preprocessing: Preprocessing, source: str) -> Converted:
     """Raises ValueError, with the reason, for a backbone that does not convert faithfully."""
+    try:
+        return _convert(model, preprocessing, source)
+    except Exception as error:  # a backbone may use what the exporter lacks
+        raise ValueError(f"the backbone does not convert to ONNX: {first_line(error)}") from error
+
+
+def _convert(model: Model, preprocessing: Preprocessing, source: str) -> Converted:
     if own := [n for n in _ON_IMAGES if getattr(type(model), n) is not getattr(Model, n)]:
         raise ValueError(f"{model.name} has its own {own[0]}, which needs torch")
     if not any(True for _ in model.backbone.parameters()):
         raise ValueError("the model is one module, with no backbone apart from its head")
     network, images = _Maps(model).eval().requires_grad_(False), trial_images(preprocessing)
     network.to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    try:
-        # Exporting draws random numbers, which must not change those of a run that is training.
-        with quietly(), torch.random.fork_rng(devices=[]):
-            expected = network(images[1:2])
-            program = torch.export.export(network, (torch.zeros_like(images[:1]),))
-            graph = to_onnx(program, [INPUT], [f"map_{i}" for i in range(len(expected))])
-        content = graph.model_proto.SerializeToString()
-    except Exception as error:  # a backbone may use what the exporter lacks
-        raise ValueError(first_line(error)) from error
+    # Exporting draws random numbers, which must not change those of a run that is training.
+    with quietly(), torch.random.fork_rng(devices=[]):
+        expected = network(images[1:2])
+        program = torch.export.export(network, (torch.zeros_like(images[:1]),))
+        graph = to_onnx(program, [INPUT], [f"map_{i}" for i in range(len(expected))])
+    content = graph.model_proto.SerializeToString()
     size, widths = preprocessing.size, [m.shape[3] for m in expected]
     converted = Converted(content, Facts(source, size, widths, covered_share(model.backbone, size)))
     found = converted.session(1).run(None, {INPUT: images[1:2].numpy()})
     for ours, theirs in zip(map(torch.from_numpy, found), expected, strict=True):
         if not (ours - theirs).norm() <= TOLERANCE * theirs.norm():
-            raise ValueError("the converted backbone gives other features than torch")
+            raise ValueError("the graph gives other features than torch")
     return converted
 
 

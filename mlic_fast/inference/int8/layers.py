@@ -114,9 +114,8 @@ class Layout:
     def _layer(self, node: onnx.NodeProto) -> Layer | None:
         if node.op_type not in ("Conv", "MatMul") or node.output[0] not in self.shapes:
             return None
-        if node.input[0] not in self.shapes or set(filter(None, node.input[1:])) - {
-            *self.constants
-        }:
+        weights = filter(None, node.input[1:])
+        if node.input[0] not in self.shapes or any(name not in self.constants for name in weights):
             return None
         sides = tuple(self.constants[node.input[1]].dims)
         if len(sides) != (4 if node.op_type == "Conv" else 2):

@@ -1,0 +1,187 @@
+"""Each job, from files to results, beside the peer. A measure gives rows for the results file."""
+
+import json
+import shutil
+import statistics
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+import mlic_fast as mf
+from benchmarks.jobs.commands import Commands, points
+from benchmarks.jobs.layer_times import profile
+
+RESNET, DINO = "resnet50.a1_in1k", "vit_small_patch14_dinov2.lvd142m"
+NAMES = {RESNET: "ResNet-50", DINO: "DINOv2-S"}
+Rows = Iterator[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """``data`` has the splits train, val and test. A timed ``predict`` gets ``images`` of test."""
+
+    data: Path
+    commands: Commands
+    images: int = 1000
+    rounds: int = 2
+    our_flags: Sequence[object] = ()
+
+    @property
+    def test(self) -> mf.LabelSet:
+        whole = mf.read_labels(self.data, split="test")
+        return whole.subset(
+            np.random.default_rng(0).permutation(len(whole))[: self.rounds * self.images]
+        )
+
+    def train(self, backbone: str, int8: bool = True) -> Rows:
+        """Both sides train on all of ``train``, and ours starts with no converted graph."""
+        data = mf.read_labels(self.data, split="train")
+        flags = self.commands.fastest_peer(backbone, data)
+        ours = {"float32": self._train(backbone, backbone)}
+        peer, _ = self.commands.peer("fit", backbone, data, *flags)
+        if int8:
+            ours["int8"] = self._train(backbone, f"{backbone}-int8", "--int8")
+        exact = self._score(backbone)
+        for kind, seconds in ours.items():
+            score = exact if kind == "float32" else self._score(f"{backbone}-int8")
+            row = {"job": f"`train --freeze-backbone`, {_name(backbone)}, {kind}"}
+            row |= {"images": len(data), "seconds": seconds, "peer_seconds": peer, "peer": flags}
+            yield row | {"mAP": score, "float_mAP": exact}
+
+    def predict(self, backbone: str) -> Rows:
+        run, report = self._quantized(backbone)
+        yield {"quantize": _name(backbone)} | report
+        for engine in ("int8", "onnx"):
+            yield {"profile": f"{_name(backbone)}, {_kind(engine)}"} | profile(
+                run, engine, self.test
+            )
+        yield from self._race(backbone, self.test, "", ["int8", "onnx"])
+
+    def large(self, backbone: str, size: tuple[int, int] = (4000, 3000)) -> Rows:
+        data = enlarged(self.test.subset(range(self.images)), self.commands.work / "large", size)
+        run, _ = self._quantized(backbone)
+        yield {"profile": f"{_name(backbone)}, int8, 12 MP"} | profile(run, "int8", data)
+        yield from self._race(backbone, data, ", 12-megapixel JPEGs", ["int8"])
+        yield from self._race(backbone, data, ", the same, peer with `draft`", ["int8"], "--draft")
+
+    def one_image(self, backbone: str) -> Rows:
+        run, _ = self._quantized(backbone)
+        one, flags = self.test.subset([0]), ["--head", self.commands.head_of(run)]
+        times: dict[str, list[float]] = {"peer": [], "int8": [], "onnx": [], "torch": []}
+        for _ in range(5):
+            times["peer"].append(self.commands.peer("predict", backbone, one, *flags)[0])
+            for engine in list(times)[1:]:
+                times[engine].append(self.commands.our_predictions(run, one, "--engine", engine)[0])
+        yield {"one_image": _name(backbone)} | {k: statistics.median(v) for k, v in times.items()}
+
+    def to_accuracy(self, backbone: str, counts: Sequence[int], seconds: float) -> Rows:
+        """Frozen runs on more and more of ``train``, and the peer's fine-tuning on all of it."""
+        data, work = mf.read_labels(self.data, split="train"), self.commands.work
+        order = np.random.default_rng(0).permutation(len(data))
+        for count in counts:
+            write_table(data.subset(order[:count]), table := work / f"{count}.csv")
+            took = self._train(backbone, str(count), source=[table, "--minus-one", "unknown"])
+            yield {
+                "way": "frozen",
+                "images": count,
+                "seconds": took,
+                "mAP": self._score(str(count)),
+            }
+        took, tuned = self.commands.peer("fine_tune", backbone, data, "--seconds", seconds)
+        head = "--head", work / "fine_tune.pt"
+        _, logits = self.commands.peer("predict_tuned", backbone, self.test, *head)
+        row = {"way": "peer", "images": tuned["seen"], "seconds": took}
+        yield row | {"mAP": points(logits, self.test)}
+
+    def _train(self, backbone: str, name: str, *flags: object, source: Any = None) -> float:
+        folder = self.commands.work / "runs" / name
+        for old in (folder, self.commands.work / "empty"):
+            shutil.rmtree(old, ignore_errors=True)
+        arguments = [*(source or [self.data, "--split", "train"]), "--out", folder, "--no-report"]
+        arguments += ["--freeze-backbone", "--backbone", backbone, *self.our_flags, *flags]
+        return self.commands.ours("train", *arguments, cache="empty")[0]
+
+    def _score(self, name: str) -> float:
+        work, test = self.commands.work, self.test
+        run = mf.load(work / "runs" / name, "cpu")
+        return points(run.logits(test.paths, feature_cache=work / "features"), test)
+
+    def _quantized(self, backbone: str) -> tuple[Path, dict[str, Any]]:
+        """A copy of the float32 run after ``quantize`` on val, and what that reported."""
+        runs = self.commands.work / "runs"
+        run, saved = runs / f"{backbone}-quantized", runs / f"{backbone}.json"
+        if not saved.exists():
+            if not (runs / backbone).exists():
+                self._train(backbone, backbone)
+            shutil.copytree(runs / backbone, run, dirs_exist_ok=True)
+            seconds, out = self.commands.ours(
+                "quantize", run, self.data, "--split", "val", "--json"
+            )
+            report = {key: value for key, value in json.loads(out).items() if key != "file"}
+            # Training leaves the float32 graph in the cache, but this training had its own cache.
+            self.commands.our_predictions(run, self.test.subset([0]), "--engine", "onnx")
+            saved.write_text(json.dumps(report | {"seconds": seconds}))
+        return run, json.loads(saved.read_text())
+
+    def _race(
+        self, backbone: str, data: mf.LabelSet, what: str, engines: list[str], *more: object
+    ) -> Rows:
+        """The sides take turns, on ``images`` at a time. The peer's scores are the float32 ones."""
+        run, _ = self._quantized(backbone)
+        flags = self.commands.fastest_peer(backbone, data, *more)
+        head, half = self.commands.head_of(run), torch.cpu.get_capabilities().get("avx512_bf16")
+        peers = {"peer": flags} | ({"float32 peer": [*flags, "--float32"]} if half else {})
+        results: dict[str, list[Any]] = {name: [] for name in (*peers, *engines)}
+        for start in range(0, len(data), self.images):
+            part = data.subset(range(start, start + self.images))
+            for name, own in peers.items():
+                results[name].append(
+                    self.commands.peer("predict", backbone, part, "--head", head, *own)
+                )
+            for engine in engines:
+                results[engine].append(self.commands.our_predictions(run, part, "--engine", engine))
+        seconds = {name: statistics.mean(r[0] for r in rows) for name, rows in results.items()}
+        scores = {n: points(torch.cat([r[1] for r in rows]), data) for n, rows in results.items()}
+        exact = list(peers)[-1]
+        for engine in engines:
+            row = {"job": f"`predict`, {_name(backbone)}, {_kind(engine)}{what}"}
+            row |= {"images": self.images, "seconds": round(seconds[engine], 2), "peer": flags}
+            row |= {"peer_seconds": round(seconds["peer" if engine == "int8" else exact], 2)}
+            yield row | {"mAP": scores[engine], "float_mAP": scores[exact]}
+
+
+def _name(backbone: str) -> str:
+    return NAMES.get(backbone, backbone)
+
+
+def _kind(engine: str) -> str:
+    return "int8" if engine == "int8" else "float32"
+
+
+def write_table(data: mf.LabelSet, path: Path) -> None:
+    rows = [[image, *row] for image, row in zip(data.paths, data.targets.tolist(), strict=True)]
+    path.write_text(
+        "".join(",".join(map(str, row)) + "\n" for row in [["image", *data.names], *rows])
+    )
+
+
+def enlarged(data: mf.LabelSet, folder: Path, size: tuple[int, int]) -> mf.LabelSet:
+    """The images at ``size``, with grain that makes the files as large as a camera's."""
+    folder.mkdir(exist_ok=True)
+    grain = Image.effect_noise(size, 100).convert("RGB")
+
+    def write(path: Path) -> None:
+        if not (folder / path.name).exists():
+            image = mf.load_image(path).resize(size, Image.Resampling.BILINEAR)
+            Image.blend(image, grain, 0.05).save(folder / path.name, "JPEG", quality=90)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(write, data.paths))
+    paths = [folder / path.name for path in data.paths]
+    return mf.LabelSet.from_targets(paths, data.targets, data.names)
