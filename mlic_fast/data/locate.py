@@ -2,10 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import overload
+from typing import NamedTuple, overload
 
 from mlic_fast.data.images import IMAGE_SUFFIXES
 from mlic_fast.data.names import listing, name_key
@@ -15,35 +17,87 @@ _MAX_FOLDERS = 5_000
 _IMAGE_FOLDER = re.compile(r"image|img|photo|picture|^pics?$|^jpe?gs?$", re.IGNORECASE)
 
 
+class _Names:
+    """All the image names of a label file, which tell when a match would be another row's."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._counts: dict[tuple[int, bool], Counter[str]] = {}
+
+    def ending_in(self, tail: Sequence[str], *, folders: bool = False) -> int:
+        """How many different names end in these parts, or have them as their last ``folders``."""
+        depth = len(tail)
+        if (depth, folders) not in self._counts:
+            paths = (parts[: len(parts) - folders] for parts in set(map(_parts, self._names)))
+            self._counts[depth, folders] = Counter(_key(parts[-depth:]) for parts in paths)
+        return self._counts[depth, folders][_key(tail)]
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.replace("\\", "/").split("/") if part not in ("", "."))
+
+
+def _key(parts: Sequence[str]) -> str:
+    return name_key("/".join(parts))
+
+
 class _Finder:
     """Finds names under some folders. A directory is listed once, and only after a miss."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self.folders = folders
-        self._listings: dict[str, dict[str, str]] = {}
+    def __init__(self, folders: Sequence[Path], names: _Names) -> None:
+        self.folders, self._names = folders, names
+        self._listings: dict[tuple[str, ...], dict[str, str]] = {}
 
-    def find(self, name: str) -> Path | None:
-        name = name.replace("\\", "/")
-        if os.path.isfile(exact := self.folders[0] / name):  # noqa: PTH113 (never raises)
-            return exact
-        directory, _, base = name.rpartition("/")
-        key = name_key(base)
-        # The second try drops a directory from another machine, such as C:/photos.
-        foreign = directory.startswith("/") or directory[1:2] == ":"
-        for place in (directory, "") if foreign else (directory,):
+    def match(self, name: str) -> tuple[int, Path] | None:
+        """The file that the longest tail of the name leads to, and that tail's number of parts."""
+        parts = _parts(name)
+        for spelling in (name, name.replace("\\", "/")):
+            if os.path.isfile(exact := self.folders[0] / spelling):  # noqa: PTH113 (never raises)
+                return len(parts), exact
+        places = [parts[start:-1] for start in range(len(parts))]
+        if name.startswith("/") and len(parts) > 1:
+            places.insert(0, ("/", *parts[:-1]))
+        for place in places:
+            if place and place[0] not in self._subfolders:
+                continue
             if place not in self._listings:
-                self._listings[place] = self._list(place)
-            if found := self._listings[place].get(key):
-                return Path(found)
+                self._listings[place] = self._list(Path(*place))
+            if found := self._listings[place].get(name_key(parts[-1])):
+                depth, file = min(len(place) + 1, len(parts)), Path(found)
+                return None if self._is_anothers(parts, depth, file) else (depth, file)
+            if self._listings[place] and place[:1] not in (("/",), ("..",)):
+                break  # its folder of images is here, so the image is missing from there
         return None
 
-    def _list(self, directory: str) -> dict[str, str]:
+    @cached_property
+    def _subfolders(self) -> set[str]:
+        return {"/", "..", *(e.name for f in self.folders for e in _entries(f) if e.is_dir())}
+
+    def _is_anothers(self, parts: tuple[str, ...], depth: int, file: Path) -> bool:
+        """Whether another row has as good a claim to ``file``, or to its folder."""
+        names, (*place, base) = self._names, parts[-depth:]
+        if parts == (file.stem,):  # the usual id needs no look at the other names
+            return False
+        if names.ending_in(parts[-depth:]) > 1:
+            return True
+        own = file.stem, file.name
+        by_number = name_key(base) not in map(name_key, own)
+        if by_number and any(names.ending_in([*place, spelling]) for spelling in own):
+            return True
+        if depth == len(parts) or depth > len(file.parents):
+            return False
+        # The row says cats/1.jpg, this is dogs/1.jpg, and other rows know the folder dogs.
+        actual = file.parents[depth - 1].name
+        is_other = name_key(actual) != name_key(parts[-depth - 1])
+        return is_other and bool(names.ending_in([actual, *place], folders=True))
+
+    def _list(self, directory: Path) -> dict[str, str]:
         """Each image by the key of its name, then by its stem, then by its number without zeros."""
         by_suffix: dict[str, list[tuple[str, str]]] = {suffix: [] for suffix in IMAGE_SUFFIXES}
         for folder in self.folders:
             for entry in _entries(folder / directory):
                 stem, dot, suffix = name_key(entry.name).rpartition(".")
-                if dot + suffix in by_suffix:
+                if dot + suffix in by_suffix and not entry.is_dir():
                     by_suffix[dot + suffix].append((stem, entry.path))
         names, stems, numbers = {}, {}, {}
         for suffix in reversed(IMAGE_SUFFIXES):  # a photograph wins over a mask of the same stem
@@ -78,7 +132,8 @@ class ImagePaths(Sequence[Path]):
         name, finder = self._names[index], self._finders[index]
         if finder is None:
             return Path(name)
-        return finder.find(name) or finder.folders[0] / name.replace("\\", "/")
+        found = finder.match(name)
+        return found[1] if found else finder.folders[0] / name.replace("\\", "/")
 
     def __add__(self, other: "ImagePaths") -> "ImagePaths":
         if not isinstance(other, ImagePaths):
@@ -102,6 +157,19 @@ class ImagePaths(Sequence[Path]):
         return ImagePaths([self._names[i] for i in indices], [self._finders[i] for i in indices])
 
 
+class _Choice(NamedTuple):
+    """``hits`` probes are found in ``folders``, by tails of ``depth`` parts in all.
+
+    Of those, ``whole`` are found by their whole names. ``rivals`` are folders that fit equally.
+    """
+
+    hits: int
+    depth: int
+    folders: list[Path]
+    whole: int = 0
+    rivals: Sequence[Path] = ()
+
+
 def locate(names: list[str], source: Path, images: Path | None) -> tuple[ImagePaths, str]:
     """Choose the folder that holds the named images, by trying a few of them.
 
@@ -115,20 +183,31 @@ def locate(names: list[str], source: Path, images: Path | None) -> tuple[ImagePa
     """
     home = Path(os.path.abspath(images or source.parent))  # noqa: PTH100 (keeps links, drops "..")
     probes = names[:: len(names) // _PROBES + 1]
-    best: tuple[int, list[Path]] = (0, [home])
-    for folders in _surroundings(home, source.stem, go_up=images is None):
-        best = max(best, _choose(folders, probes, source.stem), key=lambda choice: choice[0])
-        if 2 * best[0] > len(probes):
+    known, best = _Names(names), _Choice(0, 0, [home])
+    for group in _surroundings(home, source.stem, go_up=images is None):
+        choice = _choose(group, probes, source.stem, known)
+        # Once most images are found, a farther folder wins only by longer tails.
+        longer = choice.hits >= best.hits and choice.depth * best.hits > best.depth * choice.hits
+        if longer or (choice.hits > best.hits and 2 * best.hits <= len(probes)):
+            best = choice
+        if 2 * best.whole > len(probes):  # a farther folder cannot match a longer tail
             break
 
-    hits, folders = best
+    hits, folders = best.hits, best.folders
+    if best.rivals:
+        root = Path(os.path.commonpath(best.rivals))
+        places = listing(str(folder.relative_to(root)) for folder in best.rivals)
+        raise ValueError(
+            f"images of these names are in more than one folder of {root} ({places}); "
+            "choose one with --images"
+        )
     if not hits:
         note = f"Found none of the images in or near {home}; --images names their folder."
     elif len(folders) == 1:
         note = f"Images are in {folders[0]}."
     else:
         note = f"Images are in several folders under {os.path.commonpath(folders)}."
-    return ImagePaths(names, _Finder(folders)), note
+    return ImagePaths(names, _Finder(folders, known)), note
 
 
 def _surroundings(home: Path, stem: str, *, go_up: bool) -> Iterator[list[Path]]:
@@ -148,32 +227,37 @@ def _surroundings(home: Path, stem: str, *, go_up: bool) -> Iterator[list[Path]]
         yield neighbours + _descendants(neighbours)
 
 
-def _choose(folders: list[Path], probes: list[str], stem: str) -> tuple[int, list[Path]]:
-    """The folder, or folders, in which most probes are found, and how many are."""
-    hits = {}
+def _choose(folders: list[Path], probes: list[str], stem: str, names: _Names) -> _Choice:
+    """The folder, or folders, in which most probes match their longest tails."""
+    depths: dict[Path, dict[str, int]] = {}
+    longest: dict[str, int] = {}
     for folder in folders:
-        finder = _Finder([folder])
-        if found := {name for name in probes if finder.find(name)}:
-            hits[folder] = found
+        finder = _Finder([folder], names)
+        depths[folder] = {name: found[0] for name in probes if (found := finder.match(name))}
+        longest |= {name: max(d, longest.get(name, 0)) for name, d in depths[folder].items()}
+    hits = {
+        folder: found
+        for folder, own in depths.items()
+        if (found := {name for name, depth in own.items() if depth == longest[name]})
+    }
     if not hits:
-        return 0, []
-    everywhere = len(set().union(*hits.values()))
+        return _Choice(0, 0, [])
+
+    def choice(found: Collection[str], chosen: list[Path], rivals: list[Path]) -> _Choice:
+        whole = sum(longest[name] == len(_parts(name)) for name in found)
+        return _Choice(len(found), sum(map(longest.__getitem__, found)), chosen, whole, rivals)
+
     most = max(map(len, hits.values()))
-    if most < everywhere == sum(map(len, hits.values())):  # spread over folders, each name once
+    if most < len(longest) == sum(map(len, hits.values())):  # spread over folders, each name once
         root = Path(os.path.commonpath(list(hits)))
-        return everywhere, [*hits, *(f for f in folders if f not in hits and root in f.parents)]
+        others = [folder for folder in folders if folder not in hits and root in folder.parents]
+        return choice(longest, [*hits, *others], [])
 
     tied = [folder for folder, found in hits.items() if len(found) == most]
     tied = [folder for folder in tied if _named_after(folder, stem)] or tied
     tied = [folder for folder in tied if not any(other in folder.parents for other in tied)]
-    if len({folder.resolve() for folder in tied}) > 1:
-        root = Path(os.path.commonpath(tied))
-        places = listing(str(folder.relative_to(root)) for folder in tied)
-        raise ValueError(
-            f"images of these names are in more than one folder of {root} ({places}); "
-            "choose one with --images"
-        )
-    return most, tied[:1]
+    in_doubt = len({folder.resolve() for folder in tied}) > 1
+    return choice(hits[tied[0]], tied[:1], tied if in_doubt else [])
 
 
 def _words(name: str) -> set[str]:

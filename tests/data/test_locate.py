@@ -68,3 +68,43 @@ def test_reading_opens_no_image_and_the_result_can_go_to_a_worker(read, tmp_path
     images = make_images(tmp_path, "a.jpg", "b.jpg")
     monkeypatch.delattr(Image, "open")
     assert pickle.loads(pickle.dumps(read(TABLE))).paths == images
+
+
+def table_of(*names):
+    return " / ".join(["image,labels", *(f"{name},cat" for name in names)])
+
+
+@pytest.mark.parametrize("folder", [".", "data", "data/set"])
+@pytest.mark.parametrize(
+    "start", ["/home/ann/pets/", "D:/pets/", "Pets-v1/", "../../", "//server/share/", "s3://b/"]
+)
+@pytest.mark.parametrize("slash", ["/", "\\"])
+def test_the_longest_tail_of_a_path_finds_its_file(read, tmp_path, folder, start, slash):
+    names = ["cats/1.jpg", "dogs/1.jpg", "dogs/2.jpg"]
+    make_images(tmp_path / "mine", "1.jpg", "2.jpg")
+    images = make_images(tmp_path / "mine" / folder, *names)
+    text = table_of(*((start + name).replace("/", slash) for name in names))
+    assert read(text, "mine/labels.csv").paths == images
+
+
+@pytest.mark.parametrize(
+    ("names", "files", "found"),
+    [
+        (["/old/cats/1.jpg", "/old/dogs/1.jpg"], ["1.jpg"], []),
+        (["/old/cats/1.jpg", "/old/dogs/2.jpg"], ["dogs/1.jpg", "dogs/2.jpg"], ["dogs/2.jpg"]),
+        (["cats/1.jpg", "cats/2.jpg"], ["1.jpg", "cats/2.jpg"], ["cats/2.jpg"]),
+        (["a.jpg", "A.jpg"], ["A.jpg"], ["A.jpg"]),
+        (["48", "048"], ["048.jpg"], ["048.jpg"]),
+        (["a", "b"], ["a.jpg/c.jpg", "b.jpg"], ["b.jpg"]),
+    ],
+)
+def test_a_missing_image_never_gets_another_file(read, tmp_path, names, files, found):
+    make_images(tmp_path / "mine", *files)
+    paths = read(table_of(*names), "mine/labels.csv").paths
+    assert [path for path in paths if path.exists()] == [tmp_path / "mine" / f for f in found]
+
+
+@pytest.mark.parametrize("name", ["a\\b.jpg", "a\nb.jpg"])
+def test_an_odd_sign_in_a_real_name(read, tmp_path, name):
+    images = make_images(tmp_path, "0.jpg", name)
+    assert read(table_of("0.jpg", f'"{name}"')).paths == images
