@@ -15,7 +15,7 @@ import json
 from collections.abc import Sequence
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import onnxruntime
@@ -25,16 +25,20 @@ MAX_UPLOAD_BYTES = 64 << 20
 IMAGE_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
-def open_image(source: str | IO[bytes], min_side: int | None = None) -> Image.Image:
+def open_image(source: str | IO[bytes], steps: dict[str, Any] | None = None) -> Image.Image:
     """Upright 8-bit RGB with transparent parts white, as training saw its images."""
+    steps = steps or {}
     with Image.open(source) as stored:
-        if min_side:  # a large JPEG is decoded at a half, a quarter or an eighth of its size
+        if min_side := steps.get("min_side"):  # a large JPEG is decoded at a reduced size
             stored.draft(None, (min_side, min_side))
         image = ImageOps.exif_transpose(stored)
     if image.mode.startswith(("I", "F")):  # convert() would clip deep images at 255
         pixels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
         low, high = min(pixels.min(), 0), max(pixels.max(), 1 if image.mode == "F" else 65535)
-        image = Image.fromarray(np.rint((pixels - low) * (255 / (high - low))).astype(np.uint8))
+        if isinstance(steps.get("levels"), list):
+            low, high = steps["levels"]
+        scaled = (pixels.clip(low, high) - low) * (255 / (high - low))
+        image = Image.fromarray(np.rint(scaled).astype(np.uint8))
     white = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
 
@@ -45,7 +49,6 @@ class Classifier:
         self.labels = description["labels"]
         self.thresholds = np.float32(description["thresholds"])
         self.preprocessing = description["preprocessing"]
-        self.min_side = self.preprocessing.get("min_side")
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def preprocess(self, image: Image.Image) -> np.ndarray:
@@ -77,7 +80,9 @@ def make_server(classifier: Classifier, port: int) -> ThreadingHTTPServer:
                 self.answer(400, {"error": f"send an image of at most {MAX_UPLOAD_BYTES} bytes"})
                 return
             try:
-                image = open_image(io.BytesIO(self.rfile.read(int(length))), classifier.min_side)
+                image = open_image(
+                    io.BytesIO(self.rfile.read(int(length))), classifier.preprocessing
+                )
             except IMAGE_ERRORS:
                 self.answer(400, {"error": "the body is not an image that can be read"})
             else:
@@ -100,7 +105,7 @@ def main() -> None:
     arguments = parser.parse_args()
     classifier = Classifier(arguments.model)
     for path in arguments.images:
-        labels = classifier.predict(open_image(path, classifier.min_side))
+        labels = classifier.predict(open_image(path, classifier.preprocessing))
         print(json.dumps({"image": path, "labels": labels}))
     if not arguments.images:
         with make_server(classifier, arguments.port) as server:

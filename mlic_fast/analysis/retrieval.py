@@ -34,7 +34,7 @@ def similar_images(
     check_count("top_k", top_k, 1)
     if isinstance(images, str | os.PathLike):
         raise TypeError("images must be a sequence of images; data.find_images lists a folder")
-    wanted = run.embed(open_picture(query, run.preprocessing.min_side))
+    wanted = run.embed(open_picture(query, run.preprocessing))
     if not len(images):
         return []
     batcher = run.batcher(batch_size, track, count=len(images))

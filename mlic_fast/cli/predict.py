@@ -57,7 +57,7 @@ def predict(
     )
     with processes.together():
         rule = run.decision_rule(... if threshold is None else threshold, top_k)
-        paths = find_images(images or [])
+        paths = find_images(images or [], note=console.note)
     check_same_images(paths, processes)
     failures = 0
 

@@ -32,11 +32,11 @@ def similar(
     """List the images whose features are nearest to one image's."""
     from mlic_fast.analysis import similar_images
     from mlic_fast.cli.opening import open_run
-    from mlic_fast.data import load_image
     from mlic_fast.data.images import UnreadableImage
+    from mlic_fast.inference.pictures import open_picture
 
     run = open_run(folder, half=half, engine=engine)
-    query = load_image(image, min_side=run.preprocessing.min_side)
+    query = open_picture(image, run.preprocessing)
     run.check_takes_images()
     paths, labelled = _collection(data, split, read)
 
@@ -88,7 +88,7 @@ def _collection(
         if split is not None or not data.is_dir():
             raise
         console.note(f"Searching every image in the folder. No labels are shown ({error}).")
-        return find_images(data), None
+        return find_images(data, note=console.note), None
     console.note(*labelled.notes)
     return list(labelled.paths), labelled
 

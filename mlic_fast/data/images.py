@@ -2,18 +2,20 @@
 
 import os
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from mlic_fast._checks import check_count
-from mlic_fast._progress import Track, untracked
+from mlic_fast._progress import Note, Track, unnoted, untracked
+from mlic_fast.data.names import counted, listing
+from mlic_fast.data.pixels import Levels, as_rgb, checked_levels, value_range
 
 # If an image is named without its suffix, the first of these that exists is taken.
 IMAGE_SUFFIXES = (
@@ -22,6 +24,19 @@ IMAGE_SUFFIXES = (
 )
 NOT_FOUND = "file not found"
 CHECK_BATCH = 256
+_LEVEL_SAMPLE = 256  # images
+# What makes a picture upright, by its EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# An editor's history can pass Pillow's limit for one chunk of text. That for a whole file stays.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 # The bytes with which a file ends, unless it has been cut short or has something appended.
 _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
@@ -33,33 +48,59 @@ class UnreadableImage(ValueError):
     """An image file is missing or broken."""
 
 
-def load_image(path: StrPath, *, min_side: int | None = None) -> Image.Image:
+def load_image(
+    path: StrPath, *, min_side: int | None = None, levels: Levels = "file"
+) -> Image.Image:
     """Open an image as upright 8-bit RGB, with transparent parts white.
 
     With ``min_side``, a JPEG is decoded at a half, a quarter or an eighth of its size, which is
-    faster, if both its sides then keep that many pixels.
+    faster, if both its sides then keep that many pixels. ``levels`` may name the two values of an
+    image of more than 8 bits that become black and white.
 
     Raises:
         ValueError: The file is missing, broken or past Pillow's pixel limit.
     """
-    with opened_image(path, min_side) as image:
-        return image.copy()
+    image = read_image(path, min_side, checked_levels(levels))
+    return image if type(image) is Image.Image else image.copy()
 
 
-@contextmanager
-def opened_image(path: StrPath, min_side: int | None) -> Iterator[Image.Image]:
-    """As `load_image`, but without its copy, so the image may only be used inside the block."""
+def read_image(path: StrPath, min_side: int | None, levels: Levels) -> Image.Image:
+    """As `load_image`, but without the copy that parts an image from its file's format."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file name, not {type(path).__name__}")
     if min_side is not None:
         check_count("min_side", min_side, 1)
-    with ExitStack() as stack:
-        try:
-            with _without_size_warning():
-                image = decoded(stack.enter_context(Image.open(path)), min_side)
-        except Exception as error:  # Pillow's decoders raise many types
-            raise UnreadableImage(f"{os.fspath(path)}: {_reason(error)}") from error
-        yield image
+    with _without_size_warning(), _opened(path) as image:
+        return decoded(image, min_side, levels)
+
+
+@contextmanager
+def _opened(path: StrPath) -> Iterator[Image.Image]:
+    """Given a name and not a file, Pillow maps a TIFF into memory, and scrambles a rotated one."""
+    try:
+        with Path(path).open("rb") as file:
+            yield Image.open(file)
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many types
+        raise UnreadableImage(f"{os.fspath(path)}: {_reason(error)}") from error
+
+
+def fitting_levels(paths: Sequence[StrPath]) -> Levels:
+    """The range that the deep images among a sample of these use, or "file" if none is deep.
+
+    That of whole numbers is rounded up to whole bits, which leaves room for brighter images.
+    """
+    ranges, floats = [], False
+    for row in range(0, len(paths), len(paths) // _LEVEL_SAMPLE + 1):
+        with _without_size_warning(), _opened(paths[row]) as image:
+            if found := value_range(image):
+                ranges.append(found)
+                floats |= image.mode == "F"
+    low, high = min([0, *(r[0] for r in ranges)]), max([0, *(r[1] for r in ranges)])
+    if high <= low:
+        return "file"
+    return low, high if floats else 2 ** max(int(high).bit_length(), 8) - 1
 
 
 def check_images(
@@ -77,71 +118,83 @@ def check_images(
     return problems
 
 
-def find_images(sources: StrPath | Iterable[StrPath]) -> list[Path]:
+def find_images(sources: StrPath | Iterable[StrPath], *, note: Note = unnoted) -> list[Path]:
     """Replace each folder by the images at any depth in it, sorted, and without hidden ones.
 
-    Anything that is not a folder is kept, so that loading it can say what is wrong with it.
+    Links are followed, and ``note`` is told of the files that are passed over. Anything that is
+    not a folder is kept, so that loading it can say what is wrong with it.
     """
     found = []
     for source in map(Path, [sources] if isinstance(sources, str | os.PathLike) else sources):
         if not source.is_dir():
             found.append(source)
             continue
-        inside = []
-        for folder, children, files in os.walk(source):
-            children[:] = [name for name in children if not name.startswith(".")]
-            inside += [
-                Path(folder, name)
-                for name in files
-                if name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith(".")
-            ]
+        files = sorted(_files(source))
+        inside = [file for file in files if file.name.lower().endswith(IMAGE_SUFFIXES)]
+        kinds = sorted({file.suffix for file in set(files).difference(inside)})
+        others = f"{counted(len(files) - len(inside), 'file')} of other types ({listing(kinds)})"
         if not inside:
-            raise ValueError(f"{source}: no images in this folder")
-        found += sorted(inside)
+            raise ValueError(
+                f"{source}: no images in this folder" + f", only {others}" * bool(kinds)
+            )
+        if kinds:
+            note(f"Passed over {others} in {source}.")
+        found += inside
     return found
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
+def _files(root: Path) -> Iterator[Path]:
+    """A folder that several links lead to is entered once, and by its own name if it is inside."""
+    seen, roots = set(), deque([root])
+    while roots:
+        for folder, children, names in os.walk(roots.popleft()):
+            if (real := os.path.realpath(folder)) in seen:
+                children.clear()
+                continue
+            seen.add(real)
+            children[:] = sorted(name for name in children if not name.startswith("."))
+            roots += filter(Path.is_symlink, (Path(folder, name) for name in children))
+            yield from (Path(folder, name) for name in names if not name.startswith("."))
+
+
+def upright_rgb(image: Image.Image, levels: Levels = "file") -> Image.Image:
     """A copy of an open image, turned upright and made RGB as `load_image` does for a file."""
-    return _rgb(ImageOps.exif_transpose(image))
+    upright = decoded(image, None, levels)
+    return image.copy() if upright is image else upright
 
 
-def decoded(image: Image.Image, min_side: int | None) -> Image.Image:
-    """A file that has just been opened, as `load_image` gives it."""
+def decoded(image: Image.Image, min_side: int | None, levels: Levels) -> Image.Image:
+    """An open image as `load_image` gives it. That may be the image itself."""
     if min_side is not None:
         image.draft(None, (min_side, min_side))
-    image.load()
-    ImageOps.exif_transpose(image, in_place=True)
-    return _rgb(image)
-
-
-def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
-        pixels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-        low = min(float(pixels.min()), 0)
-        high = max(float(pixels.max()), 1 if image.mode == "F" else 65535)
-        image = Image.fromarray(np.rint((pixels - low) * (255 / (high - low))).astype(np.uint8))
-    elif image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    name = getattr(getattr(image, "fp", None), "name", "An image")
+    rgb = as_rgb(image, levels)
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception as error:  # the picture is sound, whatever its tags are
+        warnings.warn(f"{name}: its EXIF data is malformed ({error})", stacklevel=1)
+        turn = None
+    if turn is not None:
+        rgb = rgb.transpose(turn)
+        rgb.info.clear()  # or the tag would turn it again
+    return rgb
 
 
 def _problem(path: StrPath, *, quick: bool) -> str | None:
     try:
-        with Image.open(path) as image:
+        with _opened(path) as image:
             if quick and (ending := _ENDINGS.get(image.format or "")):
                 with Path(path).open("rb") as file:
                     file.seek(-len(ending), os.SEEK_END)
                     if file.read() == ending:
                         return None
-            decoded(image, min_side=1)  # at an eighth of its size, a JPEG is still read to its end
-    except Exception as error:
-        return _reason(error)
+            decoded(image, 1, "file")  # at an eighth of its size, a JPEG is still read to its end
+    except UnreadableImage as error:
+        return _reason(error.__cause__)
     return None
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException | None) -> str:
     if isinstance(error, FileNotFoundError):
         return NOT_FOUND
     if isinstance(error, UnidentifiedImageError):

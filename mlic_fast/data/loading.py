@@ -5,8 +5,7 @@ those choices to the whole batch and normalises it. Its code is the same on a CP
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 
 from mlic_fast._checks import check_choice, check_tensor
 from mlic_fast.data import transforms
-from mlic_fast.data.images import StrPath, opened_image, upright_rgb
+from mlic_fast.data.images import StrPath, decoded, read_image
 from mlic_fast.data.transforms import AUGMENTATIONS, Preprocessing
 
 # The columns of `RawBatch.choices`. Only affine_noise has more than the first.
@@ -50,7 +49,7 @@ def split_transform(
         preprocessing: The size and the normalisation.
         augment: One of `AUGMENTATIONS`, for training, which decodes a large JPEG at a reduced
             size. None is for evaluation, and gives exactly what `eval_transform` gives
-            for ``load_image(path, min_side=preprocessing.min_side)``.
+            for `load_image` with the same ``min_side`` and ``levels``.
     """
     if not isinstance(preprocessing, Preprocessing):
         raise TypeError(f"expected a Preprocessing, got {type(preprocessing).__name__}")
@@ -93,11 +92,11 @@ class HostTransform:
         size, mode = self.preprocessing.size, self.preprocessing.interpolation
         random = np.random.default_rng(int(seed))
         choices = torch.from_numpy(random.random(_choice_count(self.augment), dtype=np.float32))
-        with self._opened(image) as rgb:
-            if self.augment is None:  # stored runs were scored with Pillow's own rounding
-                return _pixels(rgb.resize((size, size), Image.Resampling[mode.upper()])), choices
-            whole = self.augment != "crop_flip"
-            pixels = _pixels(rgb if whole else rgb.crop(_crop_box(random, *rgb.size)))
+        rgb = self._rgb(image)
+        if self.augment is None:  # stored runs were scored with Pillow's own rounding
+            return _pixels(rgb.resize((size, size), Image.Resampling[mode.upper()])), choices
+        whole = self.augment != "crop_flip"
+        pixels = _pixels(rgb if whole else rgb.crop(_crop_box(random, *rgb.size)))
 
         # On channels-last bytes, torch resizes with vector instructions and Pillow does not.
         exact, planes = mode == "nearest", pixels[None].permute(0, 3, 1, 2)
@@ -108,14 +107,11 @@ class HostTransform:
             return self._randaugment(planes[0].permute(1, 2, 0), seed), choices
         return planes[0].permute(1, 2, 0), choices
 
-    @contextmanager
-    def _opened(self, image: StrPath | Image.Image) -> Iterator[Image.Image]:
+    def _rgb(self, image: StrPath | Image.Image) -> Image.Image:
+        steps = self.preprocessing
         if isinstance(image, Image.Image):
-            yield upright_rgb(image)
-        else:
-            steps = self.preprocessing
-            with opened_image(image, steps.size if self.augment else steps.min_side) as rgb:
-                yield rgb
+            return decoded(image, None, steps.levels)
+        return read_image(image, steps.size if self.augment else steps.min_side, steps.levels)
 
     def _randaugment(self, pixels: Tensor, seed: int) -> Tensor:
         """Each image gets other operations, so these cannot be applied to a whole batch."""

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from mlic_fast._checks import check_count
+from mlic_fast.data.pixels import Levels, checked_levels
 
 Transform = Callable[[Image.Image], torch.Tensor]
 
@@ -24,8 +25,8 @@ MAX_DEGREES, MAX_SHIFT, JITTER, NOISE = 25, 0.1, 0.2, 0.02
 class Preprocessing:
     """Squash to size x size with Pillow's `resize`, divide by 255, subtract mean, divide by std.
 
-    ``Preprocessing(**fields)`` restores what `dataclasses.asdict` and JSON made of one. With a
-    ``min_side``, a large JPEG is decoded at a reduced size, as `load_image` does it.
+    ``Preprocessing(**fields)`` restores what `dataclasses.asdict` and JSON made of one. ``min_side``
+    and ``levels`` are given to `load_image`.
     """
 
     size: int = 224
@@ -33,6 +34,7 @@ class Preprocessing:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     interpolation: str = "bicubic"
     min_side: int | None = None
+    levels: Levels = "file"
 
     def __post_init__(self) -> None:
         if type(self.size) is not int or not 1 <= self.size <= _MAX_SIZE:
@@ -41,6 +43,7 @@ class Preprocessing:
             )
         if self.min_side is not None:
             check_count("min_side", self.min_side, 1)
+        object.__setattr__(self, "levels", checked_levels(self.levels))
         for name in ("mean", "std"):
             values = tuple(map(float, getattr(self, name)))
             if len(values) != 3:

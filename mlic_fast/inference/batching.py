@@ -142,7 +142,7 @@ class ImageBatcher:
 def resized(host: HostTransform, picture: Picture) -> tuple[Tensor, Tensor]:
     """What ``host`` makes of a picture in any form."""
     if not isinstance(picture, str | os.PathLike):
-        picture = open_picture(picture, host.preprocessing.min_side)
+        picture = open_picture(picture, host.preprocessing)
     return host.picture(picture)
 
 

@@ -155,7 +155,9 @@ def _int8_maps(backbone: Converted, images: Tensor) -> tuple[Tensor, ...]:
 
 def _description(run: Run) -> dict[str, Any]:
     steps = dataclasses.asdict(run.preprocessing)
-    takes: dict[str, Any] = {"preprocessing": {k: v for k, v in steps.items() if v is not None}}
+    takes: dict[str, Any] = {
+        "preprocessing": {k: v for k, v in steps.items() if v not in (None, "full")}
+    }
     if run.feature_shape is not None:
         takes = {"preprocessing": None, "feature_shape": run.feature_shape}
     return {

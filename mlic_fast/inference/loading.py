@@ -122,7 +122,7 @@ def restore_run(
     name, place = _engine_and_device(engine, device, half_precision)
     try:
         config, recipe = description["model"], dict(description["recipe"])
-        steps = Preprocessing(**description["preprocessing"])
+        steps = Preprocessing(**{"levels": "full", **description["preprocessing"]})
         on_cpu = place.type == "cpu" and name != "torch" and "in_features" not in config
         source = source_digest(config, state_dict) if on_cpu else ""
         stale = on_cpu and int8 is not None and int8.facts.source != source

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
-from mlic_fast.data import find_images, load_image
+from mlic_fast.data import Preprocessing, find_images, load_image
 from mlic_fast.data.images import decoded, upright_rgb
 
 Picture = str | os.PathLike[str] | Image.Image | bytes | np.ndarray | Tensor
@@ -29,16 +29,19 @@ def list_pictures(images: Pictures | None) -> list[Picture]:
     return list(_each(images))
 
 
-def open_picture(picture: Picture, min_side: int | None = None) -> Image.Image:
-    """An upright 8-bit RGB image, as ``load_image`` makes of a file."""
+def open_picture(picture: Picture, steps: Preprocessing | None = None) -> Image.Image:
+    """An upright 8-bit RGB image, as ``load_image`` makes of a file for a run with ``steps``."""
+    min_side, levels = (None, "file") if steps is None else (steps.min_side, steps.levels)
     if isinstance(picture, str | os.PathLike):
-        return load_image(picture, min_side=min_side)
+        return load_image(picture, min_side=min_side, levels=levels)
     if isinstance(picture, np.ndarray | Tensor):
         return upright_rgb(Image.fromarray(_pixels(picture)))
     if isinstance(picture, Image.Image):
-        return upright_rgb(picture)
+        return upright_rgb(picture, levels)
     try:
-        return decoded(Image.open(io.BytesIO(picture)), min_side)
+        return decoded(Image.open(io.BytesIO(picture)), min_side, levels)
+    except MemoryError:
+        raise
     except UnidentifiedImageError:
         raise ValueError(f"{len(picture):,} bytes are not an image that Pillow can read") from None
     except Exception as error:  # Pillow's decoders raise many types

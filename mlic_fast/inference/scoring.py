@@ -23,8 +23,10 @@ def preprocessing_for(model: Model, size: int | None) -> Preprocessing:
     """What the backbone was pretrained with, at ``size`` if one is given."""
     config = model.data_config
     size = size or config["image_size"]
+    # This refuses a size past the limit, before the backbone is tried on it.
+    steps = Preprocessing(size, config["mean"], config["std"], config["interpolation"])
     model.check_image_size(size)
-    return Preprocessing(size, config["mean"], config["std"], config["interpolation"])
+    return steps
 
 
 def logits_function(model: Model) -> Function:

@@ -38,7 +38,7 @@ def card(
     present = (targets[row][0] == 1).nonzero().flatten().tolist()
     remark = _labelled([run.labels[label] for label in present])
     try:
-        image = load_image(path)
+        image = load_image(path, levels=run.preprocessing.levels)
     except ValueError:
         return Card(example.label, probability, path.name, remark, None)
     scale = _SIDE / max(image.size)

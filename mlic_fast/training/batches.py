@@ -9,6 +9,7 @@ from torch.utils.data import Dataset
 
 from mlic_fast.data import LabelSet, Preprocessing, load_image, split_transform
 from mlic_fast.data.loading import RawBatch
+from mlic_fast.data.pixels import Levels
 from mlic_fast.data.transforms import Transform
 from mlic_fast.inference.features import Features
 from mlic_fast.training.sampling import Draw
@@ -61,14 +62,17 @@ class ImageBatches(Batches):
     With ``size``, a large JPEG is decoded smaller, down to that side.
     """
 
-    def __init__(self, data: LabelSet, transform: Transform, size: int | None) -> None:
-        self.data, self.transform, self.size = data, transform, size
+    def __init__(
+        self, data: LabelSet, transform: Transform, size: int | None, levels: Levels = "file"
+    ) -> None:
+        self.data, self.transform, self.size, self.levels = data, transform, size, levels
 
     def inputs(self, draw: Draw) -> tuple[Tensor, ...]:
         images = []
         for row, seed in zip(draw.rows, draw.seeds, strict=True):
             torch.default_generator.manual_seed(seed)
-            images.append(self.transform(load_image(self.data.paths[row], min_side=self.size)))
+            image = load_image(self.data.paths[row], min_side=self.size, levels=self.levels)
+            images.append(self.transform(image))
         return (torch.stack(images).contiguous(memory_format=torch.channels_last),)
 
 

@@ -116,6 +116,7 @@ class Fit:
             **self.identity,
             "trainer": self.trainer.state_dict(),
             "augments_on_device": self.inputs.augments_on_device,
+            "levels": self.inputs.preprocessing.levels,
             "history": self.history,
             "best": None if self._best is None else self._best.saved(),
             "seconds": now - self.started,

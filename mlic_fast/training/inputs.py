@@ -60,10 +60,10 @@ class Inputs:
 
     def batches(self, data: LabelSet) -> Batches:
         """Inputs and targets to train on."""
-        frozen = self.recipe.freeze_backbone
+        frozen, levels = self.recipe.freeze_backbone, self.preprocessing.levels
         half = half_precision(device_of(self.model)) if self.recipe.mixed_precision else None
         if self.transform is not None:
-            images = ImageBatches(data, self.transform, None)  # it may count on the full size
+            images = ImageBatches(data, self.transform, None, levels)  # it may need the full size
             extract = functools.partial(self._batcher(half).apply, self.model.frozen_features)
             return FrozenImageBatches(images, extract) if frozen else images
         if frozen:
@@ -71,7 +71,7 @@ class Inputs:
         if self.augments_on_device:
             return PixelBatches(data, self.preprocessing, self.recipe.augment)
         transform = train_transform(self.preprocessing, self.recipe.augment)
-        return ImageBatches(data, transform, self.preprocessing.size)
+        return ImageBatches(data, transform, self.preprocessing.size, levels)
 
     def scorer(self, data: LabelSet) -> Callable[[], Rows]:
         """A function that gives the logits [N, C] of the model as it then is.

@@ -144,6 +144,7 @@ def train(
             processes.on_main(writer.drop_checkpoints)
         else:
             checkpoint = processes.on_main(lambda: resuming.last_checkpoint(folder, identity, note))
+            plan = plan if checkpoint is None else plan.resuming(checkpoint)
             note(plan.announcement(processes.count))
             inputs = plan.inputs(feature_cache, signals.track, processes)
             if checkpoint is not None and not checkpoint.get("augments_on_device"):

@@ -1,6 +1,7 @@
 """All that is settled, and checked, before the first step of training."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from mlic_fast._progress import Note, Track
 from mlic_fast.data import LabelSet, Preprocessing, label_vectors, load_image
-from mlic_fast.data.images import StrPath
+from mlic_fast.data.images import StrPath, fitting_levels
 from mlic_fast.data.names import counted
 from mlic_fast.inference.features import Features
 from mlic_fast.inference.hardware import default_device
@@ -54,6 +55,11 @@ class Plan:
             own=self.own.described(),
         )
 
+    def resuming(self, checkpoint: Mapping[str, Any]) -> "Plan":
+        """The plan with the scaling of deep images that the run began with."""
+        steps = dataclasses.replace(self.preprocessing, levels=checkpoint.get("levels", "full"))
+        return dataclasses.replace(self, preprocessing=steps)
+
     def inputs(self, cache: StrPath | None, track: Track, processes: Processes) -> Inputs:
         model, steps, transform = self.model, self.preprocessing, self.own.transform
         if transform is not None:
@@ -73,12 +79,16 @@ class Plan:
             network += f" at {recipe.image_size} px"
         if processes > 1:
             device += f", {processes} processes"
+        scaling, levels = "", self.preprocessing.levels
+        if isinstance(levels, tuple):
+            scaling = " In images of over 8 bits, {:g} is black and {:g} is white.".format(*levels)
         held = {name: part for name, part in self.splits.named().items() if part is not train}
         return (
             f"Training {network} ({device}): "
             f"{counted(len(train.names), 'label')}, {counted(len(train), 'image')}"
             + "".join(f", {len(part):,} for {name}" for name, part in held.items())
             + "."
+            + scaling
         )
 
 
@@ -114,6 +124,8 @@ def make_plan(
     if features is not None:
         check_fit(model, features)
     preprocessing = _preprocessing(model, recipe, own, train, note)
+    if features is None:
+        preprocessing = dataclasses.replace(preprocessing, levels=fitting_levels(train.paths))
     if recipe.freeze_backbone and features is None and own.transform is None and model.can_freeze:
         fit_to_budget(model, preprocessing.size, splits, recipe, note)
     recipe = _as_used(recipe, model, preprocessing, splits, own, note)

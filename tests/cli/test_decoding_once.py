@@ -33,9 +33,9 @@ def damage_the_middle(path):
 def test_each_image_is_decoded_once(cli, commands, monkeypatch, command):
     counts, decoded = Counter(), images.decoded
 
-    def counting(image, min_side):
-        counts[image.filename] += 1
-        return decoded(image, min_side)
+    def counting(image, *options):
+        counts[image.fp.name] += 1
+        return decoded(image, *options)
 
     monkeypatch.setattr(images, "decoded", counting)
     assert cli(*commands[command]).code == 0

@@ -38,7 +38,7 @@ def assert_onnx_matches(run, path, pictures):
     classifier = Classifier(str(path))
     for batch in (pictures[:1], pictures):
         found = classifier.probabilities(
-            [open_image(picture, classifier.min_side) for picture in batch]
+            [open_image(picture, classifier.preprocessing) for picture in batch]
         )
         assert_close(torch.from_numpy(found), run.probabilities(batch), rtol=0, atol=1e-4)
 
