@@ -13,12 +13,12 @@ from torch import Tensor
 
 from mlic_fast import metrics
 from mlic_fast._progress import Track, untracked
-from mlic_fast.analysis.thresholds import thresholds_used, training_counts
+from mlic_fast.analysis.thresholds import overlap_warnings, thresholds_used, training_counts
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import listing, name_key
 from mlic_fast.inference import Run
 from mlic_fast.metrics.matrices import Rows, checked_pair
-from mlic_fast.metrics.tallying import Tally, tally
+from mlic_fast.metrics.tallying import UNSCORED, Tally, tally
 
 MEASURES = ("accuracy", "AP")
 
@@ -96,7 +96,8 @@ def compare_runs(
         cuts = run.thresholds[own] if threshold is None else threshold
         counted = tally(*checked_pair("logits", _columns(logits, own), aligned.lazy_targets), cuts)
         scores = counted.figures(training_counts(run, counted, own))
-        del scores["labels_without_positives"]
+        scores = {key: value for key, value in scores.items() if key not in UNSCORED}
+        notes += overlap_warnings(run, run.trained_on(data.paths))
         used = thresholds_used(run, threshold)
         rows.append({"run": str(run.folder), "model": run.model.name, "thresholds": used, **scores})
         paired.append(_paired(counted))

@@ -6,9 +6,9 @@ import numpy as np
 
 from mlic_fast.inference import Run
 from mlic_fast.metrics.matrices import Rows, checked_pair
-from mlic_fast.metrics.tallying import Tally, tally
+from mlic_fast.metrics.tallying import UNSCORED, Tally, tally
 
-PER_LABEL = ("positives", "AP", "precision", "recall", "F1")
+PER_LABEL = ("positives", "base_rate", "AP", "precision", "recall", "F1")
 ANNOTATION_NAMES = {"CP": "P", "CR": "R", "CF1": "F1"}
 """What the literature on top-k annotation calls three of the figures."""
 
@@ -20,6 +20,14 @@ def thresholds_used(
     if threshold is None and top_k is None:
         return "tuned" if run.thresholds_tuned else 0.5
     return threshold
+
+
+def overlap_warnings(run: Run, trained_on: int | None) -> list[str]:
+    """What must be said of scores on images, of which `Run.trained_on` gave this count."""
+    if trained_on is None:
+        return [f"{run.folder} does not record its training images, so any overlap is unknown."]
+    warning = f"{run.folder} trained on {trained_on:,} of these images, which flatters its scores."
+    return [warning] if trained_on else []
 
 
 def training_counts(run: Run, counted: Tally, columns: list[int] | None = None) -> np.ndarray:
@@ -50,7 +58,8 @@ def figures_at(
     if thresholds is None:
         scores |= {name: scores[key] for key, name in ANNOTATION_NAMES.items()}
     scores |= {
-        "labels_without_positives": [run.labels[i] for i in scores["labels_without_positives"]],
+        **{key: [run.labels[label] for label in scores[key]] for key in UNSCORED},
+        "guessing": counted.guessing(),
         "images": len(logits),
         "thresholds": thresholds,
         "top_k": top_k,

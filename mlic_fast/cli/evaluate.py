@@ -47,7 +47,7 @@ def evaluate(
     read: LabelReader,
 ) -> None:
     """Score a run on labelled images."""
-    from mlic_fast.analysis.thresholds import PER_LABEL, figures_at
+    from mlic_fast.analysis.thresholds import PER_LABEL, figures_at, overlap_warnings
     from mlic_fast.cli.opening import joined, open_run
     from mlic_fast.data.names import counted, listing
     from mlic_fast.inference.checking import on_readable
@@ -84,18 +84,25 @@ def evaluate(
     scores = figures_at(
         run, logits, labelled.lazy_targets, threshold=threshold, top_k=top_k, per_label=per_label
     )
+    seen = processes.on_main(lambda: run.trained_on(labelled.paths) if rows is None else None)
+    scores["trained_on"] = seen
+    console.note(*overlap_warnings(run, seen))
 
     if as_json:
         console.print_json(scores)
         return
     if per_label:
         figures = scores["per_label"].items()
-        console.table(["label", *PER_LABEL], ([name, *row.values()] for name, row in figures))
+        headers = ["label", *(key.replace("_", " ") for key in PER_LABEL)]
+        console.table(headers, ([name, *row.values()] for name, row in figures))
         console.result()
     rule = _rule_text(scores["thresholds"], top_k)
     print_scores(scores, f"{counted(len(labelled), 'image')}, {rule}")
-    if unscored := scores["labels_without_positives"]:
-        console.result(f"Left out of the means, having no positives: {listing(unscored)}.")
+    guesses = ", ".join(f"{key} {console.cell(value)}" for key, value in scores["guessing"].items())
+    console.result(f"\nGuessing without the images would score {guesses}.")
+    for kind in ("positives", "negatives"):
+        if unscored := scores[f"labels_without_{kind}"]:
+            console.result(f"Left out of the means, having no {kind}: {listing(unscored)}.")
 
 
 def print_scores(scores: Mapping[str, Any], title: str) -> None:

@@ -27,6 +27,7 @@ def quantize(
 ) -> None:
     """Give a run a faster backbone in int8, if it loses little accuracy. The float weights stay."""
     from mlic_fast import inference
+    from mlic_fast.analysis.thresholds import overlap_warnings
     from mlic_fast.data.names import counted
     from mlic_fast.inference.checking import on_readable
 
@@ -43,6 +44,7 @@ def quantize(
         track=console.track,
         note=console.note,
     )
+    console.note(*overlap_warnings(run, run.trained_on(labelled.paths)))
     if result.speed_up < 1.1:
         console.note("int8 is hardly faster here. --engine onnx uses the float weights.")
     if as_json:

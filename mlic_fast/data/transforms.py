@@ -25,8 +25,8 @@ MAX_DEGREES, MAX_SHIFT, JITTER, NOISE = 25, 0.1, 0.2, 0.02
 class Preprocessing:
     """Squash to size x size with Pillow's `resize`, divide by 255, subtract mean, divide by std.
 
-    ``Preprocessing(**fields)`` restores what `dataclasses.asdict` and JSON made of one. ``min_side``
-    and ``levels`` are given to `load_image`.
+    ``Preprocessing(**fields)`` restores what `dataclasses.asdict` and JSON made of one.
+    ``min_side`` and ``levels`` are given to `load_image`.
     """
 
     size: int = 224

@@ -34,6 +34,7 @@ from mlic_fast.inference.scoring import (
 from mlic_fast.metrics.matrices import whole
 from mlic_fast.models import Model
 from mlic_fast.runs import folder as files
+from mlic_fast.runs import training_images
 from mlic_fast.runs.evaluation import Evaluation, read_evaluation
 
 
@@ -132,6 +133,10 @@ class Run:
             return self.logits(inputs) if isinstance(inputs, list) else self.logits(features=inputs)
 
         return read_evaluation(self.folder, len(self.labels), rescore)
+
+    def trained_on(self, paths: Sequence[Path]) -> int | None:
+        """How many of these image files it trained on, or None if the run does not record that."""
+        return training_images.count_among(self.folder, list(map(Path, paths)))
 
     def logits(
         self,

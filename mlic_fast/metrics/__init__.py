@@ -3,6 +3,8 @@
 Scores and targets are [N, C] tensors or arrays, on any device, or a `LazyMatrix`. Targets may also
 be sparse. They are 0, 1 or ``UNKNOWN``, and unknown ones are skipped. Results are fractions, on the
 CPU. The work is done in blocks, so the memory that it takes does not grow with N × C.
+
+Where a function takes ``logits``, give ``probabilities=True`` if they have been through a sigmoid.
 """
 
 from collections.abc import Callable
@@ -12,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlic_fast._checks import check_flag
 from mlic_fast.metrics.decisions import Threshold, decider
 from mlic_fast.metrics.matrices import (
     LazyMatrix,
@@ -63,26 +66,39 @@ def precision_recall_curve(scores: Given, targets: Given) -> list[tuple[Tensor, 
     return rank("scores", *checked_pair("scores", scores, targets)).curves()
 
 
-def decide(logits: Given, *, threshold: Threshold = 0.5, top_k: int | None = None) -> Tensor:
+def decide(
+    logits: Given,
+    *,
+    threshold: Threshold = 0.5,
+    top_k: int | None = None,
+    probabilities: bool = False,
+) -> Tensor:
     """The predicted labels, [N, C] bool.
 
     A label is predicted when its probability is above ``threshold`` (a number or [C]) and it is
     among the image's ``top_k``, where ties go to the lower index. ``None`` turns either rule off.
     """
-    logits = checked_scores("logits", logits)
+    logits = checked_scores("logits", _as_logits(logits, probabilities))
     rule = decider(logits.shape[1], threshold, top_k)
     parts = [rule(checked_block("logits", block, first)) for first, block in blocks(logits)]
     return torch.from_numpy(np.concatenate(parts))
 
 
 def per_label(
-    logits: Given, targets: Given, *, threshold: Threshold = 0.5, top_k: int | None = None
+    logits: Given,
+    targets: Given,
+    *,
+    threshold: Threshold = 0.5,
+    top_k: int | None = None,
+    probabilities: bool = False,
 ) -> dict[str, Tensor]:
     """Each label's figures, all [C], for the decisions of :func:`decide`.
 
     ``AP``, ``precision``, ``recall`` and ``F1`` are float64, and NaN for a label with no
-    positives. ``known``, ``positives``, ``predicted`` and ``true_positives`` count images.
+    positives or no negatives. ``base_rate`` is the share of positives, and so the AP of guessing.
+    ``known``, ``positives``, ``predicted`` and ``true_positives`` count images.
     """
+    logits = _as_logits(logits, probabilities)
     return tally(*checked_pair("logits", logits, targets), threshold, top_k).per_label()
 
 
@@ -93,11 +109,13 @@ def evaluate(
     threshold: Threshold = 0.5,
     top_k: int | None = None,
     counts: Tensor | np.ndarray | None = None,
+    probabilities: bool = False,
 ) -> dict[str, Any]:
     """The field's summary figures, as Python numbers, for the decisions of :func:`decide`.
 
-    ``mAP``, ``CP`` and ``CR`` are means over the labels that have positives, and the indices of
-    the others are ``labels_without_positives``. ``OP``, ``OR`` and ``accuracy`` pool all known
+    ``mAP``, ``CP`` and ``CR`` are means over the labels that have positives and negatives. The
+    others' indices are ``labels_without_positives`` and ``labels_without_negatives``.
+    ``OP``, ``OR`` and ``accuracy`` pool all known
     decisions. ``CF1`` and ``OF1`` are harmonic means, and ``N+`` counts the labels that were
     predicted rightly at least once. ``P@1``, ``P@3``, ``P@5`` and ``nDCG@5`` judge each image's
     best known labels, whatever the decisions. A figure with nothing to measure is NaN.
@@ -105,11 +123,16 @@ def evaluate(
     ``counts`` [C], each label's number of training images, adds ``mAP_frequent`` (over 100),
     ``mAP_middling`` (11 to 100) and ``mAP_rare`` (up to 10).
     """
+    logits = _as_logits(logits, probabilities)
     return tally(*checked_pair("logits", logits, targets), threshold, top_k).figures(counts)
 
 
 def tune_thresholds(
-    logits: Given, targets: Given, *, counts: Tensor | np.ndarray | None = None
+    logits: Given,
+    targets: Given,
+    *,
+    counts: Tensor | np.ndarray | None = None,
+    probabilities: bool = False,
 ) -> Tensor:
     """Thresholds for a high F1 on each label, as [C] float32 probabilities.
 
@@ -121,8 +144,23 @@ def tune_thresholds(
     its own threshold only if that finds 10 of its positives. The frequent, the middling and the
     rare labels each share one.
     """
-    logits, targets = checked_pair("logits", logits, targets)
+    logits, targets = checked_pair("logits", _as_logits(logits, probabilities), targets)
     return tuned_thresholds(logits, targets, rank("logits", logits, targets), counts)
+
+
+def _as_logits(scores: Given, probabilities: bool) -> Given:
+    check_flag("probabilities", probabilities)
+    if not probabilities:
+        return scores
+    given = checked_scores("logits", scores)
+
+    def read(rows: slice) -> Tensor:
+        block = given[rows].to("cpu", torch.float64)
+        if not ((block >= 0) & (block <= 1)).all():
+            raise ValueError("with probabilities=True, every score must be from 0 to 1")
+        return block.logit()
+
+    return LazyMatrix((given.shape[0], given.shape[1]), read)
 
 
 def _eleven_point(hits: np.ndarray, envelope: np.ndarray) -> float:

@@ -47,6 +47,11 @@ class Ranking:
         return np.diff(self.ptr)
 
     @cached_property
+    def scored(self) -> np.ndarray:
+        """[C]: whether a label has a positive and a negative. With no negative, any AP is 1."""
+        return (self.positives > 0) & (self.positives < self.known)
+
+    @cached_property
     def labels(self) -> np.ndarray:
         """[P]: each positive's label."""
         return np.repeat(np.arange(len(self.known)), self.positives)

@@ -19,6 +19,9 @@ TOP = 5
 BANDS = {"mAP_frequent": 101, "mAP_middling": 11, "mAP_rare": 0}
 """The fewest training images that a label of each band has."""
 
+UNSCORED = ("labels_without_positives", "labels_without_negatives")
+"""The keys of the figures that list the labels on which no model can be told from another."""
+
 
 @dataclass(frozen=True)
 class Tally:
@@ -56,8 +59,30 @@ class Tally:
             bands = band_of(counts, len(self.hits))
             for band, name in enumerate(BANDS):
                 figures[name] = _mean(labels["AP"].numpy()[bands == band])
-        unscored = np.flatnonzero(self.ranking.positives == 0).tolist()
-        return figures | {"labels_without_positives": unscored}
+        positives, known = self.ranking.positives, self.ranking.known
+        unscored = positives == 0, (positives == known) & (known > 0)
+        return figures | {
+            k: np.flatnonzero(v).tolist() for k, v in zip(UNSCORED, unscored, strict=True)
+        }
+
+    def guessing(self) -> dict[str, float]:
+        """What a model scores that knows each label's base rate, and does not look at the image.
+
+        Each figure is for the guess that suits it. All but ``accuracy`` guess yes.
+        """
+        positives, known = self.ranking.positives, self.ranking.known
+        rates = positives / known.clip(min=1)
+        common, mean = np.argsort(-rates, kind="stable"), _mean(rates[self.ranking.scored])
+        with np.errstate(invalid="ignore"):  # nothing to measure gives NaN
+            overall = 2 * positives[common].cumsum() / (known[common].cumsum() + positives.sum())
+            accuracy = np.maximum(positives, known - positives).sum() / np.float64(known.sum())
+        return {
+            "mAP": mean,
+            "CF1": 2 * mean / (mean + 1),
+            "OF1": float(overall.max(initial=0)),
+            "accuracy": float(accuracy),
+            **{f"P@{k}": _mean(rates[common[:k]]) for k in (1, 3, TOP)},
+        }
 
     def annotation(self) -> dict[str, Any]:
         """The figures for predicting each image's `TOP` best labels."""
@@ -191,9 +216,10 @@ def _per_label(ranking: Ranking, said: np.ndarray, right: np.ndarray) -> dict[st
     known, positives, predicted, hits = map(
         torch.tensor, (ranking.known, ranking.positives, said, right)
     )
-    scored = torch.where(positives > 0, hits.double(), torch.nan)
+    scored = torch.where(torch.from_numpy(ranking.scored), hits.double(), torch.nan)
     return {
-        "AP": torch.from_numpy(ranking.average_precision()),
+        "AP": torch.from_numpy(np.where(ranking.scored, ranking.average_precision(), np.nan)),
+        "base_rate": positives.double() / known,
         "precision": scored / predicted.clamp(min=1),
         "recall": scored / positives,
         "F1": 2 * scored / (predicted + positives),

@@ -14,9 +14,9 @@ from rich.cells import cell_len, set_cell_size
 
 from mlic_fast._files import staged
 from mlic_fast._progress import Track, untracked
-from mlic_fast.analysis.thresholds import training_counts
+from mlic_fast.analysis.thresholds import overlap_warnings, training_counts
 from mlic_fast.data import LabelSet
-from mlic_fast.data.names import counted
+from mlic_fast.data.names import counted, listing
 from mlic_fast.inference import Evaluation, Run
 from mlic_fast.inference.whole_network import WholeNetwork
 from mlic_fast.metrics.tallying import BANDS, TOP, Tally, band_of
@@ -90,7 +90,7 @@ def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) ->
         content["notices"].append(f"The run folder holds no scores. {_advice(run, 'For them')}")
     else:
         tally = tally_of(scored, run.thresholds)
-        positives, precisions = tally.ranking.positives, tally.ranking.average_precision()
+        positives, precisions = tally.ranking.positives, tally.per_label()["AP"].numpy()
     order = np.argsort(-positives, kind="stable").tolist()
     if scored is not None:
         galleries = _galleries(run, scored, tally, order, track)
@@ -102,6 +102,10 @@ def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) ->
                 "These scores come from training images, and flatter the model. "
                 + _advice(run, "To score it on other images")
             )
+        if not stored:
+            content["notices"] += overlap_warnings(run, run.trained_on(scored.paths))
+        if always := [run.labels[i] for i in content["scores"]["labels_without_negatives"]]:
+            content["notices"].append(f"Not scored, as no image lacks them: {listing(always)}.")
         unread = any(card.picture is None for cards in galleries.values() for card in cards)
         if unread and run.feature_shape is None:
             content["notices"].append(
@@ -145,9 +149,10 @@ def _basis(run: Run, scored: Evaluation, stored: bool) -> str:
 def _scores(run: Run, tally: Tally) -> dict[str, Any]:
     counts = training_counts(run, tally)
     scores, bands = tally.figures(counts), band_of(counts, len(run.labels))
-    sizes = np.bincount(bands[tally.ranking.positives > 0], minlength=len(BANDS)).tolist()
+    sizes = np.bincount(bands[tally.ranking.scored], minlength=len(BANDS)).tolist()
     return {
         "scores": scores,
+        "guessing": tally.guessing(),
         "scored": sum(sizes),
         "bands": dict(zip(BANDS, sizes, strict=True)) if np.count_nonzero(sizes) > 1 else {},
         "annotation": tally.annotation() if len(run.labels) > TOP else None,

@@ -18,7 +18,7 @@ function choose(row) {
   const path = row?.element.querySelector("path");
   byId("chosen").textContent = row?.name ?? "No label";
   byId("curve").setAttribute("d", path?.getAttribute("d") ?? "");
-  const [, , , precision, recall] = row?.values ?? [];
+  const [, , , , precision, recall] = row?.values ?? [];
   byId("point").setAttribute("r", recall > 0 ? 1.7 : 0);
   byId("point").setAttribute("cx", 100 * recall || 0);
   byId("point").setAttribute("cy", 100 - 100 * precision || 0);

@@ -16,6 +16,7 @@ FORMAT_VERSION = 2
 DESCRIPTION = "run.json"
 WEIGHTS = "model.safetensors"
 INT8 = "int8.safetensors"
+TRAINING_IMAGES = "images.npy"
 HISTORY = "metrics.jsonl"
 SCORES = "evaluation.safetensors"
 SCORED_IMAGES = "evaluation.json"

@@ -68,18 +68,18 @@ class RunWriter:
         state_dict: Mapping[str, Tensor],
         evaluation: Evaluation | None,
         features: Inputs | None = None,
-        int8: bytes | None = None,
+        others: Mapping[str, bytes] | None = None,
     ) -> None:
         """Write what ``load`` opens, over this run's previous model.
 
-        ``features`` are the evaluation's inputs, in a run that has no images. ``int8`` is the
-        file of the backbone that the head was trained behind.
+        ``features`` are the evaluation's inputs, in a run that has no images. ``others`` are
+        further files, by name.
         """
         # The description moves last, as its name sorts last, so it never lacks its weights.
         with self._staging(files.WEIGHTS) as staging:
             (staging / files.WEIGHTS).write_bytes(_serialised(state_dict))
-            if int8 is not None:
-                (staging / files.INT8).write_bytes(int8)
+            for name, content in (others or {}).items():
+                (staging / name).write_bytes(content)
             if evaluation is not None:
                 write_evaluation(staging, evaluation, features)
             text = to_json({**_HEADER, **description}, indent=2) + "\n"

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from mlic_fast._progress import Note, Stopped
+from mlic_fast.runs import folder as files
+from mlic_fast.runs import training_images
 from mlic_fast.runs.writer import RunWriter
 from mlic_fast.training.inputs import Inputs
 from mlic_fast.training.loop import Diverged, Trainer
@@ -43,6 +45,7 @@ class Fit:
     def __post_init__(self) -> None:
         self._judge = Judge(self.trainer, self.inputs, self.splits.validation)
         self._on_main = self.inputs.processes.on_main
+        self._fixed_files = self._on_main(self._files_that_never_change)
         self._best: Candidate | None = None
         self._published: Candidate | None = None
         self._scored: Scored | None = None  # of the published one, in the main process
@@ -176,10 +179,17 @@ class Fit:
                 **self.facts,
             },
         }
-        converted = self.inputs.converted if self.inputs.recipe.int8 else None
-        int8 = None if converted is None else converted.serialised()
         state = model.state_dict() | best.state
-        self.writer.save_model(description, state, evaluation, features, int8)
+        self.writer.save_model(description, state, evaluation, features, self._fixed_files)
+        self._fixed_files = {}
+
+    def _files_that_never_change(self) -> dict[str, bytes]:
+        inputs, found = self.inputs, {}
+        if inputs.recipe.int8 and inputs.converted is not None:
+            found[files.INT8] = inputs.converted.serialised()
+        if not inputs.precomputed:
+            found[files.TRAINING_IMAGES] = training_images.record(self.splits.train.paths)
+        return found
 
 
 def _epoch_line(record: Mapping[str, Any], epochs: int) -> str:

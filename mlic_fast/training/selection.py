@@ -16,7 +16,7 @@ from mlic_fast.inference.hardware import device_of
 from mlic_fast.inference.scoring import lazy_feature_logits
 from mlic_fast.metrics.matrices import LazyMatrix, Rows, held_if_small
 from mlic_fast.metrics.ranking import Ranking, rank
-from mlic_fast.metrics.tallying import BANDS, tally
+from mlic_fast.metrics.tallying import BANDS, UNSCORED, tally
 from mlic_fast.metrics.thresholds import tuned_thresholds
 from mlic_fast.models.backbones import evaluating
 from mlic_fast.runs.evaluation import Evaluation, lazy_evaluation
@@ -132,7 +132,7 @@ class Judge:
     def _figures(self, logits: Rows, data: LabelSet) -> tuple[dict[str, float], Ranking]:
         counted = tally(logits, held_if_small(data.lazy_targets))
         figures = counted.figures(self._counts)
-        for key in ["labels_without_positives", *(b for b in BANDS if math.isnan(figures[b]))]:
+        for key in [*UNSCORED, *(b for b in BANDS if math.isnan(figures[b]))]:
             del figures[key]
         return figures, counted.ranking
 

@@ -157,4 +157,8 @@ def assemble(
         data.notes.append(f"Kept {counted(int(bare), 'image')} with no positive label.")
     if never := [data.names[index] for index in np.flatnonzero(data.counts.numpy() == 0)]:
         data.notes.append(f"Never positive: {listing(never)}.")
+    known = len(data) - data.unknown_counts
+    if always := np.flatnonzero(((data.counts == known) & (known > 1)).numpy()).tolist():
+        names = listing(data.names[index] for index in always)
+        data.notes.append(f"Never negative, so a model can only learn to say yes: {names}.")
     return data
