@@ -57,7 +57,9 @@ def main() -> float:
         nn.BatchNorm1d(32),
         GraphHead(32, graph),  # 2. In place of nn.Linear(32, LABELS).
     )
-    criterion = mf.AsymmetricLoss()  # 3. In place of nn.BCEWithLogitsLoss().
+    # 3. In place of nn.BCEWithLogitsLoss(). That takes the mean over the labels and this their sum,
+    # so the loss grows by their number. With SGD, give reduction="mean" or lower the rate.
+    criterion = mf.AsymmetricLoss()
 
     optimizer = torch.optim.AdamW(network.parameters(), lr=3e-3)
     for epoch in range(1, 7):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlic_fast._checks import INTEGERS, REALS, check_count, check_tensor
-from mlic_fast._torch import GetAttrKey, register_pytree_node
+from mlic_fast._torch import GetAttrKey, in_function_transform, register_pytree_node
 
 SEGMENT = 128
 """Kernels share out a longer row in pieces of this many edges (``kSegment`` in C++)."""
@@ -147,7 +147,8 @@ class Graph:
         by_node = x.movedim(node_dim, 0)
         flat = by_node.reshape(self.num_nodes, -1).to(torch.promote_types(x.dtype, torch.float32))
         weight = self.weight.to(flat.dtype)
-        if torch.compiler.is_exporting():  # ONNX would turn embedding_bag into a loop over rows
+        # ONNX would turn embedding_bag into a loop over rows, and torch.func cannot batch it.
+        if torch.compiler.is_exporting() or in_function_transform():
             source, target = self.edge_index[0], self.edge_index[1]
             messages = flat[source] * weight[:, None]
             out = torch.zeros_like(flat).scatter_add(

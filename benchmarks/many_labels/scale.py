@@ -16,7 +16,7 @@ _LABELS_AN_IMAGE = 10
 # VmHWM is the peak of this process alone. ru_maxrss would begin at that of its parent.
 _MEASURED = """
 import json, re, sys, time
-import accelerate, sklearn.manifold, timm, mlic_fast.report, mlic_fast.training
+import sklearn.manifold, timm, mlic_fast.report, mlic_fast.training
 from mlic_fast.cli import app
 
 def peak():

@@ -8,8 +8,12 @@ import atexit
 import functools
 import gc
 import os
+import re
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -36,23 +40,37 @@ _LOST_CONTACT = (
     "lost contact with another process: it has ended, or its machine cannot be reached. Start "
     "the command again on every machine; train goes on from its last checkpoint with --resume."
 )
+_NO_MEMORY = (
+    "out of memory. A lower --batch-size or --image-size needs less. Whatever was saved is intact, "
+    "and train goes on from its last checkpoint with --resume."
+)
+# How torch, on a CPU and on a GPU, and ONNX Runtime say it.
+_ALLOCATION_FAILED = re.compile("can't allocate memory|out of memory|bad_alloc|Failed to allocate")
 
 
-def _with_torch(command: Callable[..., None]) -> Callable[..., None]:
-    """Import torch with the garbage collector off, which saves a quarter of the time.
+def _import_torch() -> None:
+    """With the garbage collector off, this takes a quarter less time.
 
     What the imports create lives to the end, so the collector need never look through it.
     """
+    if "torch" not in sys.modules:
+        gc.disable()
+        import_module("torch")
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)
 
+
+def _wrapped(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        if "torch" not in sys.modules:
-            gc.disable()
-            import_module("torch")
-            gc.freeze()
-            gc.enable()
-            atexit.register(gc.freeze)
-        command(**arguments)
+        _import_torch()
+        try:
+            command(**arguments)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as after "| head": the reader has all that it wants
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+            raise typer.Exit(128 + signal.SIGPIPE) from None
 
     return run
 
@@ -65,22 +83,40 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _name in COMMANDS:
-    app.command()(_with_torch(getattr(import_module(f"{__name__}.{_name}"), _name)))
+    app.command()(_wrapped(getattr(import_module(f"{__name__}.{_name}"), _name)))
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command and exit. A user's mistake exits 2 with one message."""
     try:
-        app(arguments, prog_name="mlic-fast")
+        with _unwinding_at_sigterm():
+            app(arguments, prog_name="mlic-fast")
+    except MemoryError as error:
+        _fail(error, _NO_MEMORY)
     except (ValueError, TypeError, OSError) as error:
         _fail(error, "\n".join([str(error), *getattr(error, "__notes__", [])]))
     except RuntimeError as error:
         from mlic_fast.inference.processes import is_lost_contact
 
+        if _ALLOCATION_FAILED.search(str(error)):
+            _fail(error, _NO_MEMORY)
         if not is_lost_contact(error):
             raise
         _fail(error, _LOST_CONTACT)
     sys.exit(0)
+
+
+@contextmanager
+def _unwinding_at_sigterm() -> Iterator[None]:
+    """By default that signal ends the process at once, and leaves what it was writing."""
+    if threading.current_thread() is not threading.main_thread():  # no other may set a handler
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _fail(error: Exception, message: str) -> NoReturn:

@@ -20,7 +20,14 @@ from mlic_fast._json import to_json
 
 T = TypeVar("T")
 
-out = Console(markup=False, highlight=False, emoji=False)
+
+class _Results(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with status 1 here."""
+        raise BrokenPipeError
+
+
+out = _Results(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _MOST_FITTED_ROWS = 1000  # rich takes about a second to fit so many rows to a terminal

@@ -1,6 +1,7 @@
 """A run as one file that works without this package. ``docs/deploy.md`` describes the format."""
 
 import dataclasses
+import io
 import json
 import os
 from collections.abc import Callable
@@ -105,8 +106,8 @@ def export(
                     exported = _write_program(program, staging / path.name, description)
                 else:
                     exported = _write_onnx(program, staging / path.name, description, backbone)
-            except OSError:
-                raise
+            except OSError as error:
+                raise OSError(f"cannot write {path}: {error.strerror or error}") from error
             except Exception as error:  # a backbone may use what an exporter lacks
                 reason = first_line(error)
                 if run.model.own_backbone:
@@ -149,7 +150,7 @@ def _stored_int8(run: Run, path: Path) -> Converted:
 
 
 def _int8_maps(backbone: Converted, images: Tensor) -> tuple[Tensor, ...]:
-    each = (backbone.session(1).run(None, {INPUT: image[None].numpy()}) for image in images)
+    each = (backbone.maps(image[None].numpy()) for image in images)
     return tuple(torch.from_numpy(np.concatenate(stage)) for stage in zip(*each, strict=True))
 
 
@@ -175,7 +176,9 @@ def _description(run: Run) -> dict[str, Any]:
 def _write_program(program: torch.export.ExportedProgram, path: Path, text: str) -> Predictor:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # holds the file paths of the machine that exports
-    torch.export.save(program, path, extra_files={DESCRIPTION_KEY: text})
+    # torch's own writer aborts the process if the disk is full.
+    torch.export.save(program, content := io.BytesIO(), extra_files={DESCRIPTION_KEY: text})
+    path.write_bytes(content.getbuffer())
     return torch.export.load(path).module()
 
 

@@ -1,7 +1,9 @@
 """A frozen backbone's features: computed once, and kept between runs on request."""
 
 import hashlib
+import io
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -105,16 +107,25 @@ def _file_for(image: Picture, folder: Path) -> Path | None:
 
 
 def _read(file: Path) -> Tensor | None:
+    """None for a file that is absent or damaged, whose features are then computed again."""
     try:
-        return torch.from_numpy(np.load(file))
-    except (OSError, ValueError, EOFError):  # absent, or damaged and so computed again
+        content = file.read_bytes()
+    except OSError:
         return None
+    if content[-4:] != _checksum(memoryview(content)[:-4]) or len(content) == 4:
+        return None
+    return torch.from_numpy(np.load(io.BytesIO(content)))
+
+
+def _checksum(content: memoryview) -> bytes:
+    return zlib.crc32(content).to_bytes(4)
 
 
 def _write(file: Path, row: Tensor) -> None:
     try:
         # Several runs may share the cache. A file that a power cut damages is computed again.
         with staged(file.parent, durable=False) as staging:
-            np.save(staging / file.name, row.numpy())
+            np.save(content := io.BytesIO(), row.numpy())
+            (staging / file.name).write_bytes(content.getvalue() + _checksum(content.getbuffer()))
     except OSError as error:
         raise OSError(f"cannot write to the feature cache {file.parent}: {error}") from error

@@ -211,7 +211,8 @@ class Run:
         """[N, D]: a vector for each image, to search for similar ones."""
         if features is None:
             batcher, listed = self._batcher_for(images, batch_size, track)
-            return batcher.outputs(batcher.model.embed, listed)
+            blank = [torch.zeros(3, 1, 1)]  # with no images, it tells the width
+            return batcher.outputs(batcher.model.embed, listed or blank)[: len(listed)]
         opened, head = self._opened(images, features), self.model.head
         embed = head.embed if self.model.in_features is None else self.model.embed
         return torch.cat([rows for _, rows in over_features(head, embed, opened, batch_size)])

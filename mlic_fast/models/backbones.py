@@ -234,11 +234,30 @@ def _create_timm_model(
         hint = " (pretrained=False, or --no-pretrained, needs no download)" if pretrained else ""
         raise ValueError(f"cannot load backbone {name!r}{hint}: {error}") from error
     for layer in backbone.modules():
+        if type(layer) is nn.Conv2d and _is_narrow_and_strided(layer):
+            layer.__class__ = _SkippingFirst
         if isinstance(layer, timm.layers.PatchEmbed) and not layer.strict_img_size:
             # With padding, an image's side need not be a multiple of the patch size. timm marks
             # the attribute as final, which only TorchScript enforces.
             layer.dynamic_img_pad = True  # type: ignore[misc]
     return backbone
+
+
+def _is_narrow_and_strided(layer: nn.Conv2d) -> bool:
+    pointwise = (layer.kernel_size, layer.padding) == ((1, 1), (0, 0))
+    return pointwise and layer.stride != (1, 1) and layer.in_channels < 16
+
+
+class _SkippingFirst(nn.Conv2d):
+    """A strided 1 × 1 convolution that takes its pixels before it multiplies.
+
+    With few channels, in the channels-last layout, torch's own backward pass on a CPU writes past
+    the end of a buffer. MobileOne and FastViT begin with such a layer.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        taken = x[..., :: self.stride[0], :: self.stride[1]]
+        return nn.functional.conv2d(taken, self.weight, self.bias, groups=self.groups)
 
 
 def _is_timm(backbone: nn.Module) -> bool:

@@ -4,10 +4,12 @@ Qiu and Feng's dual feature attention.
 """
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mlic_fast._checks import check_count, check_number
 from mlic_fast.models._pooling import PEAK_SHARE
@@ -16,6 +18,8 @@ from mlic_fast.models._summary import as_tokens
 from mlic_fast.models.backbones import create_backbone
 from mlic_fast.models.base import Model, Spec
 from mlic_fast.models.registry import register
+
+_MOST_SCORES = 1 << 24
 
 
 def sine_positions(height: int, width: int, dim: int, like: Tensor) -> Tensor:
@@ -35,6 +39,21 @@ def sine_positions(height: int, width: int, dim: int, like: Tensor) -> Tensor:
     rows = waves(height)[:, None].expand(-1, width, -1)
     columns = waves(width)[None].expand(height, -1, -1)
     return torch.cat([rows, columns], dim=2).flatten(0, 1)[:, :dim].to(like.dtype)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    """With dropout, torch keeps all [B, heads, T, T] scores on a CPU.
+
+    So many are computed a block of queries at a time, and again in the backward pass.
+    """
+    attend = partial(F.scaled_dot_product_attention, key=key, value=value, dropout_p=dropout)
+    if not (dropout and query.is_cpu):
+        return attend(query)
+    rows = max(_MOST_SCORES // max(key.shape[:3].numel(), 1), 1)
+    if rows >= query.shape[2]:
+        return attend(query)
+    blocks = [checkpoint(attend, part, use_reentrant=False) for part in query.split(rows, 2)]
+    return torch.cat(blocks, 2)
 
 
 class EncoderLayer(nn.Module):
@@ -60,7 +79,7 @@ class EncoderLayer(nn.Module):
         query = self.query(x).unflatten(2, (self.heads, -1)).transpose(1, 2)  # [B, heads, T, F]
         pairs = self.key_value(tokens).unflatten(2, (2, self.heads, -1))
         key, value = pairs.permute(2, 0, 3, 1, 4).unbind()
-        attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout)
+        attended = _attend(query, key, value, dropout)
         x = x + F.dropout(self.output(attended.transpose(1, 2).flatten(2)), dropout)
         x = self.attention_norm(x)
         return self.feed_forward_norm(x + F.dropout(self.feed_forward(x), dropout))

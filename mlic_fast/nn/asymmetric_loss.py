@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mlic_fast import ops
 from mlic_fast._checks import REALS, check_number, check_tensor
-from mlic_fast.reference.asymmetric_loss import check_options
+from mlic_fast.reference.asymmetric_loss import check_options, check_weight
 
 
 class AsymmetricLoss(nn.Module):
@@ -30,6 +30,8 @@ class AsymmetricLoss(nn.Module):
         check_options(gamma_pos, gamma_neg, clip, reduction, detach_focus)
         if weight is not None:
             check_tensor("weight", weight, REALS, constant=True)
+            if not weight.is_meta:
+                check_weight(weight)
         self.gamma_pos = gamma_pos
         self.gamma_neg = gamma_neg
         self.clip = clip

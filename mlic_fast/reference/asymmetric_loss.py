@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mlic_fast._checks import REALS, check_choice, check_flag, check_number, check_tensor
 from mlic_fast._labels import UNKNOWN
+from mlic_fast._torch import in_function_transform
 
 REDUCTIONS = ("none", "sum", "mean", "batchmean")
 BAD_TARGET = f"targets must be in [0, 1], or UNKNOWN ({UNKNOWN})"
@@ -32,6 +33,18 @@ def check_tensors(logits: Tensor, targets: Tensor, weight: Tensor | None) -> Non
     check_tensor("targets", targets, REALS, shape, device, constant=True)
     if weight is not None:
         check_tensor("weight", weight, REALS, shape[-1:], device, constant=True)
+        if _can_be_read(weight) and type(weight) is Tensor:
+            check_weight(weight)
+
+
+def check_weight(weight: Tensor) -> None:
+    if (weight < 0).any():
+        raise ValueError("weight must not be negative, which would reward a label's mistakes")
+
+
+def _can_be_read(tensor: Tensor) -> bool:
+    """Whether its values can be checked without waiting for a GPU, or breaking a trace."""
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not in_function_transform()
 
 
 def asymmetric_loss(
@@ -52,7 +65,7 @@ def asymmetric_loss(
     x, y = logits.to(dtype), targets.to(dtype)
     known = y != UNKNOWN
     invalid = known & ~((y >= 0) & (y <= 1))
-    if y.device.type == "cpu" and not torch.compiler.is_compiling() and invalid.any():
+    if _can_be_read(y) and invalid.any():
         raise ValueError(BAD_TARGET)
 
     # A positive is a negative of the opposite logit, with no clip.
@@ -79,6 +92,7 @@ def _term(share: Tensor, z: Tensor, gamma: float, clip: float, detach_focus: boo
         cost = -F.logsigmoid(-z)
         log_q = F.logsigmoid(z.clamp(-1e4, 1e4))  # q is 0 or 1 out there, and cost may be inf
     else:
+        clip = max(clip, torch.finfo(z.dtype).tiny)  # the gradient holds 1 / clip
         q = torch.sigmoid(z) - clip
         easy = q <= 0
         cost = torch.where(easy, 0, -torch.log(torch.sigmoid(-z) + clip))

@@ -2,17 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from mlic_fast._progress import Track, untracked
 from mlic_fast._torch import BatchNorm
 from mlic_fast.inference.hardware import device_of, half_precision, seed_device, send
 from mlic_fast.inference.processes import ALONE, Processes
 from mlic_fast.models import Model
+from mlic_fast.models.backbones import evaluating
 from mlic_fast.nn import AsymmetricLoss
 from mlic_fast.training.averaging import Average
 from mlic_fast.training.batches import Batch, Batches
@@ -87,15 +90,15 @@ class Trainer:
         optimizer = make_optimizer(recipe, self._part, model.backbone)
         self._schedule = make_schedule(recipe, optimizer, self._steps.per_epoch)
         self._average = Average(self._part, recipe.ema) if recipe.ema else None
-        self._accelerator = _accelerator(self._device, recipe)
-        # accelerate patches the forward of what it is given, which must not be the caller's model.
-        self._network, self._optimizer = self._accelerator.prepare(
-            nn.Sequential(self._part), optimizer
-        )
+        half = half_precision(self._device) if recipe.mixed_precision else None
+        self._autocast = partial(torch.autocast, self._device.type, half, enabled=half is not None)
+        self._optimizer, self._scaler = optimizer, _loss_scaler(self._device, half)
+        self._shared = None if processes.count == 1 else _shared(self._part, recipe)
+        self._network: Any = self._part if self._shared is None else self._shared
         if compile:
             self._network = torch.compile(self._network)
         # A graph holds a whole step's passes, of one process, with no loss scaler to consult.
-        whole = processes.count == recipe.accumulate == 1 and self._accelerator.scaler is None
+        whole = processes.count == recipe.accumulate == 1 and not self._scaler.is_enabled()
         known = (
             isinstance(self.loss, AsymmetricLoss) and is_known(self.loss) and is_known(self._part)
         )
@@ -174,7 +177,7 @@ class Trainer:
             "schedule": self._schedule,
             "average": self._average,
             "loss": self.loss if self.loss.state_dict() else None,
-            "scaler": self._accelerator.scaler,
+            "scaler": self._scaler if self._scaler.is_enabled() else None,
         }
         return {name: part for name, part in parts.items() if part is not None}
 
@@ -187,20 +190,21 @@ class Trainer:
             self.check_finite(self._loss_sum)
 
     def _take_step(self, batches: list[Batch]) -> None:
-        accelerator = self._accelerator
         for batch in batches:
             seed_device(self._device, batch.draw.seeds[0] + 1)  # for dropout
             tensors = [send(tensor, self._device) for tensor in (batch.targets, *batch.inputs)]
             if self.captured is not None:
                 self.captured(self._passes, *tensors)
                 continue
-            last = batch is batches[-1]
-            with contextlib.nullcontext() if last else accelerator.no_sync(self._network):
+            waiting = None if batch is batches[-1] else self._shared
+            with contextlib.nullcontext() if waiting is None else waiting.no_sync():
                 self._passes(*tensors, weight=batch.draw.weight)
         if self.recipe.clip_norm:
-            accelerator.clip_grad_norm_(self._part.parameters(), self.recipe.clip_norm)
+            self._scaler.unscale_(self._optimizer)
+            nn.utils.clip_grad_norm_(self._part.parameters(), self.recipe.clip_norm)
         self._rate = self._optimizer.param_groups[0]["lr"]
-        self._optimizer.step()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
         self._optimizer.zero_grad()
         self._schedule.step()
         if self._average is not None:
@@ -210,8 +214,12 @@ class Trainer:
 
     def _passes(self, targets: Tensor, *inputs: Tensor, weight: float = 1.0) -> None:
         """Forward and backward, for a batch that is this ``weight`` of the step's images."""
-        loss = self.loss(self._forward(self._finish(*inputs)), targets) * weight
-        self._accelerator.backward(loss * self._processes.count)  # DDP takes the mean
+        batch = self._finish(*inputs)
+        with self._autocast():
+            logits = self._forward(batch)
+        wide = torch.promote_types(logits.dtype, torch.float32)
+        loss = self.loss(logits.to(wide), targets) * weight
+        self._scaler.scale(loss * self._processes.count).backward()  # DDP takes the mean
         self._loss_sum += loss.detach()
 
     def _forward(self, inputs: Tensor) -> Tensor:
@@ -244,16 +252,22 @@ def _tuned_convolutions() -> Iterator[None]:
         cudnn.benchmark = before
 
 
-def _accelerator(device: torch.device, recipe: Recipe) -> Any:
-    from accelerate import Accelerator
-    from accelerate.utils import AutocastKwargs
+def _loss_scaler(device: torch.device, half: torch.dtype | None) -> torch.amp.GradScaler:
+    return torch.amp.GradScaler(device.type, enabled=half == torch.float16)
 
-    # accelerate allows one precision per process, so it is always the hardware's, and a recipe
-    # that wants float32 turns autocast off.
-    names = {torch.bfloat16: "bf16", torch.float16: "fp16", None: "no"}
-    return Accelerator(
-        cpu=device.type == "cpu",
-        device_placement=False,
-        mixed_precision=names[half_precision(device)],
-        kwargs_handlers=[AutocastKwargs(enabled=recipe.mixed_precision)],
-    )
+
+def _shared(part: nn.Module, recipe: Recipe) -> DistributedDataParallel:
+    """``part``, with its gradients averaged over the processes.
+
+    accelerate's ``Accelerator`` would do this too, but its settings belong to the whole process:
+    ours would clash with the user's own, and with variables in the environment.
+    """
+    searching = False
+    if recipe.image_size is not None and not recipe.freeze_backbone:
+        # A head that reads an early stage leaves the later ones without a gradient.
+        learned = [weight for weight in part.parameters() if weight.requires_grad]
+        blank = torch.zeros(1, 3, recipe.image_size, recipe.image_size, device=device_of(part))
+        with evaluating(part), torch.enable_grad():
+            gradients = torch.autograd.grad(part(blank).sum(), learned, allow_unused=True)
+        searching = any(gradient is None for gradient in gradients)
+    return DistributedDataParallel(part, find_unused_parameters=searching)

@@ -53,7 +53,9 @@ def test_other_models_and_splits_share_the_cache(paths, tmp_path):
     assert torch.equal(second.flip(0)[:4], first)
 
 
-@pytest.mark.parametrize("change", ["weights", "pooling", "size", "mean", "image", "damage"])
+@pytest.mark.parametrize(
+    "change", ["weights", "pooling", "size", "mean", "image", "damage", "zeros"]
+)
 def test_the_cache_is_never_stale(paths, tmp_path, change):
     cache = tmp_path / "cache"
     extract_features(build(), paths, SMALL, cache=cache)
@@ -62,6 +64,11 @@ def test_the_cache_is_never_stale(paths, tmp_path, change):
     preprocessing = others.get(change, SMALL)
     if change == "image":
         load_image(paths[0]).rotate(90).save(paths[0])
+    if change == "zeros":
+        for start, file in enumerate(cache.rglob("*.npy")):
+            content = bytearray(file.read_bytes())
+            content[60 * start : 60 * start + 100] = bytes(100)
+            file.write_bytes(content)
     if change == "damage":
         for length, file in enumerate(cache.rglob("*.npy")):
             file.write_bytes(file.read_bytes()[: 50 * length])

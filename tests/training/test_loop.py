@@ -3,7 +3,6 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerate.state import AcceleratorState
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
@@ -96,12 +95,7 @@ def test_compiled_training_takes_the_same_steps(model, data):
 
 
 @pytest.mark.parametrize("mixed", [True, False])
-def test_bfloat16_is_used_where_the_hardware_has_it(model, data, monkeypatch, request, mixed):
-    def forget_precision():
-        AcceleratorState._reset_state(reset_partial_state=True)
-
-    forget_precision()
-    request.addfinalizer(forget_precision)
+def test_bfloat16_is_used_where_the_hardware_has_it(model, data, monkeypatch, mixed):
     monkeypatch.setattr(loop, "half_precision", lambda device: torch.bfloat16)
     seen = []
     model.head.register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
@@ -118,14 +112,8 @@ def test_a_first_step_that_the_loss_scaler_skips_leaves_no_trace(
     settings = {"optimizer": optimizer, "momentum": 0.9, "lr": 0.1}
     plain = head_trainer(copy.deepcopy(model), data, **settings)
     run_epoch(plain)
-    make = loop._accelerator
-
-    def with_scaler(device, recipe):  # as beside a GPU that has only float16
-        accelerator = make(device, recipe)
-        accelerator.scaler = torch.amp.GradScaler(device.type)
-        return accelerator
-
-    monkeypatch.setattr(loop, "_accelerator", with_scaler)
+    # This is as beside a GPU that has only float16.
+    monkeypatch.setattr(loop, "_loss_scaler", lambda device, _: torch.amp.GradScaler(device.type))
     scaled = head_trainer(model, data, **settings)
     with poisoned():
         with model.head.weight.register_hook(lambda grad: grad * torch.inf):

@@ -12,7 +12,7 @@ from mlic_fast import _torch
 from mlic_fast._progress import Track
 from mlic_fast.data import Preprocessing, split_transform
 from mlic_fast.inference.batching import Function, ImageBatcher, Stage, resized
-from mlic_fast.inference.engines.converted import INPUT, Converted
+from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.pictures import Picture
 from mlic_fast.models import Model
 from mlic_fast.models._precomputed import Precomputed
@@ -68,10 +68,11 @@ class ConvertedBatcher(ImageBatcher):
     def _stage(self, function: Function, count: int) -> Stage:
         cores, steps = torch.get_num_threads(), self.preprocessing
         each = cores if 2 * count <= cores else 1  # a few pictures would leave cores idle
-        session, host = self.converted.session(each), split_transform(steps)[0]
+        host = split_transform(steps)[0]
+        self.converted.session(each)  # opened here, and not by each thread at once
 
         def maps(picture: Picture) -> list[np.ndarray]:
-            return session.run(None, {INPUT: normalised(resized(host, picture)[0], steps)})
+            return self.converted.maps(normalised(resized(host, picture)[0], steps), each)
 
         def finish(loaded: Sequence[list[np.ndarray]]) -> Tensor:
             stacked = (torch.from_numpy(np.concatenate(part)) for part in zip(*loaded, strict=True))

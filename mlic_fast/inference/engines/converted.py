@@ -69,6 +69,13 @@ class Converted:
             self._sessions[key] = open_session(self.graph, threads)
         return self._sessions[key]
 
+    def maps(self, image: np.ndarray, threads: int = 1) -> list[np.ndarray]:
+        session = self.session(threads)
+        try:
+            return session.run(None, {INPUT: image})
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            raise RuntimeError(f"ONNX Runtime failed: {error}") from error
+
     def serialised(self) -> bytes:
         """The content of a file for `read`."""
         header = {"format_version": _FORMAT_VERSION, "sha256": self.digest, **asdict(self.facts)}
