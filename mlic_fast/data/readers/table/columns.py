@@ -6,16 +6,17 @@ So a cell costs one to four bytes, and each text is interpreted once however oft
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress, count, islice, zip_longest
+from itertools import chain, compress, count, islice, repeat, zip_longest
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from mlic_fast.data.names import MAX_LABELS, listing, name_key
 from mlic_fast.data.readers.common import check_row_count
-from mlic_fast.data.readers.table.words import TICKS, Flag, flag, number, words
+from mlic_fast.data.readers.table.words import TICKS, Flag, flag, label_rank, number, words
 
 MAX_COLUMNS = MAX_LABELS + 100
 _CHUNK_ROWS = 256  # small chunks stay in the cache, and out of the garbage collector's way
@@ -26,6 +27,10 @@ _FREE_CELLS, _MAX_PADDING = 2**24, 256
 Row = list[str]
 
 
+class BadCell(ValueError):
+    """Its arguments are a cell's text and what is wrong with it."""
+
+
 @dataclass(eq=False)
 class Column:
     position: int
@@ -33,16 +38,15 @@ class Column:
     texts: list[str]  # distinct, stripped and not blank, in order of appearance
     codes: np.ndarray  # per row: 0 for a blank cell, else 1 + the index of its text
 
+    def __post_init__(self) -> None:
+        self.words, self.rank = words(self.header), label_rank(self.header)
+
     def __str__(self) -> str:
         return f"column {listing([self.header]) if self.header else self.position + 1}"
 
     @property
     def title(self) -> str:
         return self.header or f"column {self.position + 1} (no header)"
-
-    @cached_property
-    def words(self) -> list[str]:
-        return words(self.header)
 
     def map(self, function: Callable[[str], object], dtype: DTypeLike) -> np.ndarray:
         """``function`` of each row's cell."""
@@ -95,26 +99,28 @@ class Table:
     sheet: str = ""
     notes: list[str] = field(default_factory=list)
 
-    def take(self, mask: np.ndarray) -> "Table":
-        columns = [column.take(mask) for column in self.columns]
-        return replace(self, columns=columns, numbers=self.numbers[mask])
-
     def bad_cell(self, column: Column, rows: np.ndarray, problem: str) -> ValueError:
         """The error for the first row under the mask."""
         row = int(np.argmax(rows))
         text = listing([column.cell(row)]) if column.codes[row] else "the empty cell"
         return ValueError(f"row {self.numbers[row]}, {column}: {text} {problem}")
 
+    @contextmanager
+    def texts_of(self, columns: list[Column]) -> Iterator[list[str]]:
+        """Their distinct cells. A `BadCell` among these is named by its row and column."""
+        try:
+            yield [text for column in columns for text in column.texts]
+        except BadCell as error:
+            text, problem = error.args
+            column = next(column for column in columns if text in column.texts)
+            raise self.bad_cell(column, column.map(text.__eq__, bool), problem) from None
+
     def find(self, name: str) -> Column | None:
         """The column with this header, or else this number."""
-        for matches in (
-            lambda column: column.header == name,
-            lambda column: column.header and name_key(column.header) == name_key(name),
-            lambda column: str(column.position + 1) == name.strip(),
-        ):
-            if found := next(filter(matches, self.columns), None):
-                return found
-        return None
+        exact = (c for c in self.columns if c.header == name)
+        alike = (c for c in self.columns if c.header and name_key(c.header) == name_key(name))
+        numbered = (c for c in self.columns if str(c.position + 1) == name.strip())
+        return next(chain(exact, alike, numbered), None)
 
     def require(self, name: str, option: str) -> Column:
         if found := self.find(name):
@@ -125,19 +131,16 @@ class Table:
 
 def gather(header: Row, rows: Iterator[Row], first_number: int) -> Table:
     """Store rows of any lengths, the first of which has the number `first_number`."""
-    codebooks: list[dict[str, int]] = []
-    codes: list[bytearray] = []
-    dtypes: list[type] = []
-    numbers = array("q")
-    seen, given = 0, len(header)
+    books: list[dict[str, int]] = []
+    codes: list[array[int]] = []
+    numbers, seen, given = array("q"), 0, len(header)
     while chunk := list(islice(rows, _CHUNK_ROWS)):
         total = len(numbers)
         numbers.extend(compress(count(first_number + seen), chunk))
         check_row_count(seen := seen + len(chunk))
         if not (chunk := list(filter(None, chunk))):
             continue
-        width = max(len(header), len(codes), *map(len, chunk))
-        given += sum(map(len, chunk))
+        width, given = max(len(header), len(codes), *map(len, chunk)), given + sum(map(len, chunk))
         if width > MAX_COLUMNS:
             raise ValueError(f"more than {MAX_COLUMNS:,} columns, which is the limit")
         if len(numbers) * width > max(_FREE_CELLS, _MAX_PADDING * given):
@@ -145,25 +148,15 @@ def gather(header: Row, rows: Iterator[Row], first_number: int) -> Table:
                 f"a row has {width:,} cells, and the others about {given // len(numbers):,}; "
                 "look for a stray cell far to the right, or for missing line breaks"
             )
-        for _ in range(len(codes), width):
-            codebooks.append(defaultdict(count(1).__next__, {"": 0}))
-            codes.append(bytearray(total))
-            dtypes.append(np.uint8)
+        books += [defaultdict(count(1).__next__, {"": 0}) for _ in range(len(books), width)]
+        codes += [array("B", bytes(total)) for _ in range(len(codes), width)]
         chunk[0] = chunk[0] + [""] * (width - len(chunk[0]))
-        for index, cells in enumerate(zip_longest(*chunk, fillvalue="")):
-            found = list(map(codebooks[index].__getitem__, map(str.strip, cells)))
-            if dtypes[index] is np.uint8 and len(codebooks[index]) > 256:
-                dtypes[index] = np.int32
-                codes[index] = bytearray(
-                    np.frombuffer(codes[index], np.uint8).astype(np.int32).data
-                )
-            codes[index] += (
-                bytes(found) if dtypes[index] is np.uint8 else np.array(found, np.int32).data
-            )
+        for at, cells in enumerate(zip_longest(*chunk, fillvalue="")):
+            found = list(map(books[at].__getitem__, map(str.strip, cells)))
+            if (wide := len(books[at]) > 256) and codes[at].typecode == "B":
+                codes[at] = array("i", codes[at])
+            codes[at] += array("i", found) if wide else array("B", bytes(found))
 
-    headers = header + [""] * (len(codes) - len(header))
-    columns = [
-        Column(index, headers[index], list(book)[1:], np.frombuffer(codes[index], dtypes[index]))
-        for index, book in enumerate(codebooks)
-    ]
+    parts = enumerate(zip(chain(header, repeat("")), books, codes, strict=False))
+    columns = [Column(at, name, list(book)[1:], np.asarray(own)) for at, (name, book, own) in parts]
     return Table(columns, np.asarray(numbers), len(header))

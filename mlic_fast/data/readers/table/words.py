@@ -5,13 +5,20 @@ from enum import IntEnum
 
 from mlic_fast._labels import UNKNOWN
 from mlic_fast.data.images import IMAGE_SUFFIXES
+from mlic_fast.data.labelset import NEGATIVE, POSITIVE, UNSURE
 from mlic_fast.data.names import name_key
+
+SPLIT_HEADERS = ("split", "subset", "set", "partition", "data split", "dataset", "usage", "phase")
+SPLITS = {"train", "training", "val", "valid", "validate", "validation", "test", "unassigned"}
+NOT_LABELS = {"is valid", "fold", "kfold", "annotator"}
+PLURALS = {"labels", "tags", "classes", "genres", "targets"}
+MEASURES = {"id", "age", "index", "year", "grade", "level", "rating", "version"}
+MAYBE_CONFIDENCE = {"score", "probability", "prob", "value", "present", "presence"}
 
 _PICTURE = {"image", "img", "photo", "picture", "pic", "file", "path", "图片", "图像", "文件名"}
 _NAMING = {"id", "name", "index", "no", "number", "url", "full", "relative"}
 _GLUED = re.compile(r"(image|img|photo|file)(name|path|id|file)")
 _KEYWORD = re.compile(r"(label|tag|genre|target)s?|class(es)?|标签")
-_COMMENT = re.compile(r"#+ ")
 _BOOKKEEPING = {"count", "num", "number", "n", "source", "date", "by", "url", "confidence", "score"}
 
 
@@ -50,6 +57,16 @@ def flag(text: str) -> Flag:
     return Flag.OTHER if value is None else _FLAG_NUMBERS.get(value, Flag.OTHER)
 
 
+def confidence_mark(text: str) -> int:
+    """0 for a text that is no confidence."""
+    if (kind := flag(text)) != Flag.OTHER:
+        return {Flag.ONE: POSITIVE, Flag.ZERO: NEGATIVE}.get(kind, UNSURE)
+    value = number(text.removesuffix("%"))
+    if value is None or not 0 <= (value := value / 100 if text.endswith("%") else value) <= 1:
+        return 0
+    return POSITIVE if value >= 0.5 else NEGATIVE
+
+
 def words(header: str) -> list[str]:
     """``ImageID``, ``image_id`` and ``Image Id`` all give image and id."""
     return re.findall(r"[^\W\d_]+|\d+", name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header)))
@@ -61,10 +78,10 @@ def is_image_name(text: str) -> bool:
 
 def is_comment(first_cell: str) -> bool:
     """A space must follow the signs, as ``#1.jpg`` is a file's name."""
-    return bool(_COMMENT.match(first_cell))
+    return bool(re.match("#+ ", first_cell))
 
 
-def image_header_rank(header: str) -> int:
+def image_rank(header: str) -> int:
     """2 for a header such as ``file_name``, 1 for a mere ``id`` or ``name``, else 0."""
     parts = {"file" if _GLUED.fullmatch(w) else w.removesuffix("s") for w in words(header)}
     if not parts or not parts <= _PICTURE | _NAMING:
@@ -72,11 +89,11 @@ def image_header_rank(header: str) -> int:
     return 2 if parts & _PICTURE else int(bool(parts & {"id", "name"}))
 
 
-def label_header_rank(header: str) -> int:
+def label_rank(header: str) -> int:
     """3 for ``labels``, 2 for ``Finding Labels``, 1 for ``hashtags``, else 0."""
     parts = words(header)
     if is_bookkeeping(header) or not any(map(_KEYWORD.search, parts)):
-        return 0
+        return int(parts == ["choice"])  # Label Studio's
     return 1 if not any(map(_KEYWORD.fullmatch, parts)) else 2 if len(parts) > 1 else 3
 
 

@@ -1,0 +1,111 @@
+"""Infers what separates the labels within a cell, once for all the cells."""
+
+import re
+from collections import Counter
+from itertools import chain, pairwise
+
+from mlic_fast.data.names import name_key
+from mlic_fast.data.readers.table.cells import CHOICES, SIGNS, is_bracketed, splitter
+from mlic_fast.data.readers.table.columns import BadCell
+from mlic_fast.data.readers.table.words import Flag, flag, number
+
+_VALUE = re.compile(r"[\w.+-]++(?!\()")  # not the "tensor" of "tensor([1., 0.])"
+_VECTOR_FLAGS = Flag.ZERO, Flag.ONE, Flag.MINUS_ONE
+_BITS = re.compile("[01]{3,}")
+
+
+def infer_delimiter(texts: list[str], given: str | None, *, one_each: bool) -> str:
+    """The delimiter of these distinct cells, as ``--delimiter`` takes it.
+
+    With `one_each`, the table's shape suggests one label to a cell. Spaces then never split, and
+    commas only if a cell's parts all stand alone as well.
+    """
+    if given != "none" and texts and _are_vectors(texts):
+        raise BadCell(texts[0], "is a 0/1 vector, which names no labels; give each label a column")
+    if given is not None:
+        return given
+    if any(map(CHOICES.match, texts)):
+        return "choices"
+    quoted = any(text.startswith(("['", '["', "[{", "{'", '{"')) for text in texts)
+    if quoted or (texts and 2 * sum(map(is_bracketed, texts)) >= len(texts)):
+        return "brackets"
+    joined = "\0".join(texts)
+    for word, signs in SIGNS.items():
+        if any(sign in joined for sign in signs):
+            plain = len(signs) > 1 and not any(sign in joined for sign in signs[1:])
+            if word != "comma" or _commas_split(texts, one_each):
+                _refuse_rivals(texts, joined, word)
+                return signs[0] if plain else word
+    return "space" if not one_each and _spaces_split(texts) else "none"
+
+
+def _are_vectors(texts: list[str]) -> bool:
+    """Whether the cells are all like ``[1, 0]``, ``True False``, ``0.9 0.1`` or ``010``."""
+    lengths = set()
+    for text in texts:
+        values = list(text) if _BITS.fullmatch(text) else _VALUE.findall(text)
+        if not all(flag(v) in _VECTOR_FLAGS or 0 < (number(v) or 0) < 1 for v in values):
+            return False
+        lengths.add(len(values))
+    return min(lengths) > 1 or (max(lengths) > 2 and not any(map(_BITS.fullmatch, texts)))
+
+
+def _commas_split(texts: list[str], one_each: bool) -> bool:
+    """Tells "cat, dog" from "Cucumber, gourd"."""
+    split = splitter("comma")
+    if one_each:
+        whole = set(map(name_key, texts))
+        return any(len(p := split(t)) > 1 and whole.issuperset(map(name_key, p)) for t in texts)
+    several = [text for text in texts if len(split(text.strip(","))) > 1]
+    if 0 < 4 * len(several) <= len(texts):
+        counts = Counter(name_key(part) for text in texts for part in split(text))
+        if all(counts[name_key(part)] == 1 for text in several for part in split(text)):
+            problem = "may be one label or several; choose with --delimiter none or --delimiter ,"
+            raise BadCell(several[0], problem)
+    return True
+
+
+def _refuse_rivals(texts: list[str], joined: str, word: str) -> None:
+    """Refuse another sign that cuts a known label out of a name, or that gives fewer labels."""
+    split = splitter(word)
+    for sign in (sign for sign in ";,\n\t" if sign in joined and sign not in SIGNS[word]):
+        spellings = {part.strip(): text for text in reversed(texts) for part in split(text)}
+        known = set(map(name_key, spellings)) - {""}
+        cut = [name for name in reversed(spellings) if sign in name]
+        doubts = [name for name in cut if not known.isdisjoint(map(name_key, name.split(sign)))]
+        rivals = set(chain.from_iterable(map(splitter(sign), texts)))
+        if doubts or (cut and len(set(map(name_key, rivals)) - {""}) < len(known)):
+            raise BadCell(
+                spellings[(doubts or cut)[0]],
+                f"may be split at {sign!r}, while other cells are at {SIGNS[word][0]!r}; "
+                "use one separator throughout, or name it with --delimiter",
+            )
+
+
+def _spaces_split(texts: list[str]) -> bool:
+    """Tells "cat dog" from "red wine". Cells that share no word are kept whole."""
+    split = splitter("space")
+    cells = {tuple(split(text.casefold())): text for text in reversed(texts)}
+    counts = Counter(chain.from_iterable(cells))
+    several = [cell for cell in reversed(cells) if len(cell) > 1]
+    if not several or all(map(str.isdecimal, counts)):
+        return bool(several)
+    if len(counts) == sum(len(set(cell)) for cell in cells):
+        return False
+
+    choose = "choose with --delimiter space or --delimiter none, or put | between the labels"
+    for (first, second), count in Counter(chain.from_iterable(map(pairwise, several))).items():
+        if 2 < count == counts[first] == counts[second] and not (first + second).isdecimal():
+            cell, phrase = next(c for c in several if first in c), f"{first} {second}"
+            raise BadCell(cells[cell], f"has {phrase!r}, which may be one label or two; {choose}")
+    if len(cells) > len(counts) and counts.total() > 2 * len(cells):
+        return True
+    sets = Counter(map(frozenset, cells))
+    evidence = sum(
+        sets[own] > 1 or any(own - {word} in sets or (word,) in cells for word in own)
+        for own in map(frozenset, several)
+    )
+    if 4 * evidence < len(several):
+        cell = next(cell for cell in several if any(counts[word] > 1 for word in cell))
+        raise BadCell(cells[cell], f"may be one label or several; {choose}")
+    return True
