@@ -203,5 +203,5 @@ def _write_onnx(
     else:
         joining.join(backbone, whole := converted.model_proto, name)
         onnx.save(whole, path)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
     return lambda images: torch.from_numpy(session.run(None, {name: images.numpy()})[0])

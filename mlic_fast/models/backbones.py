@@ -66,6 +66,8 @@ def create_backbone(
     backbone: Any = _create_timm_model(name, pretrained, stages)
     if class_token and getattr(backbone, "cls_token", None) is not None:
         backbone.added_class_token = class_token
+    if stages is None and type(backbone).__module__ == "timm.models.pit":
+        backbone.reads_patches = True
     size = data_config(backbone)["image_size"]
     if getattr(backbone, "dynamic_img_size", False):  # any size will do, and a small one is quick
         size = min(size, 64)
@@ -100,10 +102,19 @@ def architecture(source: Source) -> str:
 
 def feature_maps(backbone: Any, images: Tensor) -> list[Tensor]:
     """Run a network from `create_backbone`: [B, 3, H, W] to one [B, D, h, w] per stage."""
+    if reads_patches(backbone):
+        token, (patches,) = backbone.forward_intermediates(images, indices=1, norm=True)
+        patches = backbone.norm(patches.movedim(1, -1))
+        return [(patches + added_class_token(backbone) * token[:, :1, None]).movedim(-1, 1)]
     whole = _is_timm(backbone) and hasattr(backbone, "forward_features")
     output = backbone.forward_features(images) if whole else backbone(images)
     outputs = output if isinstance(output, list | tuple) else [output]
     return [_as_map(backbone, output, images) for output in outputs]
+
+
+def reads_patches(backbone: nn.Module) -> bool:
+    """Whether the map is taken from within, as PiT's ``forward_features`` gives only its token."""
+    return getattr(backbone, "reads_patches", False)
 
 
 def added_class_token(backbone: nn.Module) -> float:

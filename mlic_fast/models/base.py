@@ -299,7 +299,8 @@ class Model(nn.Module):
     def frozen_signature(self) -> str:
         """Models with equal backbones and equal signatures can share `frozen_features`."""
         share = backbones.added_class_token(self.backbone)
-        return self.head.signature + (f" with {share:g} class token" if share else "")
+        patches = " of patches" * backbones.reads_patches(self.backbone)
+        return self.head.signature + patches + (f" with {share:g} class token" if share else "")
 
     @property
     def in_features(self) -> int | list[int] | None:
@@ -345,6 +346,8 @@ class Model(nn.Module):
         }
         if self._published:
             config["timm"] = self._published.config
+        if backbones.reads_patches(self.backbone):
+            config["patches"] = True
         if self.in_features:
             config["in_features"] = self.in_features
         return config

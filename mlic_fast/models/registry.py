@@ -155,6 +155,8 @@ def restore_model(
     # Building draws initial weights, which must not change the caller's random numbers.
     with torch.random.fork_rng(devices=[]), Budget(state_dict):
         model = assemble_model(name, labels, source, False, None, embeddings, options)
+    if not config.get("patches"):  # such a model on PiT was trained on its class token
+        vars(model.backbone).pop("reads_patches", None)
     try:
         model.load_state_dict(state_dict)
     except RuntimeError as error:

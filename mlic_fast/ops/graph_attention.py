@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from mlic_fast import reference
 from mlic_fast._checks import check_tensor
@@ -124,17 +124,19 @@ def _plan(*arguments: Any) -> Plan:
 def _save(ctx: Any, arguments: tuple[Any, ...], outputs: Outputs) -> None:
     values, source, target, bias, seed, rows, columns, *ctx.options = arguments
     _out, peak, inverse_sum = outputs
-    ctx.save_for_backward(values, source, target, bias, seed, peak, inverse_sum)
-    # A graph is read-only, so it needs no version check. DDP's broadcast of buffers would trip one.
-    ctx.graph = rows, columns
+    graph = (*rows, *columns)
+    # Autograd notices an edit to what it saves. DDP rewrites buffers before every forward pass, and
+    # a tensor of inference mode cannot be saved, so there the backward pass gets a copy.
+    if graph[0].is_inference() or (distributed.is_available() and distributed.is_initialized()):
+        graph = tuple(part.clone() for part in graph)
+    ctx.save_for_backward(values, source, target, bias, seed, peak, inverse_sum, *graph)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor) -> Outputs:
-    *tensors, peak, inverse_sum = ctx.saved_tensors
+    saved = ctx.saved_tensors
+    tensors, statistics, graph = saved[:5], saved[5:7], (Csr(*saved[7:11]), Csr(*saved[11:]))
     _values, _source, _target, with_bias, *_ = ctx.needs_input_grad
-    return _backward.backward(
-        *tensors, *ctx.graph, peak, inverse_sum, grad_out, with_bias, *ctx.options
-    )
+    return _backward.backward(*tensors, *graph, *statistics, grad_out, with_bias, *ctx.options)
 
 
 def _check_backward(*arguments: Any) -> None:

@@ -58,7 +58,9 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if not path.is_file():  # opening a pipe would wait for ever
         raise ValueError(f"{path} is missing or damaged: it is not a file")
     try:
-        return safetensors.torch.load_file(path)
+        if str(path).isprintable():  # safetensors maps no file whose name is not UTF-8
+            return safetensors.torch.load_file(path)
+        return safetensors.torch.load(path.read_bytes())
     except (OSError, SafetensorError) as error:
         raise ValueError(f"{path} is missing or damaged: {error}") from error
 

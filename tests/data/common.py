@@ -1,3 +1,5 @@
+import shlex
+
 from PIL import Image
 
 from mlic_fast import UNKNOWN
@@ -18,6 +20,14 @@ def labels_of(data):
 
 def notes_of(data):
     return "\n".join(data.notes)
+
+
+def shown_flags(data):
+    """The flags that a table's first note shows, as keywords."""
+    if not data.notes or not data.notes[0].startswith("Read as a table"):
+        return {}
+    words = shlex.split(data.notes[0].partition(": ")[2])
+    return {k[2:].replace("-", "_"): v for k, v in zip(words[::2], words[1::2], strict=True)}
 
 
 def make_images(folder, *names):

@@ -73,7 +73,7 @@ def test_vectors(tmp_path, name):
     ],
 )
 def test_a_workbook_with_a_damaged_part(read, monkeypatch, part, old, new):
-    monkeypatch.setattr("mlic_fast.data.readers.table.files._SHEET_ROWS", 1000)
+    monkeypatch.setattr("mlic_fast.data.readers.table.workbook._SHEET_ROWS", 1000)
     with pytest.raises(
         ValueError, match=r"l\.xlsx: not an \.xlsx workbook, or one that is damaged"
     ):
@@ -81,7 +81,7 @@ def test_a_workbook_with_a_damaged_part(read, monkeypatch, part, old, new):
 
 
 def test_a_workbook_that_unpacks_to_far_more(read, monkeypatch):
-    monkeypatch.setattr("mlic_fast.data.readers.table.files._FREE_BYTES", 2**20)
+    monkeypatch.setattr("mlic_fast.data.readers.table.workbook._FREE_BYTES", 2**20)
     with pytest.raises(ValueError, match=r"unpacks to .* times its size"):
         read(workbook(SHEET, b"<sheetData>", b"<sheetData>" + b" " * 2**24), "l.xlsx")
 

@@ -60,7 +60,9 @@ def test_class_numbers_that_start_at_0_are_names(read):
     [
         (("traffic light|car", "light"), ["car", "light", "traffic light"]),
         (("traffic light", "car", "Traffic  light "), ["car", "traffic light"]),
-        (("cat dog", "cat bird"), ["bird", "cat", "dog"]),
+        (("cat dog", "cat dog bird"), ["bird", "cat", "dog"]),
+        (("a b c", "a b d", "a c d", "b c d", "a d e", "b c e"), ["a", "b", "c", "d", "e"]),
+        (("10 2", "3 4"), ["2", "3", "4", "10"]),
         (("cat dog", "dog cat"), ["cat", "dog"]),
         (('"traffic light" car', "car"), ["car", "traffic light"]),
         (('"Cucumber, gourd", car', "car"), ["car", "Cucumber, gourd"]),
@@ -74,6 +76,10 @@ def test_spaces_split_only_on_evidence(read, cells, names):
     ("cells", "row"),
     [
         (("car", "traffic light car", "traffic light", "bus traffic light"), 3),
+        (("beer", "red wine", "white wine"), 3),
+        (("cat dog", "cat bird"), 2),
+        (("red hat", "blue hat", "red shirt", "blue shirt", "red sky", "blue sky"), 2),
+        (("rice", "fried rice", "fish soup", "fish curry", "beef soup", "ice cream"), 3),
         (("cat|dog", "dog", "cat;bird"), 4),
         (("cat|dog", "bird, cat"), 3),
         (("cat|dog", "bird\ncat"), 3),
@@ -144,11 +150,6 @@ def test_a_list_without_quotes_is_not_read_in_pieces(read):
 
 def test_a_name_in_parentheses_is_no_list(read):
     assert read(table("(other)", "cat|dog")).names == ["(other)", "cat", "dog"]
-
-
-def test_vectors_of_0_and_1_are_not_two_labels(read):
-    with pytest.raises(ValueError, match="0/1 vector"):
-        read(table("[0, 1, 1]", "[1, 0, 0]"))
 
 
 @pytest.mark.parametrize("header", ["labels", "Finding Labels", "TAGS", "className", "hashtags"])

@@ -7,7 +7,9 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 
 TABLES = [
     b"image,labels\na.jpg,cat|dog\n48,dog\nc.jpg,\n",
@@ -20,6 +22,9 @@ TABLES = [
     b"image,tag 1,tag 2\nimages\\000048.png,3,12\nC:/x/a.jpg,12,,7\n",
     b"cat,dog\na.jpg,1,-1\nb.jpg,-1,1\n",
     b"a.jpg,cat\nb.jpg,dog,cat\n",
+    b"TRAIN,x/a.jpg,red wine\nTEST,y/a.jpg,white wine\n",
+    b'choice,image\n"{""choices"": [""cat"", ""dog""]}",a.jpg\ncat,b.jpg\n',
+    b'image,tags\na.jpg,"Al" Y|dog\nb.jpg,"[1, 0]"\nc.jpg,#REF!\nd.jpg,";d, a, b"\n',
 ]
 COCO = json.dumps(
     {
@@ -53,9 +58,26 @@ def workbook():
     for row in (["image", "cat", "dog", "sum"], [48, 1, True, "=B2+C2"], ["b.jpg", 0.0, None]):
         book.active.append(row)
     book.active["A2"].number_format = "000000"
+    book.active.merge_cells("C2:C3")
     book.create_sheet("notes")
     book.save(buffer := io.BytesIO())
     return buffer.getvalue()
+
+
+def pictures():
+    """One file of each kind that has a path of its own through the loader."""
+    deep, exif = np.arange(12, dtype=np.uint16).reshape(3, 4) * 300, Image.Exif()
+    exif[274] = 6
+    for suffix, image, options in (
+        ("jpg", Image.new("RGB", (4, 3)), {"exif": exif}),
+        ("png", Image.new("RGBA", (4, 3)), {"exif": exif}),
+        ("png", Image.fromarray(deep), {}),
+        ("tif", Image.fromarray(deep), {"tiffinfo": {274: 6, 42113: "0"}}),
+        ("tif", Image.fromarray(deep.astype(np.float32)), {"tiffinfo": {42113: "-9999"}}),
+        ("tif", Image.new("RGBA", (4, 3)), {}),
+    ):
+        image.save(buffer := io.BytesIO(), Image.registered_extensions()[f".{suffix}"], **options)
+        yield f"a.{suffix}", buffer.getvalue()
 
 
 def run_folder(name):

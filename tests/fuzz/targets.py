@@ -14,6 +14,7 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import safetensors.torch
@@ -23,6 +24,7 @@ from PIL import Image
 import mlic_fast as mf
 from mlic_fast.data import label_vectors
 from mlic_fast.data.names import fold
+from tests.data.common import shown_flags
 from tests.fuzz import samples
 
 PACKAGE = Path(mf.__file__).parent
@@ -85,7 +87,10 @@ OPTIONS = [
 
 def labels_at(name):
     def open(folder, option):
-        data = mf.read_labels(folder / name, **OPTIONS[option % len(OPTIONS)])
+        data = mf.read_labels(folder / name, **(options := OPTIONS[option % len(OPTIONS)]))
+        if flags := shown_flags(data):
+            forced = mf.read_labels(folder / name, **options | flags)
+            assert forced.names == data.names and torch.equal(forced.targets, data.targets)
         assert len(set(map(fold, data.names))) == len(data.names) and all(map(fold, data.names))
         assert data.targets.shape == (len(data), len(data.names))
         assert set(data.targets.unique().tolist()) <= {0, 1, mf.UNKNOWN}
@@ -126,6 +131,19 @@ def workbook_slots():
         parts = {name: archive.read(name) for name in archive.namelist() if "theme" not in name}
     whole = Slot(labels_at("l.xlsx"), "l.xlsx", [book])
     return [whole, *(workbook_part(parts, name) for name in parts if "docProps" not in name)]
+
+
+def image_slots():
+    def slot(name, seed):
+        def open(folder, option):
+            with mock.patch.object(Image, "MAX_IMAGE_PIXELS", 10**6):  # a huge one is only slow
+                image = mf.load_image(folder / name, levels=["file", "full", (0, 4095)][option % 3])
+            assert image.mode == "RGB"
+            return image
+
+        return Slot(open, name, [seed])
+
+    return [slot(name, seed) for name, seed in samples.pictures()]
 
 
 def vector_slots():
@@ -207,6 +225,7 @@ def run_slots():
 TARGETS = {
     "labels": label_slots,
     "workbooks": workbook_slots,
+    "images": image_slots,
     "vectors": vector_slots,
     "runs": run_slots,
 }

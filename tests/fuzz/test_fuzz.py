@@ -10,7 +10,7 @@ import pytest
 
 from tests.fuzz.targets import TARGETS, run_input
 
-INPUTS = {"labels": 2000, "workbooks": 400, "vectors": 2000, "runs": 150}
+INPUTS = {"labels": 2000, "workbooks": 400, "images": 1500, "vectors": 2000, "runs": 150}
 
 
 @pytest.mark.parametrize("error", [IndexError("x"), ValueError("invalid literal for int()")])
@@ -20,7 +20,7 @@ def test_a_crash_or_a_message_from_elsewhere_is_a_fault(tmp_path, monkeypatch, e
 
     slots = TARGETS["labels"]()
     run_input(slots, tmp_path / "files", b"\0\0one cell")  # refused, and clearly
-    monkeypatch.setattr("mlic_fast.data.readers.table.load_table", fail)
+    monkeypatch.setattr("mlic_fast.data.readers.table.load_text", fail)
     with pytest.raises(type(error)):
         run_input(slots, tmp_path / "files", b"\0\0one cell")
 

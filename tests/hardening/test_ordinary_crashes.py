@@ -1,6 +1,7 @@
 """Ordinary networks, settings and mishaps, none of which may end in a crash or a traceback."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -189,3 +190,38 @@ def test_a_negative_weight_is_refused():
 def test_no_images_have_no_vectors(trained_run, squares):
     run = mf.load(trained_run)
     assert run.embed([]).shape == (0, run.embed(squares.with_name("000.png")).shape[1])
+
+
+def test_a_run_folder_whose_name_is_not_utf8(cli, trained_run, squares, tmp_path):
+    folder = shutil.copytree(trained_run, tmp_path / os.fsdecode(b"caf\xe9"))
+    image = squares.with_name("000.png")
+    assert torch.equal(mf.load(folder).logits(image), mf.load(trained_run).logits(image))
+    assert cli("evaluate", folder, squares).code == 0
+
+
+@pytest.mark.parametrize("backbone", ["pit_ti_224", "pit_ti_distilled_224"])
+def test_pit_gives_its_map_unless_it_was_stored_without(backbone):
+    model = mf.create_model("linear", 2, backbone=backbone, pretrained=False).eval()
+    images, config, weights = torch.randn(1, 3, 224, 224), model.config, model.state_dict()
+    assert model.forward_features(images).shape == (1, 256, 7, 7)
+    assert torch.equal(mf.models.restore_model(config, weights)(images), model(images))
+    del config["patches"]
+    older = mf.models.restore_model(config, weights)
+    token = model.backbone.forward_features(images)[:, -1]
+    assert torch.equal(older.forward_features(images).flatten(1), token)
+    assert older.config == config and older.frozen_signature != model.frozen_signature
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_a_graph_that_is_edited_before_backward_gives_no_wrong_gradient(monkeypatch, distributed):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: distributed)
+    graph, scores = mf.Graph.from_dense(torch.rand(9, 9).triu()), torch.randn(9, 2)
+    values = torch.randn(9, 2, 3, requires_grad=True)
+    out = mf.ops.graph_attention(values, scores, scores, graph).square().sum()
+    expected = torch.autograd.grad(out, values, retain_graph=True)
+    graph.columns.index.zero_()
+    if distributed:
+        torch.testing.assert_close(torch.autograd.grad(out, values), expected)
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.backward()
