@@ -184,3 +184,45 @@ def test_a_merged_cell_serves_each_of_its_rows(tmp_path, rows, merged, expected)
     book.active.merge_cells(merged)
     book.save(tmp_path / "labels.xlsx")
     assert list(labels_of(read_labels(tmp_path / "labels.xlsx")).values()) == expected
+
+
+def test_a_rare_bar_in_lists_of_words_is_refused(read):
+    lists = [" ".join(words) for words in itertools.combinations("abcdefg", 3)]
+    with pytest.raises(ValueError, match="--delimiter"):
+        read(rows_of([*lists, "a b :|"]))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [("[0, 1, 1]", "nan", "[1, 0, 0]"), ("array([1, 0], dtype=int8)", "array([0, 1], dtype=int8)")],
+)
+def test_a_vector_is_known_beside_blanks_and_with_its_type(read, cells):
+    with pytest.raises(ValueError, match="0/1 vector"):
+        read(table(*cells))
+
+
+def test_a_sign_between_spaces_is_no_label(read):
+    text = table("cat # dog", "dog", "", "bird # cat", "cat", "bird")
+    with pytest.raises(ValueError, match="--delimiter"):
+        read(text)
+    assert read(text, delimiter="#").names == ["bird", "cat", "dog"]
+
+
+def test_pairs_of_a_name_and_a_score_are_refused(read):
+    with pytest.raises(ValueError, match=r"row 2.*not a plain list"):
+        read(table("[('cat', 0.9)]", "[('dog', 0.8), ('cat', 0.7)]"))
+
+
+def test_a_bad_choice_is_named_by_its_row(read):
+    with pytest.raises(ValueError, match=r"row 3.*not a plain list"):
+        read(table("cat", '{"choices": [["cat", "wild"]]}'))
+
+
+def test_addresses_without_a_header_are_the_images(read):
+    data = read("TRAIN,gs://b/a.jpg,daisy / TEST,gs://b/b.jpg,rose")
+    assert labels_of(data) == {"a.jpg": {"daisy"}, "b.jpg": {"rose"}}
+
+
+def test_a_shown_number_is_never_another_columns_header(read):
+    data = read('image,"a, b",2 / a.jpg,1,0 / b.jpg,0,1')
+    assert shown_flags(data)["label_column"] == "02..2"

@@ -15,7 +15,7 @@ CHOICES = re.compile(r"""\{\s*["']choices["']\s*:\s*(\[.*\])\s*\}$""", re.S)  # 
 _NAMED = SIGNS | {"space": " ", "\\t": "\t", "\\n": "\n", "none": ""}
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _ITEM = re.compile(r""" '((?:[^'\\]|\\.)*)' | "((?:[^"\\]|\\.)*)" | ([^,;|\s][^,;|]*) """, re.X)
-_NESTED = re.compile(r"""[\[({]\s*[\[{] | \{\s*('[^']*'|"[^"]*"|\w+)\s*:""", re.X)
+_NESTED = re.compile(r"""[\[({]\s*([\[{] | \(['"]) | \{\s*('[^']*'|"[^"]*"|\w+)\s*:""", re.X)
 _NUMPY_WRAPPER = re.compile(r"np\.\w+\(('[^']*'|\"[^\"]*\"|\d+)\)")
 
 
@@ -45,7 +45,10 @@ def is_bracketed(text: str) -> bool:
 def _choices(text: str) -> list[str]:
     """Label Studio writes one choice as plain text, and several as JSON."""
     found = CHOICES.match(text)
-    return _list_items(found[1] if found else text) if text[0] in "[{" else [text]
+    try:
+        return _list_items(found[1] if found else text) if text[0] in "[{" else [text]
+    except BadCell as error:
+        raise BadCell(text, error.args[1]) from None
 
 
 def _list_items(text: str) -> list[str]:

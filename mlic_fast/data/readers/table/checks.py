@@ -13,7 +13,7 @@ from mlic_fast.data.readers.table.reading import Reading, read_by
 from mlic_fast.data.readers.table.schema import Schema
 from mlic_fast.data.readers.table.words import Flag
 
-_ERROR = re.compile(r"#(N/A|NAME\?|(REF|DIV/0|VALUE|NUM|NULL|SPILL|CALC)!)")
+_ERROR = re.compile(r"#(N/?[AV]|NAME\?|(REF|DIV/0|VALUE|NUM|NULL|SPILL|CALC|ERROR|WERT|BEZUG)!)")
 _ENOUGH_IMAGES = 30  # fewer may well have a label each
 
 
@@ -30,6 +30,8 @@ def check_reading(schema: Schema, reading: Reading, options: Options) -> list[st
     signs = [name for name in names if 2 * sum(map(punctuation.count, name)) > len(name)]
     if 2 * len(signs) > len(names):
         doubts.append(f"the labels are mostly punctuation, as in {listing(signs, 3)}")
+    if schema.delimiter == "space" and (lone := [n for n in signs if len(n) == 1]):
+        doubts.append(f"{lone[0]!r} stands between spaces, and may be the separator")
     once = np.count_nonzero(np.bincount(labels) == 1)
     if _ENOUGH_IMAGES <= once <= 2 * images and once >= 0.9 * len(labels):
         doubts.append(f"nearly every label is on one image alone, as in {listing(names, 2)}")

@@ -119,7 +119,7 @@ class Table:
         """The column with this header, or else this number."""
         exact = (c for c in self.columns if c.header == name)
         alike = (c for c in self.columns if c.header and name_key(c.header) == name_key(name))
-        numbered = (c for c in self.columns if str(c.position + 1) == name.strip())
+        numbered = (c for c in self.columns if str(c.position + 1) == name.strip().lstrip("0"))
         return next(chain(exact, alike, numbered), None)
 
     def require(self, name: str, option: str) -> Column:

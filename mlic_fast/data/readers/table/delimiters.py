@@ -9,8 +9,9 @@ from mlic_fast.data.readers.table.cells import CHOICES, SIGNS, is_bracketed, spl
 from mlic_fast.data.readers.table.columns import BadCell
 from mlic_fast.data.readers.table.words import Flag, flag, number
 
-_VALUE = re.compile(r"[\w.+-]++(?!\()")  # not the "tensor" of "tensor([1., 0.])"
-_VECTOR_FLAGS = Flag.ZERO, Flag.ONE, Flag.MINUS_ONE
+# In "tensor([1., 0.], dtype=torch.float16)", only the two numbers are values.
+_VALUE = re.compile(r"(?<![\w.+=-])[\w.+-]++(?![(=])")
+_VECTOR_FLAGS = Flag.ZERO, Flag.ONE, Flag.MINUS_ONE, Flag.BLANK
 _BITS = re.compile("[01]{3,}")
 
 
@@ -42,12 +43,13 @@ def infer_delimiter(texts: list[str], given: str | None, *, one_each: bool) -> s
 def _are_vectors(texts: list[str]) -> bool:
     """Whether the cells are all like ``[1, 0]``, ``True False``, ``0.9 0.1`` or ``010``."""
     lengths = set()
-    for text in texts:
+    for text in (text for text in texts if flag(text) != Flag.BLANK):
         values = list(text) if _BITS.fullmatch(text) else _VALUE.findall(text)
         if not all(flag(v) in _VECTOR_FLAGS or 0 < (number(v) or 0) < 1 for v in values):
             return False
         lengths.add(len(values))
-    return min(lengths) > 1 or (max(lengths) > 2 and not any(map(_BITS.fullmatch, texts)))
+    is_long = max(lengths, default=0) > 2 and not any(map(_BITS.fullmatch, texts))
+    return is_long or min(lengths, default=0) > 1
 
 
 def _commas_split(texts: list[str], one_each: bool) -> bool:
@@ -57,7 +59,7 @@ def _commas_split(texts: list[str], one_each: bool) -> bool:
         whole = set(map(name_key, texts))
         return any(len(p := split(t)) > 1 and whole.issuperset(map(name_key, p)) for t in texts)
     several = [text for text in texts if len(split(text.strip(","))) > 1]
-    if 0 < 4 * len(several) <= len(texts):
+    if 0 < 4 * len(several) <= len(texts) and "," in several[0]:
         counts = Counter(name_key(part) for text in texts for part in split(text))
         if all(counts[name_key(part)] == 1 for text in several for part in split(text)):
             problem = "may be one label or several; choose with --delimiter none or --delimiter ,"
@@ -66,17 +68,27 @@ def _commas_split(texts: list[str], one_each: bool) -> bool:
 
 
 def _refuse_rivals(texts: list[str], joined: str, word: str) -> None:
-    """Refuse another sign that cuts a known label out of a name, or that gives fewer labels."""
-    split = splitter(word)
-    for sign in (sign for sign in ";,\n\t" if sign in joined and sign not in SIGNS[word]):
+    """Refuse another sign that cuts a known label out of a name, or that fits the cells better.
+
+    It fits better if more cells have it, and it gives fewer labels or fills a name with a list.
+    """
+    split, used = splitter(word), sum(any(s in text for s in SIGNS[word]) for text in texts)
+    for sign in (sign for sign in ";,\n\t " if sign in joined and sign not in SIGNS[word]):
+        cells = sum(sign in text for text in texts)
+        if sign == " " and cells <= 10 * used:  # spaces are usual in names
+            continue
         spellings = {part.strip(): text for text in reversed(texts) for part in split(text)}
         known = set(map(name_key, spellings)) - {""}
         cut = [name for name in reversed(spellings) if sign in name]
-        doubts = [name for name in cut if not known.isdisjoint(map(name_key, name.split(sign)))]
-        rivals = set(chain.from_iterable(map(splitter(sign), texts)))
-        if doubts or (cut and len(set(map(name_key, rivals)) - {""}) < len(known)):
+        doubts = [n for n in cut if sign != " " and known & set(map(name_key, n.split(sign)))]
+        if not doubts and cells > 10 * used and sign != " ":
+            doubts = [name for name in cut if name.count(sign) > 2]
+        if not doubts and cells > used:
+            rivals = set(map(name_key, chain.from_iterable(map(splitter(sign), texts)))) - {""}
+            doubts = cut if len(rivals) * (2 if sign == " " else 1) < len(known) else []
+        if doubts:
             raise BadCell(
-                spellings[(doubts or cut)[0]],
+                spellings[doubts[0]],
                 f"may be split at {sign!r}, while other cells are at {SIGNS[word][0]!r}; "
                 "use one separator throughout, or name it with --delimiter",
             )
@@ -102,7 +114,8 @@ def _spaces_split(texts: list[str]) -> bool:
         return True
     sets = Counter(map(frozenset, cells))
     evidence = sum(
-        sets[own] > 1 or any(own - {word} in sets or (word,) in cells for word in own)
+        sets[own] > 1
+        or any((word,) in cells or (len(own) < 50 and own - {word} in sets) for word in own)
         for own in map(frozenset, several)
     )
     if 4 * evidence < len(several):

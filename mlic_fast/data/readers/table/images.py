@@ -32,7 +32,7 @@ def _rank(column: Column) -> tuple[int, ...]:
     texts = column.sample()
     files = sum(is_image_name(text) and "://" not in text for text in texts)
     is_index = not column.header and column.texts[:2] in (["0", "1"], ["1", "2"])
-    by_header = image_rank(column.header)
+    by_header = image_rank(column.header) if column.header else int(is_image_name(texts[0]))
     if column.is_flags:  # a label named "picture", unless the ids happen to be 0 and 1
         by_header = by_header == 1 and len(column.texts) == len(column.codes)
     other_use = column.is_flags or is_index or column.rank
@@ -57,7 +57,8 @@ def without_filler(table: Table, position: int) -> Table:
     last = np.flatnonzero(~empty)[-1]
     text = images.cell(last)
     is_footnote = alone[last] and " " in text and is_image_name(images.texts[0])
-    filler[last] |= bool(_TOTAL.fullmatch(text) or (is_footnote and not is_image_name(text)))
+    if _TOTAL.fullmatch(text) or (is_footnote and not is_image_name(text)):
+        filler |= images.codes == images.codes[last]  # a merged cell repeats it
     if filler.any():
         numbers = ", ".join(map(str, table.numbers[filler][:8]))
         rows = counted(int(filler.sum()), "row")

@@ -127,7 +127,7 @@ def _name_columns(texts: list[Column], *, sole: bool) -> list[Column]:
 
 def _of_names(base: Schema, names: list[Column], options: Options) -> Schema:
     table, long = base.table, _is_long(base.images, names[0])
-    names = _with_overflow(table, names) if table.header_width else names
+    names = _with_overflow(table, names)
     others = [c for c in table.columns if c.texts and c is not base.images and c not in names]
     found = [c for c in others if {"confidence", "conf"}.intersection(c.words)]
     maybe = [c for c in others if long and " ".join(c.words) in words.MAYBE_CONFIDENCE]
@@ -151,6 +151,8 @@ def _with_overflow(table: Table, names: list[Column]) -> list[Column]:
     after = table.columns[names[-1].position + 1 :]
     spill = list(takewhile(lambda column: not column.header and column.texts, after))
     beyond = [column for column in table.columns[table.header_width :] if column.texts]
+    if not table.header_width:  # rows of several lengths are lists, and full columns are not
+        return names + spill if spill and not spill[-1].codes.all() else names
     if beyond and table.separator and beyond[0] not in names + spill:
         problem = f"lies past the header's end; a cell that holds {table.separator!r} needs quotes"
         raise table.bad_cell(beyond[0], beyond[0].codes > 0, problem)

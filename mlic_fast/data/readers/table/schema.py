@@ -35,10 +35,16 @@ class Schema:
 def span(table: Table, columns: list[Column]) -> str:
     """The columns as ``--label-column`` takes them: by header where that is safe, or by number."""
 
+    firsts = {column.header: column for column in reversed(table.columns)}
+
     def name(column: Column) -> str:
-        safe = column.header.isprintable() and not set(column.header) & set(",.")
-        found = safe and table.find(column.header) is column
-        return column.header if found and column.header else str(column.position + 1)
+        header, number = column.header, str(column.position + 1)
+        is_safe = header and header.isprintable() and not set(header) & set(",.")
+        if is_safe and firsts[header] is column:
+            return header
+        while number in firsts:  # a header would win over the number
+            number = f"0{number}"
+        return number
 
     runs = (list(run) for _, run in groupby(enumerate(columns), lambda c: c[1].position - c[0]))
     return ",".join("..".join(dict.fromkeys([name(r[0][1]), name(r[-1][1])])) for r in runs)
