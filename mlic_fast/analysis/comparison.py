@@ -142,7 +142,7 @@ def paired_scores(
 
 
 def _paired(counted: Tally) -> dict[str, Tensor]:
-    values = counted.image_accuracy, counted.ranking.average_precision()
+    values = counted.image_accuracy, counted.per_label()["AP"].numpy()
     return dict(zip(MEASURES, map(torch.from_numpy, values), strict=True))
 
 

@@ -44,8 +44,12 @@ _NO_MEMORY = (
     "out of memory. A lower --batch-size or --image-size needs less. Whatever was saved is intact, "
     "and train goes on from its last checkpoint with --resume."
 )
-# How torch, on a CPU and on a GPU, and ONNX Runtime say it.
-_ALLOCATION_FAILED = re.compile("can't allocate memory|out of memory|bad_alloc|Failed to allocate")
+# How torch, its loader's workers, cuBLAS, NumPy and ONNX Runtime say it.
+_ALLOCATION_FAILED = re.compile(
+    "(can't|cannot|failed to|unable to) allocate|out of (shared )?memory|bad_alloc|_ALLOC_FAILED"
+    "|killed by signal: (killed|bus error)",
+    re.IGNORECASE,
+)
 
 
 def _import_torch() -> None:
@@ -68,9 +72,15 @@ def _wrapped(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**arguments)
             sys.stdout.flush()
-        except BrokenPipeError:  # as after "| head": the reader has all that it wants
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
-            raise typer.Exit(128 + signal.SIGPIPE) from None
+        except OSError as error:
+            for stream in (sys.stdout, sys.stderr):
+                try:
+                    stream.flush()
+                except OSError:  # it would fail again when Python flushes it at exit
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            if isinstance(error, BrokenPipeError):  # as after "| head", which has all it wants
+                raise typer.Exit(128 + signal.SIGPIPE) from None
+            raise
 
     return run
 
@@ -100,6 +110,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
         if _ALLOCATION_FAILED.search(str(error)):
             _fail(error, _NO_MEMORY)
+        if "No space left on device" in str(error):
+            _fail(error, f"{error}".strip().splitlines()[-1])
         if not is_lost_contact(error):
             raise
         _fail(error, _LOST_CONTACT)

@@ -21,14 +21,14 @@ from mlic_fast._json import to_json
 T = TypeVar("T")
 
 
-class _Results(Console):
+class _Stream(Console):
     def on_broken_pipe(self) -> None:
         """rich would exit with status 1 here."""
         raise BrokenPipeError
 
 
-out = _Results(markup=False, highlight=False, emoji=False)
-err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+out = _Stream(markup=False, highlight=False, emoji=False)
+err = _Stream(markup=False, highlight=False, emoji=False, stderr=True)
 
 _MOST_FITTED_ROWS = 1000  # rich takes about a second to fit so many rows to a terminal
 

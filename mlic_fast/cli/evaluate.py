@@ -86,7 +86,8 @@ def evaluate(
     )
     seen = processes.on_main(lambda: run.trained_on(labelled.paths) if rows is None else None)
     scores["trained_on"] = seen
-    console.note(*overlap_warnings(run, seen))
+    unknown = ["Features name no files, so any overlap with the training images is unknown."]
+    console.note(*(overlap_warnings(run, seen) if rows is None else unknown))
 
     if as_json:
         console.print_json(scores)

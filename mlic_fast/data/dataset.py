@@ -28,5 +28,5 @@ class ImageDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return len(self.data)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        image = load_image(self.data.paths[index])
+        image = load_image(self.data.paths[index], levels=getattr(self.transform, "levels", "file"))
         return self.transform(image), self.data.rows([int(index)])[0]

@@ -94,7 +94,7 @@ def fitting_levels(paths: Sequence[StrPath]) -> Levels:
     ranges, floats = [], False
     for row in range(0, len(paths), len(paths) // _LEVEL_SAMPLE + 1):
         with _without_size_warning(), _opened(paths[row]) as image:
-            if found := value_range(image):
+            if (found := value_range(image)) and found[0] < found[1]:  # a blank one tells nothing
                 ranges.append(found)
                 floats |= image.mode == "F"
     low, high = min([0, *(r[0] for r in ranges)]), max([0, *(r[1] for r in ranges)])
@@ -159,22 +159,29 @@ def _files(root: Path) -> Iterator[Path]:
 
 def upright_rgb(image: Image.Image, levels: Levels = "file") -> Image.Image:
     """A copy of an open image, turned upright and made RGB as `load_image` does for a file."""
-    upright = decoded(image, None, levels)
+    upright = decoded(image, None, levels, keep=True)
     return image.copy() if upright is image else upright
 
 
-def decoded(image: Image.Image, min_side: int | None, levels: Levels) -> Image.Image:
-    """An open image as `load_image` gives it. That may be the image itself."""
+def decoded(
+    image: Image.Image, min_side: int | None, levels: Levels, *, keep: bool = False
+) -> Image.Image:
+    """An open image as `load_image` gives it. That may be the image itself.
+
+    Without ``keep``, the image may be closed, to free its memory.
+    """
     if min_side is not None:
         image.draft(None, (min_side, min_side))
     name = getattr(getattr(image, "fp", None), "name", "An image")
-    rgb = as_rgb(image, levels)
+    rgb = as_rgb(image, levels, name)
     try:
         turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception as error:  # the picture is sound, whatever its tags are
         warnings.warn(f"{name}: its EXIF data is malformed ({error})", stacklevel=1)
         turn = None
     if turn is not None:
+        if rgb is not image and not keep:
+            image.close()
         rgb = rgb.transpose(turn)
         rgb.info.clear()  # or the tag would turn it again
     return rgb

@@ -15,6 +15,7 @@ from mlic_fast.data.names import listing, name_key
 _PROBES = 32
 _MAX_FOLDERS = 5_000
 _IMAGE_FOLDER = re.compile(r"image|img|photo|picture|^pics?$|^jpe?gs?$", re.IGNORECASE)
+_SPLIT_FOLDER = re.compile(r"(train|val|test)(ing|id|idation)?[\d_-]*", re.IGNORECASE)
 
 
 class _Names:
@@ -37,6 +38,11 @@ def _parts(name: str) -> tuple[str, ...]:
     return tuple(part for part in name.replace("\\", "/").split("/") if part not in ("", "."))
 
 
+def _depth(parts: Sequence[str]) -> int:
+    """A step up says nothing about which file is meant."""
+    return len(parts) - parts.count("..")
+
+
 def _key(parts: Sequence[str]) -> str:
     return name_key("/".join(parts))
 
@@ -53,8 +59,8 @@ class _Finder:
         parts = _parts(name)
         for spelling in (name, name.replace("\\", "/")):
             if os.path.isfile(exact := self.folders[0] / spelling):  # noqa: PTH113 (never raises)
-                return len(parts), exact
-        places = [parts[start:-1] for start in range(len(parts))]
+                return _depth(parts), exact
+        places = [parts[at:-1] for at, part in enumerate(parts) if not at or part != ".."]
         if name.startswith("/") and len(parts) > 1:
             places.insert(0, ("/", *parts[:-1]))
         for place in places:
@@ -63,7 +69,7 @@ class _Finder:
             if place not in self._listings:
                 self._listings[place] = self._list(Path(*place))
             if found := self._listings[place].get(name_key(parts[-1])):
-                depth, file = min(len(place) + 1, len(parts)), Path(found)
+                depth, file = min(len(place) + 1, _depth(parts)), Path(found)
                 return None if self._is_anothers(parts, depth, file) else (depth, file)
             if self._listings[place] and place[:1] not in (("/",), ("..",)):
                 break  # its folder of images is here, so the image is missing from there
@@ -84,11 +90,13 @@ class _Finder:
         by_number = name_key(base) not in map(name_key, own)
         if by_number and any(names.ending_in([*place, spelling]) for spelling in own):
             return True
-        if depth == len(parts) or depth > len(file.parents):
+        if depth == _depth(parts) or depth > len(file.parents):
             return False
         # The row says cats/1.jpg, this is dogs/1.jpg, and other rows know the folder dogs.
-        actual = file.parents[depth - 1].name
-        is_other = name_key(actual) != name_key(parts[-depth - 1])
+        actual, said = file.parents[depth - 1].name, parts[-depth - 1]
+        if all(splits := [_SPLIT_FOLDER.fullmatch(folder) for folder in (actual, said)]):
+            return len({split[1].lower() for split in splits if split}) > 1
+        is_other = name_key(actual) != name_key(said)
         return is_other and bool(names.ending_in([actual, *place], folders=True))
 
     def _list(self, directory: Path) -> dict[str, str]:
@@ -170,24 +178,29 @@ class _Choice(NamedTuple):
     rivals: Sequence[Path] = ()
 
 
-def locate(names: list[str], source: Path, images: Path | None) -> tuple[ImagePaths, str]:
+def locate(
+    names: list[str], source: Path, images: Path | None, whole: Sequence[str] | None = None
+) -> tuple[ImagePaths, str]:
     """Choose the folder that holds the named images, by trying a few of them.
 
     Args:
         names: Image names as the label file gives them.
         source: The label file.
         images: A folder to search instead of the label file's surroundings.
+        whole: All the file's names, if ``names`` are those of one split.
 
     Returns:
         The paths, and a note that says where they are.
     """
     home = Path(os.path.abspath(images or source.parent))  # noqa: PTH100 (keeps links, drops "..")
     probes = names[:: len(names) // _PROBES + 1]
-    known, best = _Names(names), _Choice(0, 0, [home])
+    known, best = _Names(whole or names), _Choice(0, 0, [home])
     for group in _surroundings(home, source.stem, go_up=images is None):
         choice = _choose(group, probes, source.stem, known)
-        # Once most images are found, a farther folder wins only by longer tails.
+        # Once most images are found, a folder below wins only by longer tails, and one outside
+        # only by whole names, since it may belong to another data set.
         longer = choice.hits >= best.hits and choice.depth * best.hits > best.depth * choice.hits
+        longer &= 2 * choice.whole > len(probes) or all(home in f.parents for f in choice.folders)
         if longer or (choice.hits > best.hits and 2 * best.hits <= len(probes)):
             best = choice
         if 2 * best.whole > len(probes):  # a farther folder cannot match a longer tail
@@ -244,7 +257,7 @@ def _choose(folders: list[Path], probes: list[str], stem: str, names: _Names) ->
         return _Choice(0, 0, [])
 
     def choice(found: Collection[str], chosen: list[Path], rivals: list[Path]) -> _Choice:
-        whole = sum(longest[name] == len(_parts(name)) for name in found)
+        whole = sum(longest[name] == _depth(_parts(name)) for name in found)
         return _Choice(len(found), sum(map(longest.__getitem__, found)), chosen, whole, rivals)
 
     most = max(map(len, hits.values()))

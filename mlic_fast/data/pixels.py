@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,14 +34,21 @@ def checked_levels(levels: Any) -> Levels:
     raise ValueError(f"levels must be file, full, or a rising pair of numbers; got {levels!r}")
 
 
-def as_rgb(image: Image.Image, levels: Levels) -> Image.Image:
+def as_rgb(image: Image.Image, levels: Levels, name: str) -> Image.Image:
     """The image itself if it needs no change. Transparent parts become white."""
     tags = {} if levels == "full" else dict(getattr(image, "tag_v2", {}))
     if _is_deep_grey(image):  # convert() would clip it at 255
+        if isinstance(levels, tuple) and (most := _measured(image, tags)[1]) > 2 * levels[1]:
+            problem = f"its values reach {most:g}, and the run sees all over {levels[1]:g} as white"
+            warnings.warn(f"{name}: {problem}", stacklevel=1)
         return _by_strips(image, _grey_scaling(image, tags, levels))
     if isinstance(levels, tuple) and (low_bytes := _low_bytes(image)) is not None:
-        bands = _scaled(_deep_colour(image, low_bytes), *levels).transpose(2, 0, 1)
-        image = Image.merge(image.mode, [*map(Image.fromarray, bands), *image.split()[3:]])
+        for top, strip in _strips(low_bytes):  # the result takes the place of the low bytes
+            high = image.crop((0, top, image.width, top + strip.height))
+            bands = _scaled(_deep_colour(high, strip), *levels).transpose(2, 0, 1)
+            merged = Image.merge(image.mode, [*map(Image.fromarray, bands), *high.split()[3:]])
+            low_bytes.paste(merged, (0, top))
+        image = low_bytes
     # A fourth band that a TIFF does not call alpha is infrared, or some other measurement.
     is_band = image.mode == "RGBA" and tags and Tag.ExtraSamples not in tags
     if image.has_transparency_data and not is_band:
@@ -55,7 +63,9 @@ def value_range(image: Image.Image) -> tuple[float, float] | None:
         return _measured(image, dict(getattr(image, "tag_v2", {})))
     if (low_bytes := _low_bytes(image)) is None:
         return None
-    return _without_outliers(_extremes(_deep_colour(image, low_bytes)))
+    pairs = zip(_strips(image), _strips(low_bytes), strict=True)
+    ends = [_extremes(_deep_colour(high, low)) for (_, high), (_, low) in pairs]
+    return _without_outliers(np.concatenate(ends))
 
 
 def _is_deep_grey(image: Image.Image) -> bool:

@@ -97,7 +97,7 @@ def train_transform(preprocessing: Preprocessing, augment: str) -> Transform:
     if augment != "none":
         on_image.append(v2.RandomHorizontalFlip())
 
-    return v2.Compose(
+    steps = v2.Compose(
         [
             *on_image,
             v2.PILToTensor(),
@@ -106,6 +106,8 @@ def train_transform(preprocessing: Preprocessing, augment: str) -> Transform:
             v2.Normalize(preprocessing.mean, preprocessing.std),
         ]
     )
+    steps.levels = preprocessing.levels  # for `ImageDataset`, which opens the files
+    return steps
 
 
 def randaugment(preprocessing: Preprocessing) -> Callable[[Image.Image], Image.Image]:

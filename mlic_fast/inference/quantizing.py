@@ -75,10 +75,10 @@ def quantize(
     order = np.random.default_rng(0).permutation(len(data))
     seen, unseen = np.split(order, [min(CALIBRATION_IMAGES, len(data) // 2)])
     scored, steps = data.subset(np.sort(unseen[:sample])).aligned(run.labels), run.preprocessing
-    if len(scored) < 2 or not (scored.counts > 0).any():
+    if not ((scored.counts > 0) & (scored.counts + scored.unknown_counts < len(scored))).any():
         raise ValueError(
             f"{counted(len(data), 'image')} cannot show what int8 costs: half of them or "
-            f"{CALIBRATION_IMAGES} calibrate it, and the rest must have some of the run's labels"
+            f"{CALIBRATION_IMAGES} calibrate it, and a label must be on some of the rest, not all"
         )
     with staged(run.folder):  # a folder that cannot be written to is found before the work
         source = stored_source(run)

@@ -114,9 +114,9 @@ def evaluate(
     """The field's summary figures, as Python numbers, for the decisions of :func:`decide`.
 
     ``mAP``, ``CP`` and ``CR`` are means over the labels that have positives and negatives. The
-    others' indices are ``labels_without_positives`` and ``labels_without_negatives``.
-    ``OP``, ``OR`` and ``accuracy`` pool all known
-    decisions. ``CF1`` and ``OF1`` are harmonic means, and ``N+`` counts the labels that were
+    others' indices are ``labels_without_positives`` and, if there are any,
+    ``labels_without_negatives``. ``OP``, ``OR`` and ``accuracy`` pool all known decisions.
+    ``CF1`` and ``OF1`` are harmonic means, and ``N+`` counts the labels that were
     predicted rightly at least once. ``P@1``, ``P@3``, ``P@5`` and ``nDCG@5`` judge each image's
     best known labels, whatever the decisions. A figure with nothing to measure is NaN.
 
@@ -124,7 +124,10 @@ def evaluate(
     ``mAP_middling`` (11 to 100) and ``mAP_rare`` (up to 10).
     """
     logits = _as_logits(logits, probabilities)
-    return tally(*checked_pair("logits", logits, targets), threshold, top_k).figures(counts)
+    figures = tally(*checked_pair("logits", logits, targets), threshold, top_k).figures(counts)
+    if not figures["labels_without_negatives"]:  # callers may take all other values for numbers
+        del figures["labels_without_negatives"]
+    return figures
 
 
 def tune_thresholds(

@@ -52,7 +52,7 @@ def create_backbone(
     """Return a network without its classifier, and the channel count of each of its maps.
 
     Args:
-        name: ``spec.backbone``. A module is returned as it is.
+        name: ``spec.backbone``. A module is returned itself.
         pretrained: Whether to load a timm network's weights.
         stages: Picks stage outputs by index. ``None`` gives the map that the classifier read.
         spatial: Refuse a module that gives one vector for each image.
@@ -60,10 +60,16 @@ def create_backbone(
             A network that has no such token, or a module, is left as it is.
     """
     check_amount("class_token", class_token)
-    if isinstance(name, nn.Module):
-        return name, _own_channels(name, stages or [-1], spatial)
+    is_own = isinstance(name, nn.Module)
+    backbone: Any = (
+        name if isinstance(name, nn.Module) else _create_timm_model(name, pretrained, stages)
+    )
+    for layer in backbone.modules():
+        if type(layer) is nn.Conv2d and _is_narrow_and_strided(layer):
+            layer.__class__ = _SkippingFirst
+    if is_own:
+        return backbone, _own_channels(backbone, stages or [-1], spatial)
 
-    backbone: Any = _create_timm_model(name, pretrained, stages)
     if class_token and getattr(backbone, "cls_token", None) is not None:
         backbone.added_class_token = class_token
     if stages is None and type(backbone).__module__ == "timm.models.pit":
@@ -245,8 +251,6 @@ def _create_timm_model(
         hint = " (pretrained=False, or --no-pretrained, needs no download)" if pretrained else ""
         raise ValueError(f"cannot load backbone {name!r}{hint}: {error}") from error
     for layer in backbone.modules():
-        if type(layer) is nn.Conv2d and _is_narrow_and_strided(layer):
-            layer.__class__ = _SkippingFirst
         if isinstance(layer, timm.layers.PatchEmbed) and not layer.strict_img_size:
             # With padding, an image's side need not be a multiple of the patch size. timm marks
             # the attribute as final, which only TorchScript enforces.

@@ -108,3 +108,15 @@ def test_a_missing_image_never_gets_another_file(read, tmp_path, names, files, f
 def test_an_odd_sign_in_a_real_name(read, tmp_path, name):
     images = make_images(tmp_path, "0.jpg", name)
     assert read(table_of("0.jpg", f'"{name}"')).paths == images
+
+
+@pytest.mark.parametrize("names", [["val/1.jpg", "val/2.jpg"], ["/old/test/1.jpg"]])
+def test_another_splits_folder_is_no_renamed_one(read, tmp_path, names):
+    make_images(tmp_path / "mine/train", "1.jpg", "2.jpg")
+    assert not any(path.exists() for path in read(table_of(*names), "mine/labels.csv").paths)
+
+
+def test_the_images_beside_a_file_win_over_a_neighbouring_data_set(read, tmp_path):
+    make_images(tmp_path / "pets/img", "1.jpg")
+    own = make_images(tmp_path / "pets_clean/img", "1.jpg")
+    assert read(table_of("/home/ann/pets/img/1.jpg"), "pets_clean/labels.csv").paths == own

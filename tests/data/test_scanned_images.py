@@ -170,3 +170,27 @@ def test_links_are_followed_once_and_other_files_are_counted(tmp_path):
         own,
     ]
     assert notes == [f"Passed over 3 files of other types ('.CR2', '.heif') in {tmp_path}/photos."]
+
+
+def deep_grey(path, top):
+    Image.fromarray(np.rint(RAMP * top / 255).astype(np.uint16)).save(path)
+    return path
+
+
+def test_a_blank_frame_does_not_set_the_levels(tmp_path):
+    Image.fromarray(np.full((4, 4), 65535, np.uint16)).save(tmp_path / "blank.png")
+    assert fitting_levels([tmp_path / "blank.png", deep_grey(tmp_path / "a.png", 4095)]) == (
+        0,
+        4095,
+    )
+
+
+def test_an_image_far_above_the_levels_is_named(tmp_path):
+    with pytest.warns(UserWarning, match=r"a\.png: its values reach 65535"):
+        mf.load_image(deep_grey(tmp_path / "a.png", 65535), levels=(0, 4095))
+
+
+def test_a_dataset_opens_files_by_its_transforms_levels(tmp_path):
+    data = mf.LabelSet.from_lists([deep_grey(tmp_path / "a.png", 1023)], [["cat"]])
+    steps = Preprocessing(8, (0, 0, 0), (1, 1, 1), levels=(0, 1023))
+    assert mf.data.ImageDataset(data, mf.data.eval_transform(steps))[0][0].max() > 0.9

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,6 +105,14 @@ def test_a_closed_pipe_ends_a_command_quietly(squares, flags):
     assert (
         done.returncode == 141 and b"Error" not in done.stderr and b"Exception" not in done.stderr
     )
+
+
+@pytest.mark.slow
+def test_a_full_disk_under_the_output_is_one_message(squares):
+    with Path("/dev/full").open("wb") as full:
+        done = subprocess.run([*COMMAND, "inspect", squares], stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 2 and b"Exception" not in done.stderr
+    assert done.stderr.count(b"No space left") == 1
 
 
 def test_a_size_past_the_limit_is_refused_before_the_backbone_runs(

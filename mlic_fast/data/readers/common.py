@@ -141,7 +141,7 @@ def assemble(
     )
     notes, paths = [*notes, *vocabulary.notes()], ImagePaths(images, None)
     if options.locate:
-        paths, where = locate(images, source, options.images)
+        paths, where = locate(images, source, options.images, origin.images if origin else None)
         notes.append(where)
     data = label_set(
         [vocabulary.names[index] for index in order],

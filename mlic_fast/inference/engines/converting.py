@@ -37,6 +37,7 @@ class _Maps(nn.Module):
 def source_digest(config: Mapping[str, Any], state_dict: Mapping[str, Tensor]) -> str:
     """Names the backbone of a model by what a run stores of it. Stored int8 graphs depend on it."""
     described = {key: config.get(key) for key in ("name", "backbone", "options", "timm")}
+    described |= {"patches": True} if config.get("patches") else {}
     digest = hashlib.sha256(to_json(plain(described)).encode())
     for name in sorted(key for key in state_dict if key.startswith(BACKBONE)):
         digest.update(name.encode())
