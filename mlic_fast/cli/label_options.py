@@ -19,6 +19,7 @@ _HELP = {
     "encoding": "The encoding of text files (default UTF-8).",
     "blank": "An empty cell of a 0/1 column: negative, positive or unknown.",
     "minus_one": "A cell of -1: negative, positive or unknown.",
+    "names": "A file with the name of each label, for labels that are ids or numbers.",
 }
 _FLAGS = [
     inspect.Parameter(

@@ -1,6 +1,7 @@
 """Opening, checking and finding image files."""
 
 import os
+import re
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
@@ -20,10 +22,11 @@ from mlic_fast.data.pixels import Levels, as_rgb, checked_levels, value_range
 # If an image is named without its suffix, the first of these that exists is taken.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),
-    *(".bmp", ".gif", ".jp2", ".ppm", ".pgm", ".pbm", ".heic"),
+    *(".bmp", ".gif", ".jp2", ".ppm", ".pgm", ".pbm", ".heic", ".heif", ".hif"),
 )
 NOT_FOUND = "file not found"
 CHECK_BATCH = 256
+_HEIF = re.compile(rb"ftyp(he[iv][cxms]|mif1|msf1)")
 _LEVEL_SAMPLE = 256  # images
 # What makes a picture upright, by its EXIF orientation.
 _TURNS = {
@@ -46,6 +49,10 @@ StrPath = str | os.PathLike[str]
 
 class UnreadableImage(ValueError):
     """An image file is missing or broken."""
+
+
+class _NeedsExtra(UnreadableImage):
+    pass
 
 
 def load_image(
@@ -79,11 +86,27 @@ def _opened(path: StrPath) -> Iterator[Image.Image]:
     """Given a name and not a file, Pillow maps a TIFF into memory, and scrambles a rotated one."""
     try:
         with Path(path).open("rb") as file:
-            yield Image.open(file)
+            yield open_image(file)
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many types
         raise UnreadableImage(f"{os.fspath(path)}: {_reason(error)}") from error
+
+
+def open_image(file: BinaryIO) -> Image.Image:
+    """``Image.open``, which is taught HEIF when it first meets such a file."""
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        file.seek(4)
+        if not _HEIF.match(file.read(8)):
+            raise
+    try:
+        import pillow_heif
+    except ImportError:
+        raise _NeedsExtra("a HEIF photograph needs pip install 'mlic-fast[heif]'") from None
+    pillow_heif.register_heif_opener()
+    return Image.open(file)
 
 
 def fitting_levels(paths: Sequence[StrPath]) -> Levels:
@@ -129,8 +152,8 @@ def find_images(sources: StrPath | Iterable[StrPath], *, note: Note = unnoted) -
         if not source.is_dir():
             found.append(source)
             continue
-        files = sorted(_files(source))
-        inside = [file for file in files if file.name.lower().endswith(IMAGE_SUFFIXES)]
+        files = sorted(map(Path, files_under(source)))
+        inside = [file for file in files if is_image_name(file.name)]
         kinds = sorted({file.suffix for file in set(files).difference(inside)})
         others = f"{counted(len(files) - len(inside), 'file')} of other types ({listing(kinds)})"
         if not inside:
@@ -143,18 +166,31 @@ def find_images(sources: StrPath | Iterable[StrPath], *, note: Note = unnoted) -
     return found
 
 
-def _files(root: Path) -> Iterator[Path]:
-    """A folder that several links lead to is entered once, and by its own name if it is inside."""
-    seen, roots = set(), deque([root])
+def is_image_name(text: str) -> bool:
+    return text.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_hidden(name: str) -> bool:
+    """Also what macOS adds to an archive, and a Synology server's folders of thumbnails."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def files_under(root: Path) -> Iterator[str]:
+    """The files at any depth that are not hidden. Each name starts with ``root``.
+
+    A folder that several links lead to is entered once, and by its own name if it is inside.
+    """
+    seen, roots = set(), deque([str(root)])
     while roots:
         for folder, children, names in os.walk(roots.popleft()):
             if (real := os.path.realpath(folder)) in seen:
                 children.clear()
                 continue
             seen.add(real)
-            children[:] = sorted(name for name in children if not name.startswith("."))
-            roots += filter(Path.is_symlink, (Path(folder, name) for name in children))
-            yield from (Path(folder, name) for name in names if not name.startswith("."))
+            start = folder if folder.endswith("/") else f"{folder}/"
+            children[:] = sorted(name for name in children if not is_hidden(name))
+            roots += filter(os.path.islink, (start + name for name in children))
+            yield from (start + name for name in names if not is_hidden(name))
 
 
 def upright_rgb(image: Image.Image, levels: Levels = "file") -> Image.Image:
@@ -202,6 +238,8 @@ def _problem(path: StrPath, *, quick: bool) -> str | None:
 
 
 def _reason(error: BaseException | None) -> str:
+    if isinstance(error, _NeedsExtra):
+        return str(error)
     if isinstance(error, FileNotFoundError):
         return NOT_FOUND
     if isinstance(error, UnidentifiedImageError):

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, overload
+from urllib.parse import unquote
 
 from mlic_fast.data.images import IMAGE_SUFFIXES
 from mlic_fast.data.names import listing, name_key
@@ -15,7 +16,9 @@ from mlic_fast.data.names import listing, name_key
 _PROBES = 32
 _MAX_FOLDERS = 5_000
 _IMAGE_FOLDER = re.compile(r"image|img|photo|picture|^pics?$|^jpe?gs?$", re.IGNORECASE)
-_SPLIT_FOLDER = re.compile(r"(train|val|test)(ing|id|idation)?[\d_-]*", re.IGNORECASE)
+SPLIT_FOLDER = re.compile(r"(train|val|test)(ing|id|idation)?[\d_-]*", re.IGNORECASE)
+# How Label Studio names a file that it serves from a folder, and one that was uploaded to it.
+_SERVED = re.compile(r".*?/data/(?:local-files/\?d=(.+)|upload/(?:\d+/)?[0-9a-f]{8}-(.+))")
 
 
 class _Names:
@@ -32,6 +35,18 @@ class _Names:
             paths = (parts[: len(parts) - folders] for parts in set(map(_parts, self._names)))
             self._counts[depth, folders] = Counter(_key(parts[-depth:]) for parts in paths)
         return self._counts[depth, folders][_key(tail)]
+
+    @cached_property
+    def originals(self) -> dict[str, str]:
+        """The user's own name for each file that Label Studio renamed, unless two share it."""
+        matches = filter(None, map(_SERVED.fullmatch, filter(_is_served, self._names)))
+        found = {match[0]: unquote(match[1] or match[2]) for match in matches}
+        uses = Counter(found.values())
+        return {name: own for name, own in found.items() if uses[own] == 1}
+
+
+def _is_served(name: str) -> bool:
+    return "/data/upload/" in name or "/data/local-files/" in name
 
 
 def _parts(name: str) -> tuple[str, ...]:
@@ -56,6 +71,11 @@ class _Finder:
 
     def match(self, name: str) -> tuple[int, Path] | None:
         """The file that the longest tail of the name leads to, and that tail's number of parts."""
+        if (found := self._match(name)) or not _is_served(name):
+            return found
+        return self._match(own) if (own := self._names.originals.get(name)) else None
+
+    def _match(self, name: str) -> tuple[int, Path] | None:
         parts = _parts(name)
         for spelling in (name, name.replace("\\", "/")):
             if os.path.isfile(exact := self.folders[0] / spelling):  # noqa: PTH113 (never raises)
@@ -94,7 +114,7 @@ class _Finder:
             return False
         # The row says cats/1.jpg, this is dogs/1.jpg, and other rows know the folder dogs.
         actual, said = file.parents[depth - 1].name, parts[-depth - 1]
-        if all(splits := [_SPLIT_FOLDER.fullmatch(folder) for folder in (actual, said)]):
+        if all(splits := [SPLIT_FOLDER.fullmatch(folder) for folder in (actual, said)]):
             return len({split[1].lower() for split in splits if split}) > 1
         is_other = name_key(actual) != name_key(said)
         return is_other and bool(names.ending_in([actual, *place], folders=True))

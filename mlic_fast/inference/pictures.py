@@ -12,7 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from mlic_fast.data import Preprocessing, find_images, load_image
-from mlic_fast.data.images import decoded, upright_rgb
+from mlic_fast.data.images import UnreadableImage, decoded, open_image, upright_rgb
 
 Picture = str | os.PathLike[str] | Image.Image | bytes | np.ndarray | Tensor
 """A file's name or content, a Pillow image, an array [H, W, 3] or a tensor [3, H, W]."""
@@ -39,8 +39,8 @@ def open_picture(picture: Picture, steps: Preprocessing | None = None) -> Image.
     if isinstance(picture, Image.Image):
         return upright_rgb(picture, levels)
     try:
-        return decoded(Image.open(io.BytesIO(picture)), min_side, levels)
-    except MemoryError:
+        return decoded(open_image(io.BytesIO(picture)), min_side, levels)
+    except (MemoryError, UnreadableImage):
         raise
     except UnidentifiedImageError:
         raise ValueError(f"{len(picture):,} bytes are not an image that Pillow can read") from None

@@ -4,24 +4,39 @@ A format is a module with two functions, listed in `_FORMATS`:
 
 - ``find(path, split)`` returns the sources of its kind that a file or folder stands for;
 - ``read(source, options)`` returns the `LabelSet` of one of them.
+
+One that reads a table, and so has a use for the flags about columns, sets ``TAKES_COLUMNS``.
 """
 
 import codecs
 import io
+import operator
+from dataclasses import replace
+from functools import reduce
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from mlic_fast.data.images import StrPath
 from mlic_fast.data.labelset import LabelSet
-from mlic_fast.data.names import listing
-from mlic_fast.data.readers import coco, hvecs, table, voc
+from mlic_fast.data.names import Vocabulary, listing
+from mlic_fast.data.readers import coco, common, cvat, folders, hvecs, records, sidecars, table, voc, yolo
 from mlic_fast.data.readers.common import Options
+from mlic_fast.data.readers.name_files import with_names
 
-# The groups are tried in order. Tables come last, as a VOC folder may also hold an unrelated one.
-_FORMATS = ((voc, hvecs), (coco, table))
+# The groups are tried in order, as a VOC folder may also hold an unrelated table. A folder for each
+# split is looked for after the files, and before the formats that any folder of images might fit.
+_FILES = ((cvat,), (voc, hvecs), (coco, table), (records,))
+_FOLDERS = ((yolo,), (sidecars,), (folders,))
+_READ = (
+    "a table (.csv, .tsv, .txt, .xlsx, .jsonl, .parquet), JSON of COCO, Label Studio or records, "
+    "CVAT's XML, a folder of VOC, YOLO, IAPR TC-12 or ESP Game, a folder for each label or split, "
+    "or images with their tags in .txt or .xmp files"
+)
 
 
 def read_labels(
-    path: StrPath,
+    path: StrPath | Any,
     *,
     split: str | None = None,
     images: StrPath | None = None,
@@ -32,13 +47,14 @@ def read_labels(
     blank: str | int | None = None,
     minus_one: str | int | None = None,
     locate: bool = True,
+    names: StrPath | None = None,
 ) -> LabelSet:
-    """Read a table (CSV, TSV, xlsx), a VOC folder, COCO JSON, or IAPR TC-12 or ESP Game files.
+    """Read labels from a table, a labelling tool's export, a data set's folder or sidecars.
 
-    No image is opened. The result's ``notes`` say how the file was understood.
+    No image is decoded. The result's ``notes`` say how the file was understood.
 
     Args:
-        path: The label file, or its folder.
+        path: The label file, its folder, or a pandas DataFrame.
         split: A part of the data set, such as ``"trainval"``: a VOC image set, a file in the
             folder, a sheet of the workbook, or a value in the table's ``split`` column.
         images: The images' folder, if it is not near the label file.
@@ -50,11 +66,13 @@ def read_labels(
             or ``"unknown"`` (`UNKNOWN`).
         minus_one: The same for a cell of -1.
         locate: Whether to look for the images. With False, ``paths`` holds the names as written.
+        names: A file with the name of each label, for labels that are ids or numbers.
 
     Raises:
         ValueError: The file is missing, malformed, past a limit, or can be read in two ways.
     """
-    path = Path(path).expanduser()
+    frame = path if records.is_frame(path) else None
+    path = "the DataFrame" if frame is not None else Path(path).expanduser()
     folder = None if images is None else Path(images).expanduser()
     if folder is not None and not folder.is_dir():
         raise ValueError(f"--images: {folder} is not a folder")
@@ -63,11 +81,13 @@ def read_labels(
     except LookupError:
         raise ValueError(f"--encoding: {encoding!r} is not the name of a text encoding") from None
     options = Options(
-        split, folder, image_column, label_column, delimiter, encoding, blank, minus_one, locate
+        split, folder, image_column, label_column, delimiter, encoding, blank, minus_one, locate,
+        None if names is None else Path(names).expanduser(),
     )
 
     try:
-        return _read(path, options)
+        data = _read(path, options) if frame is None else records.read_frame(frame, options)
+        return data if options.names is None else with_names(data, options.names, encoding)
     except UnicodeError as error:
         raise ValueError(
             f"{path}: the text is not {encoding.removesuffix('-sig')}; name its encoding with "
@@ -82,18 +102,57 @@ def read_labels(
 def _read(path: Path, options: Options) -> LabelSet:
     if not path.exists():
         raise ValueError("no such file or folder")
-    if path.is_file() and (path.suffix.lower() == ".xml" or path.match("ImageSets/Main/*.txt")):
+    is_voc = path.suffix.lower() == ".xml" or path.match("ImageSets/Main/*.txt")
+    if path.is_file() and is_voc and not cvat.find(path, None):
         raise ValueError("this is one file of a VOC data set; give its folder, and --split")
-    for group in _FORMATS:
-        found = {source: form for form in group for source in form.find(path, options.split)}
-        if len(found) > 1:
-            choices = listing(str(source.relative_to(path)) for source in found)
-            raise ValueError(f"it holds several label sets ({choices}); give the path of one")
-        for source, form in found.items():
-            if form is not table and (flags := options.table_flags()):
-                raise ValueError(f"this is not a table, so it has no use for {', '.join(flags)}")
-            return form.read(source, options)
-    raise ValueError(
-        f"found no labels{f' for --split {options.split}' if options.split else ''}; expected a "
-        "table (.csv, .tsv, .txt, .xlsx), COCO .json, a VOC folder, or IAPR TC-12 or ESP Game files"
-    )
+    found = _find(path, options.split, _FILES)
+    if not found and not yolo.has_trees(path) and (parts := _split_folders(path)):
+        return _read_splits(parts, options)
+    if not (found := found or _find(path, options.split, _FOLDERS)):
+        wanted = f" for --split {options.split}" if options.split else ""
+        raise ValueError(f"found no labels{wanted}; expected {_READ}")
+    if len(found) > 1:
+        choices = listing(str(source.relative_to(path)) for source in found)
+        raise ValueError(f"it holds several label sets ({choices}); give the path of one")
+    ((source, form),) = found.items()
+    if not hasattr(form, "TAKES_COLUMNS") and (flags := options.table_flags()):
+        raise ValueError(f"this is not a table, so it has no use for {', '.join(flags)}")
+    return form.read(source, options)
+
+
+def _find(path: Path, split: str | None, groups: tuple[Any, ...]) -> dict[Path, ModuleType]:
+    for group in groups:
+        if found := {source: form for form in group for source in form.find(path, split)}:
+            return found
+    return {}
+
+
+def _split_folders(path: Path) -> dict[str, Path]:
+    """The folders such as ``train`` and ``valid`` that hold labels, as Roboflow writes them."""
+    named = [folder for folder in common.subfolders(path) if common.split_word(folder.name)]
+    files = [folder for folder in named if _find(folder, None, _FILES)]
+    if not files and len(named) < min(2, len(common.subfolders(path))):
+        return {}  # a train among other folders is the vehicle
+    return {f.name: f for f in named if f in files or _find(f, None, _FOLDERS)}
+
+
+def _read_splits(parts: dict[str, Path], options: Options) -> LabelSet:
+    if options.split is not None:
+        name = common.chosen_split(options.split, parts)
+        parts = {name: parts[name]}
+    sets, vocabulary = [], Vocabulary()
+    for name, folder in parts.items():
+        try:
+            sets.append(_read(folder, replace(options, split=None)))
+        except UnicodeError:
+            raise
+        except ValueError as error:
+            raise ValueError(f"in {name}, {error}") from error
+    if len(sets) == 1:
+        return sets[0]
+    for name in (name for data in sets for name in data.names):
+        vocabulary[name]
+    names = [vocabulary.names[index] for index in vocabulary.alphabetical()]
+    whole = reduce(operator.add, (data.aligned(names) for data in sets))
+    whole.notes.append(f"Read all of {listing(parts)}; --split chooses one.")
+    return whole

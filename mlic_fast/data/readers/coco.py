@@ -14,6 +14,7 @@ from mlic_fast.data.readers.common import (
     no_such_split,
     visible_files,
 )
+from mlic_fast.data.readers.records import holds_a_list
 
 _KEYS = {
     *("images", "id", "file_name"),
@@ -24,7 +25,7 @@ _KEYS = {
 
 def find(path: Path, split: str | None) -> list[Path]:
     if not path.is_dir():
-        return [path] if path.suffix.lower() == ".json" else []
+        return [path] if path.suffix.lower() == ".json" and not holds_a_list(path) else []
     files = visible_files(path, ".json") + visible_files(path / "annotations", ".json")
     files = [file for file in files if any(w in file.name.lower() for w in ("instances", "coco"))]
     return named_for_split(files, split) if split else files

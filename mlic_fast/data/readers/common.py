@@ -1,8 +1,10 @@
 """What all readers share: their options, the row limit, and the last step to a `LabelSet`."""
 
+import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from array import array
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,9 @@ from numpy.typing import ArrayLike
 from mlic_fast._checks import check_flag
 from mlic_fast._labels import UNKNOWN
 from mlic_fast.data._origin import Origin
+from mlic_fast.data.images import is_hidden
 from mlic_fast.data.labelset import NEGATIVE, POSITIVE, UNSURE, LabelSet, label_set, mark_matrix
-from mlic_fast.data.locate import ImagePaths, locate
+from mlic_fast.data.locate import SPLIT_FOLDER, ImagePaths, locate
 from mlic_fast.data.names import Vocabulary, counted, listing
 
 MAX_ROWS = 100_000_000
@@ -34,6 +37,7 @@ class Options:
     blank: str | int | None
     minus_one: str | int | None
     locate: bool = True
+    names: Path | None = None
 
     def __post_init__(self) -> None:
         check_flag("locate", self.locate)
@@ -67,11 +71,28 @@ def check_row_count(count: int) -> None:
         raise ValueError(f"more than {MAX_ROWS:,} rows, which is the limit")
 
 
+class NoSplits(ValueError):
+    """A split was asked of a source that has none."""
+
+
 def no_such_split(split: str | None, splits: Iterable[str]) -> ValueError:
     if not (splits := sorted(splits)):
-        return ValueError(f"it has no splits, so --split {split} selects nothing")
+        return NoSplits(f"it has no splits, so --split {split} selects nothing")
     problem = f"no split {split!r}" if split else "it has several splits"
     return ValueError(f"{problem}; --split can be {listing(splits)}")
+
+
+def split_word(name: str) -> str:
+    """``val`` for a folder named val, valid or validation2017, and "" for one that is no split."""
+    return found[1].lower() if (found := SPLIT_FOLDER.fullmatch(name)) else ""
+
+
+def chosen_split(split: str, folders: Collection[str]) -> str:
+    """The folder of that name, or else the only one that means the same."""
+    alike = [name for name in folders if split_word(name) == (split_word(split) or None)]
+    if split not in folders and len(alike) != 1:
+        raise no_such_split(split, folders)
+    return split if split in folders else alike[0]
 
 
 def named_for_split(files: Iterable[Path], split: str | None) -> list[Path]:
@@ -93,10 +114,46 @@ def visible_files(folder: Path, *suffixes: str) -> list[Path]:
     )
 
 
+def subfolders(folder: Path) -> list[Path]:
+    """Without hidden ones, and those that archivers and file servers add."""
+    entries = os.scandir(folder) if folder.is_dir() else ()
+    return sorted(Path(e.path) for e in entries if e.is_dir() and not is_hidden(e.name))
+
+
 def read_lines(path: Path, encoding: str) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number."""
     with path.open(encoding=encoding) as file:
         return [(number, text) for number, line in enumerate(file, 1) if (text := line.strip())]
+
+
+def from_pairs(
+    source: Path,
+    pairs: Iterable[tuple[str, Iterable[str]]],
+    notes: list[str],
+    options: Options,
+    *,
+    names: Iterable[str] = (),
+    unnamed: int = 0,
+    own: bool = False,
+) -> LabelSet:
+    """`assemble`, from images and their labels. An image that comes twice has the labels of both.
+
+    ``names`` are labels even if no image has them. With ``own``, ``source`` is a folder in which
+    the reader has found the images itself.
+    """
+    vocabulary, rows, labels = Vocabulary(), array("i"), array("i")
+    images: dict[str, int] = {}
+    for name in names:
+        vocabulary[name]
+    for image, given in pairs:
+        row = images.setdefault(image, len(images))
+        found = [label for name in given if (label := vocabulary[name]) >= 0]
+        labels.extend(found)
+        rows.extend([row] * len(found))
+    if own:
+        options = replace(options, images=source.absolute())
+    triples = rows, labels, POSITIVE
+    return assemble(source, list(images), vocabulary, triples, notes, options=options, unnamed=unnamed)
 
 
 def assemble(

@@ -16,6 +16,7 @@ from mlic_fast.data.names import counted, listing, name_key
 from mlic_fast.data.readers import common
 from mlic_fast.data.readers.common import Options, named_for_split
 from mlic_fast.data.readers.table.checks import check_reading
+from mlic_fast.data.readers.table.columns import Table
 from mlic_fast.data.readers.table.images import image_column, without_filler
 from mlic_fast.data.readers.table.reading import read_by
 from mlic_fast.data.readers.table.roles import infer_schema
@@ -23,6 +24,7 @@ from mlic_fast.data.readers.table.schema import Schema
 from mlic_fast.data.readers.table.text import load_text
 from mlic_fast.data.readers.table.workbook import WORKBOOKS, load_workbook
 
+TAKES_COLUMNS = True
 _SUFFIXES = (".csv", ".tsv", ".tab", *WORKBOOKS)
 
 
@@ -34,7 +36,11 @@ def find(path: Path, split: str | None) -> list[Path]:
 
 
 def read(path: Path, options: Options) -> LabelSet:
-    table = (load_workbook if path.suffix.lower() in WORKBOOKS else load_text)(path, options)
+    load = load_workbook if path.suffix.lower() in WORKBOOKS else load_text
+    return read_table(load(path, options), path, options)
+
+
+def read_table(table: Table, path: Path, options: Options) -> LabelSet:
     position = image_column(table, options.image_column).position
     table = without_filler(table, position)
 

@@ -40,6 +40,14 @@ def infer_delimiter(texts: list[str], given: str | None, *, one_each: bool) -> s
     return "space" if not one_each and _spaces_split(texts) else "none"
 
 
+def declared_delimiter(texts: list[str]) -> str:
+    """`predict --table` quotes any name with another sign, so one outside quotes is a slip."""
+    for text in texts:
+        if re.search("[,;，；、]", re.sub('"[^"]*"', "", text)):
+            raise BadCell(text, 'needs | between its labels, or "quotes" around a name')
+    return "|"
+
+
 def _are_vectors(texts: list[str]) -> bool:
     """Whether the cells are all like ``[1, 0]``, ``True False``, ``0.9 0.1`` or ``010``."""
     lengths = set()

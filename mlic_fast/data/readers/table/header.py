@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice
 
+from mlic_fast.data.images import is_image_name
 from mlic_fast.data.names import name_key
 from mlic_fast.data.readers.table import words
 from mlic_fast.data.readers.table.columns import Row, Table, gather
-from mlic_fast.data.readers.table.words import Flag, flag, is_comment, is_image_name
+from mlic_fast.data.readers.table.words import Flag, flag, is_comment
 
 HEAD_ROWS = 100
 _CANDIDATES = 12

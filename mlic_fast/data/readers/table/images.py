@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlic_fast.data.images import is_image_name
 from mlic_fast.data.names import counted, listing
 from mlic_fast.data.readers.table.columns import Column, Table
-from mlic_fast.data.readers.table.words import image_rank, is_comment, is_image_name
+from mlic_fast.data.readers.table.words import image_rank, is_comment
 
 _RULE = re.compile(r"\W+")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|count):?|合计|总计", re.IGNORECASE)

@@ -7,12 +7,13 @@ from itertools import takewhile
 
 import numpy as np
 
+from mlic_fast.data.images import is_image_name
 from mlic_fast.data.names import listing, name_key
 from mlic_fast.data.readers.common import Options
 from mlic_fast.data.readers.table import words
 from mlic_fast.data.readers.table.cells import CHOICES, splitter
 from mlic_fast.data.readers.table.columns import Column, Table
-from mlic_fast.data.readers.table.delimiters import infer_delimiter
+from mlic_fast.data.readers.table.delimiters import declared_delimiter, infer_delimiter
 from mlic_fast.data.readers.table.schema import Schema, named_columns, span
 from mlic_fast.data.readers.table.words import Flag
 
@@ -23,6 +24,8 @@ def infer_schema(table: Table, images: Column, options: Options) -> Schema:
     others = [column for column in table.columns if column is not images]
     base = Schema(table, images, _split_column(images, others), [])
     others = [column for column in others if column is not base.split]
+    if options.label_column is None and (own := table.find(words.DECLARED_HEADER)):
+        return _of_names(base, [own], options)
     if options.label_column is not None:
         chosen = [c for c in named_columns(table, options.label_column) if c is not images]
         if not chosen:
@@ -115,7 +118,7 @@ def _name_columns(texts: list[Column], *, sole: bool) -> list[Column]:
     named = named or [column for column in texts if any(map(CHOICES.match, column.sample()))]
     if sole and not named:  # "stage" and "percentage" hold a keyword too, so these come last
         named = [column for column in texts if column.rank and not column.is_numeric]
-        named = named or [column for column in texts if not words.is_image_name(column.texts[0])]
+        named = named or [column for column in texts if not is_image_name(column.texts[0])]
         if len(named) > 1 and all(column.is_numeric for column in named):
             return []
     named = [column for column in named if not column.is_numeric] or named
@@ -136,6 +139,8 @@ def _of_names(base: Schema, names: list[Column], options: Options) -> Schema:
         given = options.delimiter
         if given == table.separator and not any(given in text for text in texts):
             given = None  # it was meant for the columns
+        if given is None and names[0].header == words.DECLARED_HEADER:
+            return replace(base, labels=names, delimiter=declared_delimiter(texts))
         delimiter = infer_delimiter(texts, given, one_each=long or bool(found) or len(names) > 1)
     return replace(base, labels=names, delimiter=delimiter, confidence=next(iter(found), None))
 

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, tee
 from pathlib import Path
 
-from mlic_fast.data.images import IMAGE_SUFFIXES
+from mlic_fast.data.images import IMAGE_SUFFIXES, is_image_name
 from mlic_fast.data.readers import common
 from mlic_fast.data.readers.common import Options, check_row_count
 from mlic_fast.data.readers.table.columns import Row, Table
 from mlic_fast.data.readers.table.header import HEAD_ROWS, mentions_images, table_from
-from mlic_fast.data.readers.table.words import is_image_name
 
 _END = "\x00end"
 _IMAGE_NAME = "(?i:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"

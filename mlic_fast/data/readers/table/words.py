@@ -4,10 +4,10 @@ import re
 from enum import IntEnum
 
 from mlic_fast._labels import UNKNOWN
-from mlic_fast.data.images import IMAGE_SUFFIXES
 from mlic_fast.data.labelset import NEGATIVE, POSITIVE, UNSURE
 from mlic_fast.data.names import name_key
 
+DECLARED_HEADER = "labels (separated by |)"
 SPLIT_HEADERS = ("split", "subset", "set", "partition", "data split", "dataset", "usage", "phase")
 SPLITS = {"train", "training", "val", "valid", "validate", "validation", "test", "unassigned"}
 NOT_LABELS = {"is valid", "fold", "kfold", "annotator"}
@@ -70,10 +70,6 @@ def confidence_mark(text: str) -> int:
 def words(header: str) -> list[str]:
     """``ImageID``, ``image_id`` and ``Image Id`` all give image and id."""
     return re.findall(r"[^\W\d_]+|\d+", name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header)))
-
-
-def is_image_name(text: str) -> bool:
-    return text.lower().endswith(IMAGE_SUFFIXES)
 
 
 def is_comment(first_cell: str) -> bool:

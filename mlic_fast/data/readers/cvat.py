@@ -1,0 +1,52 @@
+"""CVAT's XML for images: an image has the label of each of its tags and shapes."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+from mlic_fast.data.labelset import LabelSet
+from mlic_fast.data.names import listing, name_key
+from mlic_fast.data.readers.common import Options, from_pairs, no_such_split
+
+_ROOT = re.compile(rb"<annotations[\s>]")
+
+
+def find(path: Path, split: str | None) -> list[Path]:
+    file = path / "annotations.xml" if path.is_dir() else path
+    if file.suffix.lower() != ".xml" or not file.is_file():
+        return []
+    with file.open("rb") as raw:
+        return [file] if _ROOT.search(raw.read(4096).replace(b"\0", b"")) else []
+
+
+def read(path: Path, options: Options) -> LabelSet:
+    names, labelled, subsets = [], [], set()
+    for element in _elements(path):
+        if element.tag == "track":
+            raise ValueError("it is CVAT's format for video; export it as 'CVAT for images'")
+        if element.tag == "meta":
+            labels = element.iterfind(".//labels/label")
+            names += [label.findtext("name", "") for label in labels if not label.findtext("parent")]
+        elif element.tag == "image":
+            if not (image := element.get("name", "").strip()):
+                raise ValueError("an <image> has no name")
+            subsets.add(subset := element.get("subset", ""))
+            if options.split is None or name_key(subset) == name_key(options.split):
+                labelled.append((image, [shape.get("label", "") for shape in element]))
+            element.clear()
+    subsets -= {"", "default"}
+    if options.split is not None and not labelled:
+        raise no_such_split(options.split, subsets)
+    notes = ["Read as CVAT's XML for images."]
+    if options.split is None and len(subsets) > 1:
+        notes.append(f"Read all of {listing(sorted(subsets))}; --split chooses one.")
+    return from_pairs(path, labelled, notes, options, names=names)
+
+
+def _elements(path: Path) -> Iterator[ElementTree.Element]:
+    try:
+        with path.open("rb") as file:
+            yield from (element for _, element in ElementTree.iterparse(file))
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise ValueError(f"not valid XML: {error}") from error

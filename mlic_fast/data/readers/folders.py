@@ -1,0 +1,70 @@
+"""A folder for each label. An image that is in several, as a copy or a link, has each label."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+from mlic_fast.data.images import files_under, is_image_name
+from mlic_fast.data.labelset import LabelSet
+from mlic_fast.data.names import counted
+from mlic_fast.data.readers import common
+from mlic_fast.data.readers.common import Options
+
+_NO_LABEL = re.compile(r"(jpeg)?(images?|imgs?|photos|pictures|masks)", re.IGNORECASE)
+_SAMPLE_BYTES = 4096
+
+
+def find(path: Path, split: str | None) -> list[Path]:
+    """Folders with names such as ``images``, or ``train`` and ``test`` alone, are no labels."""
+    names = [f.name for f in common.subfolders(path) if any(map(is_image_name, files_under(f)))]
+    splits = sum(bool(common.split_word(name)) for name in names)
+    return [path] if len(names) > 1 and splits < 2 and not any(map(_NO_LABEL.fullmatch, names)) else []
+
+
+def read(root: Path, options: Options) -> LabelSet:
+    if options.split is not None:
+        raise common.no_such_split(options.split, [])
+    labels = {
+        file: folder.name
+        for folder in common.subfolders(root)
+        for file in sorted(filter(is_image_name, files_under(folder)))
+    }
+    firsts, start = _first_copies(list(labels)), len(os.path.join(root, ""))  # noqa: PTH118
+    notes = ["Read as a folder for each label."]
+    if copies := len(firsts) - len(set(firsts)):
+        notes.append(f"Merged {counted(copies, 'file')} into the images that they are copies of.")
+    if loose := sum(is_image_name(file.name) for file in common.visible_files(root, "")):
+        notes.append(f"Left out {counted(loose, 'image')} outside the folders.")
+    pairs = ((first[start:], [name]) for first, name in zip(firsts, labels.values(), strict=True))
+    return common.from_pairs(root, pairs, notes, options, own=True)
+
+
+def _first_copies(files: list[str]) -> list[str]:
+    """For each file, the first with the same content. It reads no more than tells them apart."""
+    tests: list[Callable[[str], Hashable]] = [os.path.getsize, _middle, _whole]
+    keys: list[Hashable] = [None] * len(files)
+    for test in tests:
+        alike = Counter(keys)
+        for at, file in enumerate(files):
+            if alike[keys[at]] > 1:
+                try:
+                    keys[at] = keys[at], test(file)
+                except OSError:  # the check of the images will name it
+                    keys[at] = file
+    firsts: dict[Hashable, str] = {}
+    return [firsts.setdefault(key, file) for key, file in zip(keys, files, strict=True)]
+
+
+def _middle(name: str) -> bytes:
+    with Path(name).open("rb") as file:
+        file.seek(file.seek(0, os.SEEK_END) // 2)
+        return hashlib.sha256(file.read(_SAMPLE_BYTES)).digest()
+
+
+def _whole(name: str) -> bytes | str:
+    with Path(name).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+        return digest if file.tell() else name  # empty files are broken, and no copies

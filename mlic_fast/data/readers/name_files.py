@@ -1,0 +1,67 @@
+"""Files that give the names of labels which a label file knows by ids or numbers."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from mlic_fast.data.labelset import LabelSet
+from mlic_fast.data.names import Vocabulary, counted, listing, name_key
+from mlic_fast.data.readers.common import read_lines
+from mlic_fast.data.readers.table.text import fields
+
+YAML = (".yaml", ".yml")
+_TABLES = (".csv", ".tsv")
+_SEPARATOR = re.compile(r" *([\t,;])| ")
+
+
+def numbered(file: Path, encoding: str) -> dict[str, str]:
+    """Names by number: the ``names`` of a YAML file, or else a name on each line, from 0."""
+    if file.suffix.lower() not in YAML:
+        return {str(at): line for at, (_, line) in enumerate(read_lines(file, encoding))}
+    import yaml
+
+    try:  # this loader leaves a class called "no" or "007" as it is written
+        document = yaml.load(file.read_text(encoding), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
+    names = document.get("names", []) if isinstance(document, dict) else []
+    names = dict(enumerate(names)) if isinstance(names, list) else names
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise ValueError(f"the names in {file} must be a list, or numbers with a name each")
+    return {str(key): name for key, name in names.items()}
+
+
+def with_names(data: LabelSet, file: Path, encoding: str) -> LabelSet:
+    """``data`` with names in place of its ids. Two ids of one name stay two labels."""
+    ids = [name_key(label) for label in data.names]
+    known = {} if file.suffix.lower() in YAML else _by_id(file, encoding)
+    if known.keys().isdisjoint(ids) and file.suffix.lower() not in _TABLES:
+        known = numbered(file, encoding)
+        if beyond := [key for key in ids if key.isdecimal() and key not in known]:
+            raise ValueError(f"--names: {file} counts from 0, and has none for {listing(beyond)}")
+    if known.keys().isdisjoint(ids):
+        raise ValueError(f"--names: {file} has none of the ids {listing(data.names, 3)}")
+
+    names = [known.get(key, label) for key, label in zip(ids, data.names, strict=True)]
+    uses, vocabulary = Counter(map(name_key, names)), Vocabulary()
+    for name, label in zip(names, data.names, strict=True):
+        vocabulary.require(name if uses[name_key(name)] == 1 else f"{name} ({label})", str(file))
+    notes = [*data.notes, f"The names are from {file}."]
+    if lacking := [label for key, label in zip(ids, data.names, strict=True) if key not in known]:
+        notes.append(f"It has no name for {counted(len(lacking), 'id')}: {listing(lacking)}.")
+    named = replace(data, names=vocabulary.names, notes=notes)
+    return named.aligned([vocabulary.names[index] for index in vocabulary.alphabetical()])
+
+
+def _by_id(file: Path, encoding: str) -> dict[str, str]:
+    """Lines of an id and a name. A header is one more such line, which no label looks up."""
+    known: dict[str, str] = {}
+    for number, line in read_lines(file, encoding):
+        if found := _SEPARATOR.search(line):
+            key, name, *_ = fields(line, found[1]) if found[1] else line.split(None, 1)
+            if name_key(name) and known.setdefault(name_key(key), name) != name:
+                if file.suffix.lower() in _TABLES:
+                    raise ValueError(f"--names: {file}, line {number}, names {key!r} a second time")
+                return {}  # these are names of several words
+    return known

@@ -1,0 +1,109 @@
+"""YOLO: a text file of boxes for each image, whose labels are the classes of its boxes."""
+
+import os
+import re
+from itertools import islice
+from pathlib import Path
+
+from mlic_fast._labels import UNKNOWN
+from mlic_fast.data.images import files_under, is_image_name
+from mlic_fast.data.labelset import LabelSet
+from mlic_fast.data.names import counted, listing
+from mlic_fast.data.readers import common, name_files
+from mlic_fast.data.readers.common import Options
+
+_NUMBER = r"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
+_BOX = re.compile(rf"(\d{{1,9}})(?:\.0*)?(?:e\+00)?(?:\s+{_NUMBER}){{4,}}")
+_NAME_FILES = ("classes.txt", "obj.names", "classes.names", "darknet.labels", "_darknet.labels")
+
+
+def find(path: Path, split: str | None) -> list[Path]:
+    if not path.is_dir():
+        return [path] if path.suffix.lower() in name_files.YAML else []
+    return [path] if _trees(path) or _has_boxes_beside_images(path) else []
+
+
+def has_trees(path: Path) -> bool:
+    """Such a folder has splits of its own, with one file of names for all."""
+    return bool(_trees(path))
+
+
+def read(path: Path, options: Options) -> LabelSet:
+    root = path if path.is_dir() else path.parent
+    if not (trees := _trees(root) or ([(root, root)] if _has_boxes_beside_images(root) else [])):
+        raise ValueError("expected the folders images and labels beside it, or in each split's")
+    pairs = [  # each image from the root, and its file of boxes
+        (image, os.path.splitext(str(labels) + image[len(str(images)) :])[0] + ".txt")  # noqa: PTH122
+        for images, labels in trees
+        for image in sorted(filter(is_image_name, files_under(images)))
+    ]
+    start = len(os.path.join(root, ""))  # noqa: PTH118 (keeps the last slash)
+    subfolders = [_split_of(image[start:]) for image, _ in pairs]
+    splits, notes = set(subfolders) - {""}, ["Read as YOLO."]
+    if options.split is not None:
+        wanted = common.chosen_split(options.split, splits)
+        pairs = [pair for pair, own in zip(pairs, subfolders, strict=True) if own == wanted]
+    elif len(splits) > 1:
+        notes.append(f"Read all of {listing(sorted(splits))}; --split chooses one.")
+
+    source, names = _names(path, [labels for _, labels in trees], options)
+    labelled, absent = [], 0
+    for image, file in pairs:
+        try:
+            classes = _classes(Path(file), names, options.encoding)
+        except FileNotFoundError:
+            classes, absent = [], absent + 1
+        labelled.append((image[start:], classes))
+    notes.append(f"The names are from {source}." if source else "The labels are class numbers.")
+    if absent:
+        notes.append(f"{counted(absent, 'image')} had no file of boxes, and so no labels.")
+    known, unnamed = names.values() if names else (), UNKNOWN if names else 0
+    return common.from_pairs(root, labelled, notes, options, names=known, unnamed=unnamed, own=True)
+
+
+def _trees(root: Path) -> list[tuple[Path, Path]]:
+    """Each folder of images, with that of their boxes."""
+    for bases in ([root], common.subfolders(root)):
+        if any((base / "images").is_dir() and (base / "labels").is_dir() for base in bases):
+            return [(b / "images", b / "labels") for b in bases if (b / "labels").is_dir()]
+    return []
+
+
+def _has_boxes_beside_images(root: Path) -> bool:
+    texts = (Path(name) for name in files_under(root) if name.endswith(".txt"))
+    starts = (file.read_bytes()[:4096].partition(b"\n")[0] for file in islice(texts, 20))
+    return any(_BOX.fullmatch(start.decode("ascii", "ignore").strip()) for start in starts)
+
+
+def _split_of(image: str) -> str:
+    """Both ``images/val/a.jpg`` and ``val/images/a.jpg`` are in val."""
+    return next((part for part in image.split("/")[:-1] if part != "images"), "")
+
+
+def _names(path: Path, label_folders: list[Path], options: Options) -> tuple[Path | None, dict[str, str]]:
+    """The file that names the classes, and each class number's name."""
+    root = path if path.is_dir() else path.parent
+    files = [path]
+    if path.is_dir():
+        folders = [root, *label_folders, *common.subfolders(label_folders[0])]
+        folders += [root.parent] if common.split_word(root.name) else []
+        files = [f for folder in folders for f in common.visible_files(folder, *name_files.YAML)]
+        files += [f for folder in folders for n in _NAME_FILES if (f := folder / n).is_file()]
+    if options.names is not None:  # read_labels puts those on the numbers
+        files = []
+    found = {file: n for file in files if (n := name_files.numbered(file, options.encoding))}
+    if len({tuple(names.items()) for names in found.values()}) > 1:
+        choices = listing(map(str, found))
+        raise ValueError(f"{choices} name the classes differently; choose one with --names")
+    return next(iter(found.items()), (None, {}))
+
+
+def _classes(file: Path, names: dict[str, str], encoding: str) -> list[str]:
+    classes = []
+    for number, line in common.read_lines(file, encoding):
+        if not (box := _BOX.fullmatch(line)):
+            raise ValueError(f"{file}, line {number}: {listing([line])} is not a class and a box")
+        if names and str(int(box[1])) not in names:
+            raise ValueError(f"{file}, line {number}: class {box[1]} has no name; see --names")
+        classes.append(names.get(key := str(int(box[1])), key))
+    return classes
