@@ -3,7 +3,7 @@
 import csv
 import itertools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,10 +12,16 @@ from rich.cells import cell_len
 
 from mlic_fast._json import to_json
 from mlic_fast.cli import console
-from mlic_fast.cli.run_options import BatchSize, EngineName, Half, RunFolder, Threshold, TopK
-
-Predictions = Iterable[tuple[object, Mapping[str, Any]]]
-"""Images with their labels, each of which has a probability or a ``Sighting``."""
+from mlic_fast.cli.run_options import (
+    BatchSize,
+    EngineName,
+    FeatureCache,
+    Half,
+    RunFolder,
+    Threshold,
+    TopK,
+)
+from mlic_fast.cli.tagging import Predictions, with_progress, written
 
 _WIDEST_PATH = 60  # one long path should not push every row's labels off the screen
 _MOST_LABELS = 20  # on a line of the table, unless --top-k asks for more
@@ -40,17 +46,45 @@ def predict(
         bool, typer.Option("--where", help="Also give the x and y, from 0 to 1, of each label.")
     ] = False,
     engine: EngineName = "auto",
+    write: Annotated[
+        str | None, typer.Option(metavar="xmp|txt", help="Put each image's tags in a sidecar.")
+    ] = None,
+    existing: Annotated[
+        str | None,
+        typer.Option(
+            help="For a sidecar that is there: keep (txt's default), merge (xmp's) or replace."
+        ),
+    ] = None,
+    adobe: Annotated[
+        bool, typer.Option("--adobe", help="Name a sidecar photo.xmp, and not photo.jpg.xmp.")
+    ] = False,
+    table: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write a table to correct and train on.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what --write and --table would change.")
+    ] = False,
+    feature_cache: FeatureCache = None,
 ) -> None:
     """Label images. One that cannot be read is named, and the command goes on and exits 2."""
     if as_json and as_csv:
         raise ValueError("give either --json or --csv")
     if bool(images) == (features is not None):
         raise ValueError("give either images or --features")
+    writes = write is not None or table is not None
+    if (write is None and (existing or adobe)) or (dry_run and not writes):
+        raise ValueError("--existing and --adobe go with --write, and --dry-run also with --table")
+    if writes and features is not None:
+        raise ValueError("--write and --table need images, and not --features")
     from mlic_fast._progress import untracked
     from mlic_fast.cli.opening import joined, open_run
     from mlic_fast.data import find_images
+    from mlic_fast.data.tags.sidecars import Sidecars
+    from mlic_fast.data.tags.table import checked_table
     from mlic_fast.inference.checking import check_same_images
 
+    sidecars = None if write is None else Sidecars(write, existing, adobe, dry_run)
+    table = None if table is None else checked_table(table)
     processes = joined()
     run = open_run(
         folder, half=half, engine=engine, on_features=features is not None, processes=processes
@@ -59,15 +93,21 @@ def predict(
         rule = run.decision_rule(... if threshold is None else threshold, top_k)
         paths = find_images(images or [], note=console.note)
     check_same_images(paths, processes)
-    failures = 0
+    failures = unwritten = 0
 
     def on_error(error: ValueError) -> None:
         nonlocal failures
         failures += 1
         console.error(str(error))
 
-    # On a terminal the rows themselves show the progress, and a bar would run into them.
-    track = untracked if sys.stdout.isatty() else console.track
+    def on_fault(text: str) -> None:
+        nonlocal unwritten
+        unwritten += 1
+        console.error(text)
+
+    prints_rows = as_json or as_csv or dry_run or not writes
+    has_bar = console.err.is_terminal and not (prints_rows and sys.stdout.isatty())
+    track = console.track if has_bar else untracked  # a bar would run into the rows
     predictions = run.stream(
         paths or None,
         features=features,
@@ -76,12 +116,18 @@ def predict(
         track=track,
         processes=processes,
         where=where,
+        feature_cache=feature_cache,
         **rule,
     )
     # A stream checks its arguments when it starts, which must be before a header is printed.
     predictions = itertools.chain(list(itertools.islice(predictions, 1)), predictions)
-    if not processes.is_main:
-        for _ in predictions:  # this does the process's share
+    if paths and not has_bar:
+        predictions = with_progress(predictions, len(paths))
+    if writes and processes.is_main:
+        say = console.note if as_json or as_csv else console.result
+        predictions = written(predictions, sidecars, table, dry_run=dry_run, say=say, fail=on_fault)
+    if not processes.is_main or (writes and not (as_json or as_csv)):
+        for _ in predictions:  # this does the work
             pass
     elif as_json:
         _print_json(predictions, where)
@@ -96,7 +142,7 @@ def predict(
         console.note(f"{failures:,} {among} could not be read.")
     # torchrun ends every process when one exits 2, so none may do that before all is written.
     processes.on_main(sys.stdout.flush)
-    if failures:
+    if failures or unwritten:
         raise typer.Exit(2)
 
 

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 @with_label_options
 def train(
-    data: Annotated[Path, Argument(help="A label file or a data set's folder.")],
+    data: Annotated[
+        list[Path], Argument(help="A label file or a data set's folder; several are joined.")
+    ],
     out: Annotated[Path, Option(help="The new run folder.")],
     model: Annotated[
         str | None,
@@ -104,6 +106,10 @@ def train(
     int8: Annotated[
         bool, Option("--int8", help="With --freeze-backbone: extract in int8, faster on a CPU.")
     ] = False,
+    init: Annotated[
+        Path | None,
+        Option(metavar="RUN", help="Start from this run, with its model, backbone and labels."),
+    ] = None,
     *,
     read: LabelReader,
 ) -> None:
@@ -111,7 +117,9 @@ def train(
     from mlic_fast import training
     from mlic_fast._progress import Stopped
     from mlic_fast.cli.opening import joined
+    from mlic_fast.runs.folder import read_description
     from mlic_fast.training.splits import read_sets, yield_to_named_sets
+    from mlic_fast.training.warm_start import inherited_settings
 
     processes = joined()
     flags = {
@@ -135,6 +143,12 @@ def train(
         if chosen.keys() & {"backbone", "image_size"} or chosen.get("freeze_backbone") is False:
             raise ValueError("with --features there is no backbone to choose or tune, and no image")
         chosen["freeze_backbone"], read = True, functools.partial(read, locate=False)
+    if init is not None:
+        earlier = processes.on_main(lambda: read_description(init)).get("recipe", {})
+        if chosen.get("model", earlier.get("model")) != earlier.get("model"):
+            raise ValueError(f"--init takes the model from {init}: it is {earlier.get('model')}")
+        tuned = {"freeze_backbone": False} if "tune_stages" in chosen else {}
+        chosen = inherited_settings(earlier) | tuned | chosen
     with processes.together():
         resolved = yield_to_named_sets(
             training.load_recipe(recipe, **chosen),
@@ -163,6 +177,7 @@ def train(
             workers=workers,
             compile=compile,
             cuda_graphs=cuda_graphs,
+            init=init,
             track=console.track,
             note=console.note,
         )

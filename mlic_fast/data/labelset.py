@@ -233,12 +233,15 @@ class LabelSet:
         parts = tuple(replace(part, origin=origin) for part in self._parts)
         return replace(self, _parts=parts, _places=_in_order(len(self)))
 
-    def aligned(self, names: Sequence[str]) -> "LabelSet":
+    def aligned(self, names: Sequence[str], *, absent: int | None = None) -> "LabelSet":
         """The same images over other labels, such as a trained run's, matched by name.
 
         Labels outside `names` are dropped. One that this file lacks is negative where the file
         lists each image's labels, and unknown where it has a fixed set of them. Both are noted.
+        ``absent`` is another target for those, 0 or `UNKNOWN`, and needs no note.
         """
+        if absent not in (None, 0, UNKNOWN):
+            raise ValueError(f"absent must be None, 0 or {UNKNOWN}, not {absent!r}")
         source = self._columns(names)
         found = source >= 0
         if not found.any():
@@ -249,11 +252,11 @@ class LabelSet:
         notes = list(self.notes)
         if dropped := [self.names[i] for i in np.setdiff1d(np.arange(len(self.names)), source)]:
             notes.append(f"Left out, as the model has no such label: {listing(dropped)}.")
-        if absent := [names[i] for i in np.flatnonzero(~found).tolist()]:
+        if absent is None and (lacking := [names[i] for i in np.flatnonzero(~found).tolist()]):
             words = {"unknown" if part.unnamed == UNKNOWN else "negative" for part in self._parts}
             target = " or ".join(sorted(words))
-            notes.append(f"Not in this file, so {target} for all its images: {listing(absent)}.")
-        return replace(self._over(names, source), notes=notes)
+            notes.append(f"Not in this file, so {target} for all its images: {listing(lacking)}.")
+        return replace(self._over(names, source, absent), notes=notes)
 
     def without_rare(self, min_count: int) -> "LabelSet":
         """The same images, over the labels that at least ``min_count`` of them have."""

@@ -1,5 +1,9 @@
 """A seeded validation split that looks after rare labels."""
 
+import hashlib
+import os
+from pathlib import Path
+
 import numpy as np
 
 from mlic_fast.data.labelset import LabelSet
@@ -7,7 +11,9 @@ from mlic_fast.data.labelset import LabelSet
 _FREE, _TRAIN, _VAL = range(3)
 
 
-def split_labels(data: LabelSet, fraction: float, seed: int = 0) -> tuple[LabelSet, LabelSet]:
+def split_labels(
+    data: LabelSet, fraction: float, seed: int = 0, *, stable: bool = False
+) -> tuple[LabelSet, LabelSet]:
     """Split into training and validation images, each part in the file's order.
 
     From the rarest label on, each gets one positive image in the training part and, if it has
@@ -17,7 +23,15 @@ def split_labels(data: LabelSet, fraction: float, seed: int = 0) -> tuple[LabelS
         data: At least two images.
         fraction: The validation part's share, between 0 and 1. Neither part is ever empty.
         seed: The same seed gives the same split.
+        stable: Draw each image's lot from its file's name and size, and not from its row. Hardly
+            any then changes sides when rows are added or sorted. ``train`` splits in this way.
     """
+    held = held_out(data, fraction, seed, stable=stable)
+    return data.subset(~held), data.subset(held)
+
+
+def held_out(data: LabelSet, fraction: float, seed: int, *, stable: bool) -> np.ndarray:
+    """The mask [N] of `split_labels`' validation part."""
     if not 0 < fraction < 1:
         raise ValueError(f"the validation fraction must be between 0 and 1, not {fraction}")
     if len(data) < 2:
@@ -26,6 +40,8 @@ def split_labels(data: LabelSet, fraction: float, seed: int = 0) -> tuple[LabelS
 
     # The rows are shuffled once, so taking the first image that fits is a random choice.
     order = np.random.default_rng(seed % 2**64).permutation(len(data))
+    if stable:
+        order = order[np.argsort(_lots(data, seed)[order], kind="stable")]
     by_image = data.positive_matrix()[order]
     by_label = by_image.tocsc()
     outside_val = data.counts.numpy().copy()
@@ -48,4 +64,15 @@ def split_labels(data: LabelSet, fraction: float, seed: int = 0) -> tuple[LabelS
     side[np.flatnonzero(side == _FREE)[:room]] = _VAL
     if _VAL not in side:  # every image has a label of its own
         side[0] = _VAL
-    return data.subset(np.sort(order[side != _VAL])), data.subset(np.sort(order[side == _VAL]))
+    return (side == _VAL)[np.argsort(order)]
+
+
+def _lots(data: LabelSet, seed: int) -> np.ndarray:
+    """A number for each image, which stays the same when its folder moves."""
+
+    def lot(path: Path) -> int:
+        size = os.path.getsize(path) if os.path.isfile(path) else 0  # noqa: PTH113, PTH202
+        text = ascii((int(seed), path.name, size))
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+    return np.fromiter(map(lot, data.paths), np.uint64)

@@ -4,7 +4,9 @@ import hashlib
 import io
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 from mlic_fast import __version__
 from mlic_fast._files import staged
 from mlic_fast.inference.batching import ImageBatcher, Rows, collect
+from mlic_fast.inference.engines.batching import ConvertedBatcher
 from mlic_fast.inference.pictures import Picture
 from mlic_fast.inference.processes import ALONE, Processes
 
@@ -33,50 +36,74 @@ def extract_features(
 
     With ``half_maps``, features that are whole maps [N, D, h, w] are rounded to float16.
     """
-    if not batcher.whole_model.can_freeze:
-        raise ValueError(f"{batcher.model.name} has no backbone, and so no features to cache")
     share = processes.share(len(images))
     if cache is None:
         rows = _extracted(batcher, images, share, half_maps)
     else:
-        rows = _through_cache(batcher, images, share, Path(cache), half_maps)
+        rows = FeatureCache(batcher, Path(cache), half_maps).rows(images, share)
     return collect(processes.merged(rows), len(images))
 
 
 def _extracted(
-    batcher: ImageBatcher, images: Sequence[Picture], indices: Sequence[int], half_maps: bool
-) -> Iterator[Rows]:
-    extract, largest = batcher.frozen_features, torch.finfo(torch.float16).max
-    for done, rows in batcher.batches(extract, images, indices, description=_EXTRACTING):
-        yield done, rows.clamp(-largest, largest).half() if half_maps and rows.ndim == 4 else rows
-
-
-def _through_cache(
     batcher: ImageBatcher,
     images: Sequence[Picture],
     indices: Sequence[int],
-    root: Path,
     half_maps: bool,
+    on_error: Callable[[ValueError], object] | None = None,
 ) -> Iterator[Rows]:
+    if not batcher.model.can_freeze:
+        raise ValueError(f"{batcher.model.name} has no backbone, and so no features to cache")
+    extract, largest = batcher.frozen_features, torch.finfo(torch.float16).max
+    batches = batcher.batches(extract, images, indices, on_error=on_error, description=_EXTRACTING)
+    for done, rows in batches:
+        yield done, rows.clamp(-largest, largest).half() if half_maps and rows.ndim == 4 else rows
+
+
+@dataclass(frozen=True)
+class FeatureCache:
     """A file per image, named by its bytes, in a folder named by all else that shapes features.
 
     So nothing in the cache can be stale, and an extraction that was stopped goes on where it was.
     """
-    folder = root / _network_key(batcher, half_maps)
-    folder.mkdir(parents=True, exist_ok=True)
-    missing: dict[int, Path | None] = {}
-    for index in indices:
-        file = _file_for(images[index], folder)
-        if file is not None and (row := _read(file)) is not None:
-            yield [index], row[None]
-        else:
-            missing[index] = file
 
-    for done, rows in _extracted(batcher, images, list(missing), half_maps):
-        for index, row in zip(done, rows, strict=True):
-            if file := missing[index]:
-                _write(file, row)
-        yield done, rows
+    batcher: ImageBatcher
+    root: Path
+    half_maps: bool
+
+    @cached_property
+    def _folder(self) -> Path:
+        folder = self.root / _network_key(self.batcher, self.half_maps)
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def rows(
+        self,
+        images: Sequence[Picture],
+        indices: Sequence[int],
+        on_error: Callable[[ValueError], object] | None = None,
+    ) -> Iterator[Rows]:
+        """The features of the images at ``indices``, those that are stored first."""
+        missing: dict[int, Path | None] = {}
+        for index in indices:
+            file = _file_for(images[index], self._folder)
+            if file is not None and (row := _read(file)) is not None:
+                yield [index], row[None]
+            else:
+                missing[index] = file
+
+        for done, rows in _extracted(self.batcher, images, list(missing), self.half_maps, on_error):
+            for index, row in zip(done, rows, strict=True):
+                if file := missing[index]:
+                    _write(file, row)
+            yield done, rows
+
+
+def backbone_key(batcher: ImageBatcher, half_maps: bool) -> str:
+    """Names all that shapes the features. With a graph at hand, it does not build the network."""
+    if not isinstance(batcher, ConvertedBatcher):
+        return _network_key(batcher, half_maps)
+    source = batcher.converted.facts.source
+    return repr((__version__, source, batcher.preprocessing, batcher.arithmetic, half_maps))
 
 
 def _network_key(batcher: ImageBatcher, half_maps: bool) -> str:
@@ -102,8 +129,11 @@ def _file_for(image: Picture, folder: Path) -> Path | None:
     """Where the image's features belong; None for one that is not a file."""
     if not isinstance(image, str | os.PathLike) or not Path(image).is_file():
         return None
-    with Path(image).open("rb") as file:
-        return folder / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.npy"
+    try:
+        with Path(image).open("rb") as file:
+            return folder / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.npy"
+    except OSError:  # loading it will say why
+        return None
 
 
 def _read(file: Path) -> Tensor | None:

@@ -23,6 +23,7 @@ from mlic_fast.inference.features import Features, FeatureSource, open_features
 from mlic_fast.inference.hardware import device_of
 from mlic_fast.inference.pictures import Picture, Pictures, list_pictures
 from mlic_fast.inference.processes import ALONE, Processes
+from mlic_fast.inference.score_cache import cached_logits
 from mlic_fast.inference.scoring import (
     check_fit,
     lazy_feature_logits,
@@ -136,7 +137,8 @@ class Run:
 
     def trained_on(self, paths: Sequence[Path]) -> int | None:
         """How many of these image files it trained on, or None if the run does not record that."""
-        return training_images.count_among(self.folder, list(map(Path, paths)))
+        seen = training_images.among(self.folder, list(map(Path, paths)))
+        return None if seen is None else int(seen.sum())
 
     def logits(
         self,
@@ -255,13 +257,14 @@ class Run:
         track: Track = untracked,
         processes: Processes = ALONE,
         where: bool = False,
+        feature_cache: str | os.PathLike[str] | None = None,
     ) -> Iterator[tuple[Any, dict[str, Any]]]:
         """``predict`` as (image, labels) pairs, each as soon as its batch is done.
 
         For ``features``, the row's number takes the place of the image. With ``on_error``, an
         image that cannot be read, or a row that is not finite, is reported to it and passed over.
         ``processes`` share the images, and each gets all the pairs and all the errors, in the
-        order of the input.
+        order of the input. With a ``feature_cache``, a file that is known there is not scored again.
         """
         keys: Sequence[Any]
         faults: deque[ValueError] = deque()
@@ -269,7 +272,15 @@ class Run:
             rule = self.decision_rule(threshold, top_k)
             check_count("batch_size", batch_size, 1)
             report = None if on_error is None else faults.append
-            if features is None:
+            if feature_cache is not None:
+                if where or features is not None:
+                    raise ValueError("a feature cache goes with images, and not with --where")
+                batcher, keys = self._batcher_for(images, batch_size, track)
+                share, half_maps = processes.share(len(keys)), self.recipe.get("half_maps", False)
+                batches = cached_logits(
+                    batcher, keys, share, Path(feature_cache), half_maps=half_maps, on_error=report
+                )
+            elif features is None:
                 batcher, keys = self._batcher_for(images, batch_size, track)
                 score = sightings_function(batcher) if where else logits_function(batcher.model)
                 share = processes.share(len(keys))

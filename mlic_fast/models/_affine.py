@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast._checks import check_choice, check_count, check_flag, check_number
+from mlic_fast.models._carried import Anchor
 from mlic_fast.models._pooling import (
     PEAK_SHARE,
     POOLINGS,
@@ -16,6 +17,7 @@ from mlic_fast.models._pooling import (
 )
 from mlic_fast.models._standardizer import Standardizer
 from mlic_fast.models._summary import Summary
+from mlic_fast.models.backbones import evaluating
 from mlic_fast.models.base import PooledHead
 
 
@@ -48,6 +50,7 @@ class AffineHead(PooledHead):
         super().__init__(pooling)
         self.standardizer = Standardizer(width) if reading.standardize else None
         self.grid, self.peak_share = reading.grid, reading.peak_share
+        self.anchor: Anchor | None = None
 
     def _affine(self) -> tuple[Tensor, Tensor | None]:
         """The W [C, D] and b [C] of `score`."""
@@ -64,6 +67,8 @@ class AffineHead(PooledHead):
         x = self.compact(features)
         if self.pooling == "peaks" and x.ndim > 2:
             return peak_logits(x, *self._on_raw_features(), self.peak_share)
+        if self.anchor is not None:
+            return self._merged(lambda rows: F.linear(rows, *self._on_raw_features()), x)
         return super().forward(x if self.standardizer is None else self.standardizer(x))
 
     def widened(self, cached: Tensor) -> Tensor:
@@ -89,7 +94,26 @@ class AffineHead(PooledHead):
         gain = 1.0 if self.standardizer is None else self.standardizer.gain
         self._set_classifiers(weights / gain)
 
+    def add_anchor(self) -> Anchor:
+        with evaluating(self):
+            self.anchor = Anchor(*self.classifiers().shape)
+        return self.anchor
+
+    def anchor_at(self, old: "AffineHead") -> None:
+        """Let the first labels score as those of ``old`` do."""
+        assert self.anchor is not None
+        with evaluating(self), evaluating(old):
+            own, wanted = self._unanchored(), old._on_raw_features()
+            count, offsets = len(wanted[0]), (self.anchor.weight, self.anchor.bias)
+            for offset in offsets:
+                offset.zero_()
+            for offset, now, target in zip(offsets, self.anchor(*own), wanted, strict=True):
+                offset[:count] = (0 if target is None else target.to(offset)) - now[:count]
+
     def _on_raw_features(self) -> tuple[Tensor, Tensor | None]:
+        return self._unanchored() if self.anchor is None else self.anchor(*self._unanchored())
+
+    def _unanchored(self) -> tuple[Tensor, Tensor | None]:
         affine = self._affine()
         return affine if self.standardizer is None else self.standardizer.absorbed(*affine)
 
@@ -128,4 +152,4 @@ class LinearHead(AffineHead):
         self.weight.copy_(weights)
 
     def _folded(self) -> "LinearHead":
-        return self if self.standardizer is None else super()._folded()
+        return self if self.standardizer is self.anchor is None else super()._folded()

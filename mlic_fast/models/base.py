@@ -1,7 +1,7 @@
 """The contract that every model meets."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from mlic_fast._checks import check_choice, check_count
 from mlic_fast._moved import forwarding
 from mlic_fast.graph import Graph
 from mlic_fast.models import backbones
+from mlic_fast.models._carried import Anchor, Kept
 from mlic_fast.models._pooling import (
     PEAK_SHARE,
     POOLINGS,
@@ -147,11 +148,13 @@ class PooledHead(Head):
         return f"{super().signature} {name}" if own_steps else name
 
     def forward(self, features: Tensor) -> Tensor:
-        x = self.compact(features)
+        return self._merged(self.score, self.compact(features))
+
+    def _merged(self, score: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         if x.ndim == 2:
-            return self.score(x)
+            return score(x)
         x = as_tokens(x)
-        logits = self.score(x.flatten(0, 1)).unflatten(0, (-1, x.shape[1]))
+        logits = score(x.flatten(0, 1)).unflatten(0, (-1, x.shape[1]))
         if self.pooling == "regions":
             return merge_regions(logits)
         return torch.lerp(logits.mean(1), logits.amax(1), self.peak_share)
@@ -350,6 +353,10 @@ class Model(nn.Module):
             config["patches"] = True
         if self.in_features:
             config["in_features"] = self.in_features
+        if isinstance(getattr(self.head, "anchor", None), Anchor):
+            config["anchored"] = True
+        if isinstance(kept := getattr(self.head, "kept", None), Kept):
+            config["kept"] = copy.deepcopy(kept.config)
         return config
 
 

@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from mlic_fast._checks import check_flag
 from mlic_fast._json import plain
 from mlic_fast._moved import forwarding
+from mlic_fast.models._affine import AffineHead
 from mlic_fast.models._budget import Budget
+from mlic_fast.models._carried import Kept
 from mlic_fast.models._precomputed import Precomputed
 from mlic_fast.models._published import FOLDER, HUB, Published
 from mlic_fast.models.backbones import OWN_MODULE, Source, copied, source_name
@@ -143,20 +145,19 @@ def restore_model(
         MissingCode: The model needs ``backbone``, or its class has not been registered.
     """
     try:
-        name, labels, options = config["name"], config["labels"], dict(config["options"])
-        source = _stored_backbone(config, backbone)
+        name, labels, _, _ = (config[key] for key in ("name", "labels", "options", "backbone"))
     except KeyError as error:
         raise ValueError(f"config has no {error}") from None
     if not isinstance(labels, list | tuple):
         raise TypeError(f"config must list the labels' names, got {type(labels).__name__}")
     if name not in list_models():
         raise MissingCode(_unknown_model(name))
-    embeddings = None if options.get("one_hot") else state_dict.get("head.embeddings")
     # Building draws initial weights, which must not change the caller's random numbers.
     with torch.random.fork_rng(devices=[]), Budget(state_dict):
-        model = assemble_model(name, labels, source, False, None, embeddings, options)
-    if not config.get("patches"):  # such a model on PiT was trained on its class token
-        vars(model.backbone).pop("reads_patches", None)
+        try:
+            model = _as_stored(config, state_dict, backbone, "head.")
+        except KeyError as error:
+            raise ValueError(f"config has no {error}") from None
     try:
         model.load_state_dict(state_dict)
     except RuntimeError as error:
@@ -169,6 +170,39 @@ def restore_model(
     if (graph := model.label_graph) is not None and graph.num_nodes != len(labels):
         raise ValueError(f"state_dict has a graph of {graph.num_nodes} labels, not {len(labels)}")
     return model.eval()
+
+
+def _as_stored(
+    config: Mapping[str, Any], state_dict: Mapping[str, Tensor], module: nn.Module | None, head: str
+) -> Model:
+    """With the parts that a warm start added. ``head`` begins the keys of the head's weights."""
+    vectors = (
+        None if dict(config["options"]).get("one_hot") else state_dict.get(f"{head}embeddings")
+    )
+    model = assemble_like(config, labels := config["labels"], module, None, vectors)
+    if config.get("anchored") and isinstance(model.head, AffineHead):
+        model.head.add_anchor()
+    if kept := dict(config.get("kept", {})):
+        earlier = {key: config[key] for key in ("name", "options")} | kept
+        earlier |= {"backbone": None, "labels": labels[: kept["labels"]]}
+        old = _as_stored(earlier, state_dict, None, f"{head}kept.head.")
+        Kept(old.head, len(labels), kept).attach_to(model.head)
+    return model
+
+
+def assemble_like(
+    config: Mapping[str, Any],
+    labels: Iterable[str],
+    module: nn.Module | None,
+    cooccurrence: Any,
+    embeddings: Any,
+) -> Model:
+    """An untrained model of this config for ``labels``. It downloads nothing."""
+    source, options = _stored_backbone(config, module), dict(config["options"])
+    model = assemble_model(config["name"], labels, source, False, cooccurrence, embeddings, options)
+    if not config.get("patches"):  # such a model on PiT was trained on its class token
+        vars(model.backbone).pop("reads_patches", None)
+    return model
 
 
 def assemble_model(

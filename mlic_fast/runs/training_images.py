@@ -13,22 +13,35 @@ from mlic_fast.runs import folder as files
 _AT_ONCE = 1024
 
 
-def record(paths: Sequence[Path]) -> bytes:
-    """The content of the run's file: int64 [N, 2], each image's size and the start of its hash."""
-    np.save(content := io.BytesIO(), _marks(paths))
+def record(paths: Sequence[Path], earlier: Path | None = None) -> bytes | None:
+    """The content of the run's file: int64 [N, 2], each image's size and the start of its hash.
+
+    It takes in the images of the ``earlier`` run that it began from. If those are unknown, so are
+    its own, and this gives None.
+    """
+    if (before := np.empty((0, 2), np.int64) if earlier is None else _stored(earlier)) is None:
+        return None
+    np.save(content := io.BytesIO(), np.unique(np.concatenate([before, _marks(paths)]), axis=0))
     return content.getvalue()
 
 
-def count_among(folder: Path, paths: Sequence[Path]) -> int | None:
-    """How many of these the run trained on, or None if its folder does not say."""
+def among(folder: Path, paths: Sequence[Path]) -> np.ndarray | None:
+    """The mask of those that the run trained on, or None if its folder does not say."""
+    if (stored := _stored(folder)) is None:
+        return None
+    sizes, mask = set(stored[:, 0].tolist()), np.zeros(len(paths), bool)
+    alike = [at for at, path in enumerate(paths) if path.is_file() and path.stat().st_size in sizes]
+    mask[alike] = np.isin(_marks([paths[at] for at in alike])[:, 1], stored[:, 1])
+    return mask
+
+
+def _stored(folder: Path) -> np.ndarray | None:
     file = folder / files.TRAINING_IMAGES
     try:
-        sizes, hashes = np.lib.format.open_memmap(file, "r").T if file.is_file() else ()
-    except Exception:  # it is absent or damaged, and numpy's parser can raise many types
+        marks = np.lib.format.open_memmap(file, "r") if file.is_file() else np.empty(0)
+    except Exception:  # it is damaged, and numpy's parser can raise many types
         return None
-    known = set(sizes.tolist())
-    alike = [path for path in paths if path.is_file() and path.stat().st_size in known]
-    return int(np.isin(_marks(alike)[:, 1], hashes).sum())
+    return marks if (marks.shape[1:], marks.dtype) == ((2,), np.int64) else None
 
 
 def _marks(paths: Sequence[Path]) -> np.ndarray:

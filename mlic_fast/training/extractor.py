@@ -29,6 +29,8 @@ def extractor(plan: Plan, folder: Path, track: Track, note: Note) -> Converted |
         return None
     source = source_digest(model.config, model.state_dict())
     begun = read_int8(folder, "auto", note) if recipe.int8 else None
+    if recipe.int8 and begun is None and plan.own.earlier is not None:
+        begun = plan.own.earlier.int8(note)
     if begun is not None and begun.facts.source == source:
         return begun
     use_cache = plan.own.model is None and model.is_built_in

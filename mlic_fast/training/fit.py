@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from mlic_fast._progress import Note, Stopped
 from mlic_fast.runs import folder as files
 from mlic_fast.runs import training_images
@@ -156,7 +154,8 @@ class Fit:
         model, splits, shape = self.inputs.model, self.splits, self.inputs.feature_shape
         if best is not self._published:
             self._scored = self._judge.on_validation(best)
-        untuned = None, torch.full([len(model.labels)], 0.5), None
+        earlier = self.inputs.earlier
+        untuned = None, self._judge.untuned(), None
         evaluation, thresholds, features = sample or self._scored or untuned
         description = {
             "model": model.config,
@@ -164,7 +163,7 @@ class Fit:
             **({} if shape is None else {"feature_shape": shape}),
             "thresholds": thresholds,
             "thresholds_tuned": bool((thresholds != 0.5).any()),
-            "label_counts": splits.train.counts,
+            "label_counts": earlier.label_counts(splits.train) if earlier else splits.train.counts,
             **self.identity,
             "summary": {
                 "finished": finished,
@@ -187,8 +186,12 @@ class Fit:
         inputs, found = self.inputs, {}
         if inputs.recipe.int8 and inputs.converted is not None:
             found[files.INT8] = inputs.converted.serialised()
-        if not inputs.precomputed:
-            found[files.TRAINING_IMAGES] = training_images.record(self.splits.train.paths)
+        earlier, paths = (
+            inputs.earlier.run.folder if inputs.earlier else None,
+            self.splits.train.paths,
+        )
+        if not inputs.precomputed and (record := training_images.record(paths, earlier)):
+            found[files.TRAINING_IMAGES] = record
         return found
 
 

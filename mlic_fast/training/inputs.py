@@ -31,6 +31,7 @@ from mlic_fast.training.batches import (
     PixelBatches,
 )
 from mlic_fast.training.recipe import Recipe
+from mlic_fast.training.warm_start import WarmStart
 
 _ROWS_AT_ONCE = 1024
 
@@ -45,6 +46,7 @@ class Inputs:
         augments_on_device: False for a run whose checkpoint is older than `PixelBatches`. A seed
             gives other pictures there, and the run must go on with its own.
         converted: Stands in for the backbone while that is frozen.
+        earlier: The run that this one starts from.
     """
 
     model: Model
@@ -57,6 +59,7 @@ class Inputs:
     precomputed: Mapping[LabelSet, Features] = field(default_factory=dict)
     augments_on_device: bool = True
     converted: Converted | None = None
+    earlier: WarmStart | None = None
 
     def batches(self, data: LabelSet) -> Batches:
         """Inputs and targets to train on."""

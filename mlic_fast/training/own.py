@@ -17,6 +17,7 @@ from mlic_fast.models import Model, list_models
 from mlic_fast.training.data_defaults import for_data
 from mlic_fast.training.losses import Loss
 from mlic_fast.training.recipe import Recipe, for_built_model, is_default, load_recipe
+from mlic_fast.training.warm_start import WarmStart, inherited_settings
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -31,6 +32,7 @@ class Own:
     features: FeatureSource | None
     validation_features: FeatureSource | None
     embeddings: StrPath | Tensor | np.ndarray | None
+    earlier: WarmStart | None = None
 
     def __post_init__(self) -> None:
         if self.model is not None and not isinstance(self.model, nn.Module):
@@ -52,6 +54,10 @@ class Own:
             raise TypeError(f"embeddings must be a tensor, an array or a file, got {kind}")
         if self.model is not None and self.embeddings is not None:
             raise ValueError("a built model has its label vectors: give embeddings to create_model")
+        if self.earlier is not None:
+            if self.model is not None:
+                raise ValueError("give either a model or a run to start from")
+            self.earlier.check_inputs(self.features is not None)
         if self.features is not None and self.transform is not None:
             raise ValueError("give either features or a transform, which needs images")
         if self.features is not None and not isinstance(self.model, Model | None):
@@ -61,6 +67,8 @@ class Own:
             raise ValueError("the model has no backbone, so it needs features")
 
     def default_recipe(self) -> Recipe:
+        if self.earlier is not None:
+            return load_recipe(**inherited_settings(self.earlier.run.recipe))
         name = Recipe.model
         if self.model is not None:
             name = self.model.name if isinstance(self.model, Model) else ""
@@ -71,10 +79,14 @@ class Own:
 
     def suited(self, recipe: Recipe, data: LabelSet) -> Recipe:
         """``recipe``, with the defaults for this data, or for the model that takes its place."""
+        if self.earlier is not None:
+            recipe = self.earlier.suited(recipe)
+            data = self.earlier.over_all_labels(data)
         if self.model is None:
             vectors = self.features is not None and len(open_features(self.features).row_shape) == 1
             labels = int((data.counts >= recipe.min_count).sum())
             suited = for_data(recipe, len(data), labels, vectors=vectors)
+            suited = suited if self.earlier is None else replace(suited, options=recipe.options)
             if self.transform is not None and is_default(recipe, "batch_size"):
                 return replace(suited, batch_size=recipe.batch_size)  # its batches are of images
             return suited
@@ -93,4 +105,5 @@ class Own:
         source = self.embeddings
         if isinstance(source, Tensor | np.ndarray):
             source = f"an array {list(source.shape)}"
-        return {"embeddings": source} | ({"own": own} if (own := self.described()) else {})
+        facts = {"embeddings": source} | ({"init": self.earlier.run.folder} if self.earlier else {})
+        return facts | ({"own": own} if (own := self.described()) else {})

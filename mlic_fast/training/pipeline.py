@@ -38,6 +38,7 @@ from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.stages import trainable_again
 from mlic_fast.training.starting import fit_head, start_biases, start_head
 from mlic_fast.training.stopping import StopSignals
+from mlic_fast.training.warm_start import WarmStart
 
 
 def train(
@@ -60,6 +61,7 @@ def train(
     workers: int | None = None,
     compile: bool = False,
     cuda_graphs: bool = True,
+    init: StrPath | Run | None = None,
     track: Track = untracked,
     note: Note = unnoted,
 ) -> Run:
@@ -94,11 +96,14 @@ def train(
         compile: Train through ``torch.compile``, which pays off in long runs.
         cuda_graphs: On a GPU, replay each step's kernels from a graph. This is never done with a
             model or a loss of your own.
+        init: A run to start from, or its folder. It gives the model, the backbone and the
+            preprocessing, its labels keep their classifiers, and it is left as it was.
         track: Draws progress bars.
         note: Receives what the user should know, and a line per epoch.
     """
     started, folder, processes = time.monotonic(), Path(out), join()
-    own = Own(model, loss, transform, features, validation_features, embeddings)
+    earlier = None if init is None else WarmStart.of(init, processes)
+    own = Own(model, loss, transform, features, validation_features, embeddings, earlier)
     recipe = own.default_recipe() if recipe is None else recipe
     _check_arguments(data, validation, folder, recipe, own, feature_cache, checkpoint_every)
     if not processes.is_main:
@@ -162,6 +167,8 @@ def train(
                 start_head(
                     plan.model.head, batches, closed_form=plan.recipe.closed_form, note=remark
                 )
+            if checkpoint is None and earlier is not None and not head_first:
+                earlier.carry_into(plan.model.head)
             trainer = Trainer(
                 plan.model,
                 batches,
@@ -233,6 +240,12 @@ def _check_arguments(
     check_number("checkpoint_every", checkpoint_every, 0, math.inf, high_included=True)
     if own.validation_features is not None and (validation is None or own.features is None):
         raise ValueError("validation features need a validation set, and features to train on")
+    if own.earlier is not None and folder.resolve().is_relative_to(
+        own.earlier.run.folder.resolve()
+    ):
+        raise ValueError(
+            f"--init leaves {own.earlier.run.folder} as it is: name a new folder outside it"
+        )
     if cache is not None and own.features is not None:
         raise ValueError("give either features or a feature cache")
     if cache is not None and not (recipe.freeze_backbone or recipe.head_first):

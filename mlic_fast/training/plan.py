@@ -53,6 +53,7 @@ class Plan:
             precomputed=self.precomputed,
             frozen=self.model.backbone if given_frozen else None,
             own=self.own.described(),
+            earlier=self.own.earlier.digest if self.own.earlier else "",
         )
 
     def resuming(self, checkpoint: Mapping[str, Any]) -> "Plan":
@@ -65,7 +66,15 @@ class Plan:
         if transform is not None:
             transform = own_transform.OwnTransform(transform, steps)
         return Inputs(
-            model, steps, self.recipe, cache, track, processes, transform, self.precomputed
+            model,
+            steps,
+            self.recipe,
+            cache,
+            track,
+            processes,
+            transform,
+            self.precomputed,
+            earlier=self.own.earlier,
         )
 
     def announcement(self, processes: int) -> str:
@@ -96,8 +105,11 @@ def make_plan(
     data: LabelSet, validation: LabelSet | None, recipe: Recipe, own: Own, note: Note
 ) -> Plan:
     """Split the data, then build the model, its preprocessing and its loss."""
+    earlier, past = own.earlier, own.earlier.past if own.earlier else None
+    if earlier is not None:  # a label of the earlier run stays, however rare it is now
+        data = earlier.over_all_labels(data, recipe.min_count, note)
     model, vectors = None, _vectors(own.embeddings, data, note)
-    if (common := data.without_rare(recipe.min_count)) is not data:
+    if earlier is None and (common := data.without_rare(recipe.min_count)) is not data:
         note(common.notes[-1])
         if vectors is not None:  # an array of them has a row for each label of the file
             vectors = vectors[data.counts >= recipe.min_count]
@@ -113,21 +125,23 @@ def make_plan(
         recipe = dataclasses.replace(recipe, val_fraction=0.0)
     precomputed: dict[LabelSet, Features] = {}
     if own.features is None:
-        splits = make_splits(data, validation, recipe, note)
+        splits = make_splits(data, validation, recipe, note, past)
     else:
         splits, precomputed = split_with_features(
-            data, own.features, validation, own.validation_features, recipe, note
+            data, own.features, validation, own.validation_features, recipe, note, past
         )
     train, features = splits.train, precomputed.get(splits.train)
-    if model is None:
+    if earlier is not None:
+        model = earlier.model_for(train, recipe, vectors, note)
+    elif model is None:
         model = recipe_model(train, recipe, vectors, note, features)
     if features is not None:
         check_fit(model, features)
     preprocessing = _preprocessing(model, recipe, own, train, note)
-    if features is None:
+    if features is None and earlier is None:  # an earlier run's classifiers need its own inputs
         preprocessing = dataclasses.replace(preprocessing, levels=fitting_levels(train.paths))
-    if recipe.freeze_backbone and features is None and own.transform is None and model.can_freeze:
-        fit_to_budget(model, preprocessing.size, splits, recipe, note)
+        if recipe.freeze_backbone and own.transform is None and model.can_freeze:
+            fit_to_budget(model, preprocessing.size, splits, recipe, note)
     recipe = _as_used(recipe, model, preprocessing, splits, own, note)
 
     loss = make_loss(recipe, train.counts, own.loss).to(default_device())
@@ -158,6 +172,8 @@ def _vectors(
 def _preprocessing(
     model: Model, recipe: Recipe, own: Own, data: LabelSet, note: Note
 ) -> Preprocessing:
+    if own.earlier is not None:
+        return own.earlier.run.preprocessing
     if model.in_features is not None:
         return Preprocessing()  # every run stores one, though this run never sees an image
     if own.transform is None:

@@ -1,12 +1,13 @@
 """Pairing precomputed features with the images of each set of a run."""
 
 import os
+from collections.abc import Callable
 
 from mlic_fast._progress import Note
 from mlic_fast.data import LabelSet
 from mlic_fast.inference.features import Features, FeatureSource, open_features
 from mlic_fast.training.recipe import Recipe
-from mlic_fast.training.splits import Splits, make_splits
+from mlic_fast.training.splits import Past, Splits, make_splits
 
 
 def split_with_features(
@@ -16,6 +17,7 @@ def split_with_features(
     validation_source: FeatureSource | None,
     recipe: Recipe,
     note: Note,
+    past: Callable[[LabelSet], Past] | None = None,
 ) -> tuple[Splits, dict[LabelSet, Features]]:
     """As `make_splits`, and also the features of each set."""
     data, features = _paired(data, source, "features")
@@ -35,7 +37,7 @@ def split_with_features(
                 f"{features.name} has no rows for the validation set, which is not a part of the "
                 "same label file: give its own as validation_features= (--val-features)"
             ) from error
-    splits = make_splits(data, validation, recipe, note)
+    splits = make_splits(data, validation, recipe, note, past)
     return splits, {
         part: (own if own is not None and part is splits.validation else features).of(part)
         for part in splits.named().values()

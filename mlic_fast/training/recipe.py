@@ -87,6 +87,7 @@ class Recipe:
     half_scoring: bool = False
     onnx: bool = False
     int8: bool = False
+    stable_split: bool = False
 
     def __post_init__(self) -> None:
         for key, kind in _SETTINGS.items():
@@ -136,6 +137,7 @@ _NEWER = (
     "half_scoring",
     "onnx",
     "int8",
+    "stable_split",
 )
 _LOSS_FIELDS = ("gamma_pos", "gamma_neg", "clip", "beta", "gamma")
 _LOSSES_WITH_FIELDS = ("asymmetric", "cost_sensitive")
@@ -200,17 +202,17 @@ def is_default(recipe: Recipe, key: str) -> bool:
     return key in recipe.defaulted and getattr(recipe, key) == recipe.defaulted[key]
 
 
-def for_built_model(recipe: Recipe, backbone: str | None) -> Recipe:
+def for_built_model(recipe: Recipe, backbone: str | None, model: str = "") -> Recipe:
     """``recipe``, with the defaults of the ``backbone`` that takes the place of its own.
 
-    None stands for a module that is a whole network.
+    None stands for a module that is a whole network. A ``model`` takes the place of the recipe's.
     """
     if not recipe.defaulted or recipe.model not in list_models():
         return recipe
     way = {"freeze_backbone": recipe.freeze_backbone, "pretrained": recipe.pretrained}
     named, given = (
-        default_values(recipe.model, way | {"backbone": name})
-        for name in (recipe.backbone, backbone)
+        default_values(head, way | {"backbone": name})
+        for head, name in ((recipe.model, recipe.backbone), (model or recipe.model, backbone))
     )
     if backbone is None:  # fine-tuning's low rate is for a head that has been fitted
         given["lr"] = _built_in("default.toml")["all"]["lr"]

@@ -31,6 +31,7 @@ def identity(
     precomputed: Mapping[LabelSet, Features] | None = None,
     frozen: nn.Module | None = None,
     own: Mapping[str, str] | None = None,
+    earlier: str = "",
 ) -> dict[str, Any]:
     """All that decides a run's weights, as JSON values. Where the files lie is no part of it.
 
@@ -38,6 +39,7 @@ def identity(
         precomputed: The features of each set, if they take the place of its images.
         frozen: A backbone that neither the recipe nor a checkpoint could rebuild.
         own: The descriptions of the user's own loss and transform.
+        earlier: The digest of the weights that the run starts from, if they are another run's.
     """
     digests = {}
     for name, data in splits.named().items():
@@ -48,6 +50,8 @@ def identity(
         digests["label vectors"] = hashlib.sha256(vectors.numpy().tobytes()).hexdigest()
     if frozen is not None:
         digests["frozen backbone"] = weights_digest(frozen)
+    if earlier:
+        digests["run to start from"] = earlier
     return plain({"recipe": recipe.as_dict(), "digests": digests} | ({"own": own} if own else {}))
 
 

@@ -86,6 +86,7 @@ class Judge:
             return None
         ranking = candidate.ranking or rank("logits", logits, data.lazy_targets)
         thresholds = tuned_thresholds(logits, data.lazy_targets, ranking, self._counts)
+        thresholds = self.with_earlier(thresholds)
         evaluation = _evaluation(logits, data, thresholds, ranking, held_out=True)
         return Scored(evaluation, thresholds, self._inputs.precomputed.get(data))
 
@@ -93,13 +94,20 @@ class Judge:
         batches, features = self._trainer.batches, None
         random = np.random.default_rng(self._trainer.recipe.seed)
         rows = np.sort(random.permutation(len(batches.data))[:TRAINING_SAMPLE])
-        sample, thresholds = batches.data.subset(rows), torch.full([len(self._counts)], 0.5)
+        sample, thresholds = batches.data.subset(rows), self.untuned()
         if isinstance(batches, FeatureBatches):
             logits = lazy_feature_logits(self._inputs.model, features := batches.features[rows])
         else:
             logits = self._inputs.scorer(sample)()
         evaluation = _evaluation(logits, sample, thresholds, None, held_out=False)
         return Scored(evaluation, thresholds, features if self._inputs.precomputed else None)
+
+    def untuned(self) -> Tensor:
+        return self.with_earlier(torch.full([len(self._counts)], 0.5))
+
+    def with_earlier(self, thresholds: Tensor) -> Tensor:
+        earlier, data = self._inputs.earlier, self._trainer.batches.data
+        return thresholds if earlier is None else earlier.thresholds(thresholds, data)
 
     def on_test(self, test: LabelSet) -> dict[str, float]:
         return self._figures(self._inputs.scorer(test)(), test)[0]

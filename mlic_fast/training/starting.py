@@ -112,6 +112,8 @@ def fit_head(inputs: Inputs, splits: Splits, loss: nn.Module, note: Note, *, sta
     batches = inputs.batches(splits.train)
     if start:
         start_head(frozen.head, batches, closed_form=recipe.closed_form, note=note)
+    if inputs.earlier is not None:
+        inputs.earlier.carry_into(frozen.head)
     trainer = Trainer(frozen, batches, recipe, 0, inputs.processes, loss=loss, cuda_graphs=False)
     judge, best = Judge(trainer, inputs, splits.validation), None
     for _ in inputs.track(range(recipe.epochs), "Fitting the head", recipe.epochs):

@@ -20,7 +20,18 @@ from typing import Any
 from mlic_fast.data.images import StrPath
 from mlic_fast.data.labelset import LabelSet
 from mlic_fast.data.names import Vocabulary, listing
-from mlic_fast.data.readers import coco, common, cvat, folders, hvecs, records, sidecars, table, voc, yolo
+from mlic_fast.data.readers import (
+    coco,
+    common,
+    cvat,
+    folders,
+    hvecs,
+    records,
+    sidecars,
+    table,
+    voc,
+    yolo,
+)
 from mlic_fast.data.readers.common import Options
 from mlic_fast.data.readers.name_files import with_names
 
@@ -81,7 +92,15 @@ def read_labels(
     except LookupError:
         raise ValueError(f"--encoding: {encoding!r} is not the name of a text encoding") from None
     options = Options(
-        split, folder, image_column, label_column, delimiter, encoding, blank, minus_one, locate,
+        split,
+        folder,
+        image_column,
+        label_column,
+        delimiter,
+        encoding,
+        blank,
+        minus_one,
+        locate,
         None if names is None else Path(names).expanduser(),
     )
 

@@ -153,7 +153,9 @@ def from_pairs(
     if own:
         options = replace(options, images=source.absolute())
     triples = rows, labels, POSITIVE
-    return assemble(source, list(images), vocabulary, triples, notes, options=options, unnamed=unnamed)
+    return assemble(
+        source, list(images), vocabulary, triples, notes, options=options, unnamed=unnamed
+    )
 
 
 def assemble(

@@ -27,7 +27,9 @@ def read(path: Path, options: Options) -> LabelSet:
             raise ValueError("it is CVAT's format for video; export it as 'CVAT for images'")
         if element.tag == "meta":
             labels = element.iterfind(".//labels/label")
-            names += [label.findtext("name", "") for label in labels if not label.findtext("parent")]
+            names += [
+                label.findtext("name", "") for label in labels if not label.findtext("parent")
+            ]
         elif element.tag == "image":
             if not (image := element.get("name", "").strip()):
                 raise ValueError("an <image> has no name")

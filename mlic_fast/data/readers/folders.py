@@ -21,12 +21,15 @@ def find(path: Path, split: str | None) -> list[Path]:
     """Folders with names such as ``images``, or ``train`` and ``test`` alone, are no labels."""
     names = [f.name for f in common.subfolders(path) if any(map(is_image_name, files_under(f)))]
     splits = sum(bool(common.split_word(name)) for name in names)
-    return [path] if len(names) > 1 and splits < 2 and not any(map(_NO_LABEL.fullmatch, names)) else []
+    return (
+        [path] if len(names) > 1 and splits < 2 and not any(map(_NO_LABEL.fullmatch, names)) else []
+    )
 
 
 def read(root: Path, options: Options) -> LabelSet:
     if options.split is not None:
         raise common.no_such_split(options.split, [])
+    root = root.absolute()
     labels = {
         file: folder.name
         for folder in common.subfolders(root)

@@ -29,6 +29,7 @@ def has_trees(path: Path) -> bool:
 
 
 def read(path: Path, options: Options) -> LabelSet:
+    path = path.absolute()
     root = path if path.is_dir() else path.parent
     if not (trees := _trees(root) or ([(root, root)] if _has_boxes_beside_images(root) else [])):
         raise ValueError("expected the folders images and labels beside it, or in each split's")
@@ -80,7 +81,9 @@ def _split_of(image: str) -> str:
     return next((part for part in image.split("/")[:-1] if part != "images"), "")
 
 
-def _names(path: Path, label_folders: list[Path], options: Options) -> tuple[Path | None, dict[str, str]]:
+def _names(
+    path: Path, label_folders: list[Path], options: Options
+) -> tuple[Path | None, dict[str, str]]:
     """The file that names the classes, and each class number's name."""
     root = path if path.is_dir() else path.parent
     files = [path]

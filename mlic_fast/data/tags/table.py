@@ -15,7 +15,9 @@ from mlic_fast._progress import Note, unnoted
 from mlic_fast.data.readers.table.words import DECLARED_HEADER, Flag, flag
 from mlic_fast.data.tags.txt import quoted
 
-_PLAIN = re.compile(r'[^\W\d][^|,;"，；、\d]*')  # a spreadsheet takes no such text for a formula or a date
+_PLAIN = re.compile(
+    r'[^\W\d][^|,;"，；、\d]*'
+)  # a spreadsheet takes no such text for a formula or a date
 
 
 @contextmanager

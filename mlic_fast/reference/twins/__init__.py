@@ -38,6 +38,8 @@ class Twin(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
+        if model.config.keys() & {"anchored", "kept"}:
+            raise ValueError("a model that was trained on from an earlier run has no twin")
         self.training = model.training
         self.name = model.name
         self.labels = list(model.labels)

@@ -1,0 +1,61 @@
+"""A model for more labels, which starts with all that an earlier one knows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlic_fast.models._affine import AffineHead
+from mlic_fast.models._carried import Kept
+from mlic_fast.models.backbones import copied, evaluating
+from mlic_fast.models.base import Head, Model
+from mlic_fast.models.registry import assemble_like
+from mlic_fast.nn import GraphBuffer
+
+
+def grown(
+    old: Model, labels: list[str], learns: Tensor, size: int, counts: Any, vectors: Any
+) -> Model:
+    """``old``'s backbone under a head for ``labels``, which begin with its own.
+
+    Args:
+        learns: [C], False for each label that is to stay as it is.
+        size: An image size that the model takes.
+        counts: The pair counts for the new label graph.
+        vectors: The label vectors, if there are any.
+    """
+    module = old.backbone if old.own_backbone else None
+    model = assemble_like(old.config, labels, module, counts, vectors)
+    model.backbone.load_state_dict(old.backbone.state_dict())
+    head: Any = model.head
+    if isinstance(head, AffineHead):
+        head.add_anchor().learns.copy_(learns)
+    elif model.can_freeze and not learns.all():
+        config = {"labels": len(old.labels), "in_features": old.in_features or _widths(old, size)}
+        config |= {key: value for key, value in old.config.items() if key == "kept"}
+        Kept(copied(old.head), len(labels), config).attach_to(head)
+        head.kept.learns.copy_(learns)
+    carry_over(old.head, head)
+    return model
+
+
+@torch.no_grad()
+def carry_over(old: Head, head: Head) -> None:
+    """Give the earlier labels their classifiers again, and leave the new ones as they start."""
+    if isinstance(head, AffineHead) and isinstance(old, AffineHead):
+        head.anchor_at(old)
+        return
+    graphs = tuple(f"{name}." for name, m in old.named_modules() if isinstance(m, GraphBuffer))
+    own = head.state_dict()
+    for name, tensor in old.state_dict().items():
+        if name in own and not name.startswith(("kept.", *graphs)):
+            shared = tuple(
+                slice(min(pair)) for pair in zip(tensor.shape, own[name].shape, strict=True)
+            )
+            own[name][shared] = tensor[shared]
+
+
+def _widths(model: Model, size: int) -> list[int]:
+    with evaluating(model):
+        maps = model.forward_features(next(model.parameters()).new_zeros(1, 3, size, size))
+    return [each.shape[1] for each in ([maps] if isinstance(maps, Tensor) else maps)]
