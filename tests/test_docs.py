@@ -57,7 +57,7 @@ def test_the_accuracy_tables_are_those_of_the_runs():
     for page in tables.PAGES:
         text = page.read_text()
         assert publish.fill(text, tables.blocks()) == text
-    for page in (jobs.PAGE, ROOT / "README.md"):
+    for page in jobs.PAGES:
         assert publish.fill(page.read_text(), jobs.blocks()) == page.read_text()
     text = many_labels.PAGE.read_text()
     assert publish.fill(text, many_labels.blocks()) == text

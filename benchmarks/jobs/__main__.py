@@ -9,10 +9,12 @@ from pathlib import Path
 import timm
 import torch
 
+from benchmarks.jobs import upkeep
 from benchmarks.jobs.commands import Commands
 from benchmarks.jobs.measures import DINO, RESNET, Jobs
 from benchmarks.jobs.tables import RESULTS, publish, rows_with
 from benchmarks.results import machine
+from mlic_fast.training import load_recipe
 
 
 def main() -> None:
@@ -33,6 +35,9 @@ def main() -> None:
         "large": jobs.large(RESNET),
         "one_image": jobs.one_image(DINO),
         "to_accuracy": jobs.to_accuracy(DINO, (200, 300, 600, 1000), 60 * given.tune_minutes),
+        "more_labels": upkeep.more_labels(jobs, load_recipe(freeze_backbone=True)),
+        "library": upkeep.library(jobs, jobs.commands.work / "runs" / f"{DINO}-quantized"),
+        "reading": upkeep.reading(jobs.commands.work),
     }
     for backbone in (RESNET, DINO):
         timm.create_model(backbone, pretrained=True)  # downloads it, so that no timed command does

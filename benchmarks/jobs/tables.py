@@ -1,4 +1,4 @@
-"""The tables of docs/engines.md and the README's first, from benchmarks/jobs/results.jsonl."""
+"""The tables of the README and the manual that come from benchmarks/jobs/results.jsonl."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,8 @@ from typing import Any
 from benchmarks.publish import ROOT, fill, table
 
 RESULTS = Path(__file__).with_name("results.jsonl")
-PAGE = ROOT / "docs/engines.md"
+PAGES = [ROOT / "README.md"]
+PAGES += [ROOT / f"docs/{name}.md" for name in ("engines", "formats", "tagging", "training")]
 TARGETS = {
     "`predict`, ResNet-50, int8": 2.5,
     "`predict`, DINOv2-S, int8": 1.4,
@@ -80,9 +81,34 @@ def blocks() -> dict[str, str]:
             [[r["one_image"], *(f"{r[key]:.1f}" for key in sides)] for r in rows_with("one_image")],
         ),
         "to_accuracy": table(["Way", "Images", "Minutes", "mAP"], _ways()),
+        **_upkeep(),
+    }
+
+
+def _upkeep() -> dict[str, str]:
+    def library(row: dict[str, Any]) -> list[str]:
+        counts = (f"{row[key]:,}" for key in ("library", "new"))
+        return [*counts, f"{row['first']:.0f}", f"{row['second']:.1f}", f"{row['peak_mb']:,}"]
+
+    def form(row: dict[str, Any]) -> list[str]:
+        return [row["form"].replace("_", " "), *(f"{took:.1f}" for took in row["seconds"].values())]
+
+    def more(row: dict[str, Any]) -> list[str]:
+        return [
+            row["trained_on"],
+            *(f"{row[key]:.2f}" if row[key] else "" for key in ("old", "added")),
+        ]
+
+    header = ["Pictures", "New to the cache", "First run, s", "Second run, s", "Peak MB"]
+    return {
+        "library": table(header, list(map(library, rows_with("library")))),
+        "forms": table(["Form", "50,000 images", "500,000"], list(map(form, rows_with("form")))),
+        "more_labels": table(
+            ["Trained on", "mAP of the 15", "Of the 5"], list(map(more, rows_with("trained_on")))
+        ),
     }
 
 
 def publish() -> None:
-    for page in (PAGE, ROOT / "README.md"):
+    for page in PAGES:
         page.write_text(fill(page.read_text("utf-8"), blocks()), "utf-8")

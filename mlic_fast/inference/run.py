@@ -264,7 +264,7 @@ class Run:
         For ``features``, the row's number takes the place of the image. With ``on_error``, an
         image that cannot be read, or a row that is not finite, is reported to it and passed over.
         ``processes`` share the images, and each gets all the pairs and all the errors, in the
-        order of the input. With a ``feature_cache``, a file that is known there is not scored again.
+        order of the input. With a ``feature_cache``, a file that it knows is not scored again.
         """
         keys: Sequence[Any]
         faults: deque[ValueError] = deque()

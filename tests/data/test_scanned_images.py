@@ -162,14 +162,14 @@ def test_links_are_followed_once_and_other_files_are_counted(tmp_path):
     own, _ = make_images(tmp_path, "photos/z/a.jpg", "elsewhere/b.jpg")
     for name, target in {"linked": "elsewhere", "loop": "photos", "again": "photos/z"}.items():
         (tmp_path / "photos" / name).symlink_to(tmp_path / target)
-    for name in ("c.CR2", "d.CR2", "e.heif"):
+    for name in ("c.CR2", "d.CR2", "e.mov"):
         (tmp_path / "photos" / name).touch()
     notes = []
     assert find_images(tmp_path / "photos", note=notes.append) == [
         tmp_path / "photos/linked/b.jpg",
         own,
     ]
-    assert notes == [f"Passed over 3 files of other types ('.CR2', '.heif') in {tmp_path}/photos."]
+    assert notes == [f"Passed over 3 files of other types ('.CR2', '.mov') in {tmp_path}/photos."]
 
 
 def deep_grey(path, top):

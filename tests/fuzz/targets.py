@@ -9,6 +9,7 @@ import io
 import json
 import shutil
 import struct
+import tempfile
 import traceback
 import zipfile
 from collections.abc import Callable
@@ -22,6 +23,7 @@ import torch
 from PIL import Image
 
 import mlic_fast as mf
+from benchmarks.jobs.forms import FORMS
 from mlic_fast.data import label_vectors
 from mlic_fast.data.names import fold
 from tests.data.common import shown_flags
@@ -125,6 +127,19 @@ def label_slots():
     ]
 
 
+def form_slots():
+    slots = []
+    for write in FORMS.values():
+        with tempfile.TemporaryDirectory() as name:
+            labels = {"a.jpg": ["cat", "dog"], "b.jpg": ["dog"], "c.jpg": ["cat"]}
+            source = write(root := Path(name), labels, lambda image, path: path.write_text(image))
+            found = sorted(filter(Path.is_file, root.rglob("*")))
+            files = {str(file.relative_to(root)): file.read_bytes() for file in found}
+        texts = [file for file in files if not file.endswith(".jpg")]
+        slots += each_file(labels_at(source.relative_to(root)), files, texts[:2])
+    return slots
+
+
 def workbook_slots():
     book = samples.workbook()
     with zipfile.ZipFile(io.BytesIO(book)) as archive:
@@ -224,6 +239,7 @@ def run_slots():
 
 TARGETS = {
     "labels": label_slots,
+    "forms": form_slots,
     "workbooks": workbook_slots,
     "images": image_slots,
     "vectors": vector_slots,

@@ -1,0 +1,107 @@
+"""``predict`` on a library: sidecars, the table, and a second run."""
+
+import csv
+import json
+import shutil
+
+import openpyxl
+import pytest
+import torch
+
+import mlic_fast as mf
+from mlic_fast.inference import extraction
+from tests.data.common import labels_of
+
+
+@pytest.fixture
+def library(squares, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    for path in sorted(squares.parent.glob("*.png"))[:12]:
+        shutil.copy(path, folder)
+    return folder
+
+
+def predicted(run, library):
+    return {path.name: set(labels) for path, labels in mf.load(run).stream(library)}
+
+
+@pytest.mark.parametrize("kind", ["xmp", "txt"])
+def test_sidecars_hold_the_prediction(cli, trained_run, library, kind):
+    dry = cli("predict", trained_run, library, "--write", kind, "--dry-run")
+    assert dry.out.count("Would create") == len(list(library.iterdir())) == 12
+    assert cli("predict", trained_run, library, "--write", kind).out == "Sidecars: 12 created.\n"
+    assert labels_of(mf.read_labels(library)) == predicted(trained_run, library)
+
+
+def test_a_bad_sidecar_is_named_and_the_others_are_written(cli, trained_run, library):
+    (library / "003.png.xmp").write_text("<x")
+    outcome = cli("predict", trained_run, library, "--write", "xmp", "--json")
+    assert outcome.code == 2 and "003.png.xmp is left as it was" in outcome.err
+    assert len(json.loads(outcome.out)) == len(list(library.glob("*.xmp"))) == 12
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--write", "iptc"],
+        ["--write", "xmp", "--existing", "replace"],
+        ["--dry-run"],
+        ["--table", "t.xlsx"],
+        ["--where", "--feature-cache", "cache"],
+    ],
+)
+def test_flags_that_do_not_go_together(cli, trained_run, library, flags):
+    assert cli("predict", trained_run, library, *flags).code == 2
+    assert len(list(library.iterdir())) == 12
+
+
+def test_predict_correct_in_a_spreadsheet_and_train(cli, trained_run, library, tmp_path):
+    assert cli("predict", trained_run, library, "--table", tmp_path / "tags.csv").code == 0
+    expected = predicted(trained_run, library)
+    assert labels_of(mf.read_labels(tmp_path / "tags.csv")) == expected
+
+    book = openpyxl.Workbook()
+    for row in csv.reader((tmp_path / "tags.csv").read_text("utf-8-sig").splitlines()):
+        book.active.append(row)
+    book.active["B2"], expected["000.png"] = "red | light blue", {"red", "light blue"}
+    book.save(corrected := tmp_path / "corrected.xlsx")
+    assert labels_of(mf.read_labels(corrected)) == expected
+
+    flags = ["--init", trained_run, "--freeze-backbone", "--epochs", 1, "--no-report"]
+    assert cli("train", corrected, "--out", tmp_path / "next", *flags).code == 0
+    assert mf.load(tmp_path / "next").labels == ["blue", "green", "red", "light blue"]
+
+
+def test_a_second_run_does_only_what_is_new(trained_run, library, tmp_path, monkeypatch):
+    run, read, extracted = mf.load(trained_run), [], []
+    file_for, extract = extraction._file_for, extraction._extracted
+    monkeypatch.setattr(extraction, "_file_for", lambda p, f: read.append(p.name) or file_for(p, f))
+    monkeypatch.setattr(
+        extraction,
+        "_extracted",
+        lambda *a: extracted.extend(a[1][i].name for i in a[2]) or extract(*a),
+    )
+
+    def again():
+        read.clear(), extracted.clear()
+        faults = []
+        pairs = run.stream(
+            library, threshold=0, feature_cache=tmp_path / "c", on_error=faults.append
+        )
+        paths, rows = zip(*((p, [row[n] for n in run.labels]) for p, row in pairs), strict=True)
+        torch.testing.assert_close(torch.tensor(rows), run.probabilities(paths), atol=2e-3, rtol=0)
+        return len(read), list(extracted), len(faults)
+
+    assert again()[0] == 12 and again() == (0, [], 0)
+    (library / "001.png").rename(library / "moved.png")
+    mf.load_image(library / "002.png").rotate(90).save(library / "002.png")
+    (library / "003.png").write_text("broken")
+    assert again() == (3, ["002.png", "003.png"], 1)
+
+    (log,) = (tmp_path / "c").glob("*.scores")
+    content = log.read_bytes()
+    log.write_bytes(content[:16] + bytes(8) + content[24:-5])
+    assert again()[0] == 3 and again()[0] == 1
+    with torch.no_grad():
+        run.model.head.bias += 1
+    assert again() == (12, ["003.png"], 1)
