@@ -2,24 +2,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+TOOLS := $(abspath $(VENV))/tools
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # One thread per worker: the tests that are about threads ask for their own.
-PYTEST := PATH="$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
+PYTEST := PATH="$(BIN):$(TOOLS)/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 
 # Nothing is compiled at install, so Python must keep the bytecode of what it does import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-install lint format bench gpu-check
+.PHONY: demo test test-full test-install lint format bench gpu-check exiftool
 
 demo: $(VENV)/.built
 	$(BIN)/mlic-fast demo
 
-test: lint
+test: lint exiftool
 	$(PYTEST) tests benchmarks --quick --benchmark-disable -n auto --dist worksteal -m "not slow and not install"
 
-test-full: lint
+test-full: lint exiftool
 	$(PYTEST) tests benchmarks --quick --benchmark-disable -n auto --dist worksteal
 
 test-install: $(VENV)/.dev
@@ -43,6 +44,11 @@ bench: $(VENV)/.dev
 # Uses the Python that is there, and downloads nothing.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check
+
+# The tests of XMP compare with it. Where it cannot be installed, they are skipped.
+exiftool: $(VENV)/.dev
+	-command -v exiftool || test -x $(TOOLS)/bin/exiftool \
+	    || micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge exiftool
 
 $(VENV)/.built: pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

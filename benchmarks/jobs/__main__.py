@@ -1,4 +1,4 @@
-"""Measures what benchmarks/jobs/results.jsonl lacks, and writes the tables of docs/engines.md."""
+"""Measures what benchmarks/jobs/results.jsonl lacks for this processor, and writes its tables."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ import torch
 from benchmarks.jobs import upkeep
 from benchmarks.jobs.commands import Commands
 from benchmarks.jobs.measures import DINO, RESNET, Jobs
-from benchmarks.jobs.tables import RESULTS, publish, rows_with
+from benchmarks.jobs.tables import RESULTS, all_rows, publish
 from benchmarks.results import machine
 from mlic_fast.training import load_recipe
 
@@ -48,7 +48,7 @@ def main() -> None:
         "onnxruntime": version("onnxruntime"),
     }
     for name in given.only or steps:
-        if name not in {row["step"] for row in rows_with("step")}:
+        if (name, facts["device"]) not in {(r["step"], r["machine"]["device"]) for r in all_rows()}:
             lines = [json.dumps({"step": name} | row | {"machine": facts}) for row in steps[name]]
             print(*lines, sep="\n", flush=True)
             with RESULTS.open("a", encoding="utf-8") as file:

@@ -19,9 +19,19 @@ TARGETS = {
 MOST_LOST = 0.5
 
 
-def rows_with(key: str) -> list[dict[str, Any]]:
+def all_rows() -> list[dict[str, Any]]:
     lines = RESULTS.read_text("utf-8").splitlines() if RESULTS.exists() else []
-    return [row for row in map(json.loads, lines) if key in row]
+    return list(map(json.loads, lines))
+
+
+def rows_with(key: str, latest: bool = True) -> list[dict[str, Any]]:
+    """Those of the processor that was measured last, or else those of the others."""
+    rows = all_rows()
+    return [
+        row
+        for row in rows
+        if key in row and (row["machine"]["device"] == rows[-1]["machine"]["device"]) == latest
+    ]
 
 
 def _job(row: dict[str, Any]) -> list[str]:
@@ -49,7 +59,7 @@ def _ways() -> list[list[str]]:
     ]
 
 
-def _processors() -> str:
+def _processors(latest: bool) -> str:
     def described(facts: dict[str, Any]) -> str:
         has = (f"{'' if facts[key] else 'no '}{key}" for key in ("VNNI", "bfloat16"))
         return (
@@ -57,25 +67,32 @@ def _processors() -> str:
             f"torch {facts['torch']}, ONNX Runtime {facts['onnxruntime']}, {facts['date']}."
         )
 
-    return "\n".join(dict.fromkeys(described(row["machine"]) for row in rows_with("machine")))
+    return "\n".join(dict.fromkeys(described(row["machine"]) for row in rows_with("job", latest)))
+
+
+def _profile(latest: bool) -> str:
+    parts, rows = ("decoding", "products", "other"), rows_with("profile", latest)
+    return table(
+        ["Engine", "Decoding", "Convolutions and matrix products", "Other layers"],
+        [[row["profile"], *(str(row[key]) for key in parts)] for row in rows],
+    )
 
 
 def blocks() -> dict[str, str]:
     header = ["Job", "Images", "Seconds", "The script's", "Speed-up", "mAP lost", "Target"]
     jobs = sorted(rows_with("job"), key=lambda row: row["job"].startswith("`train"))
-    sides, parts = ("peer", "torch", "onnx", "int8"), ("decoding", "products", "other")
+    sides = ("peer", "torch", "onnx", "int8")
+    others = table(header, list(map(_job, rows_with("job", latest=False))))
     return {
-        "processors": _processors(),
+        "processors": _processors(latest=True),
+        "other_processors": "\n\n".join([_processors(False), others, _profile(False)]),
         "jobs": table(header, list(map(_job, jobs))),
         "job_headlines": table(header[:-1], [_job(r)[:-1] for r in jobs if r["job"] in TARGETS]),
         "quantize": table(
             ["Backbone", "Layers in float32", "mAP on val", "Drop", "Speed-up", "Seconds"],
             list(map(_quantize, rows_with("quantize"))),
         ),
-        "profile": table(
-            ["Engine", "Decoding", "Convolutions and matrix products", "Other layers"],
-            [[row["profile"], *(str(row[key]) for key in parts)] for row in rows_with("profile")],
-        ),
+        "profile": _profile(latest=True),
         "one_image": table(
             ["Backbone", "The script", "`torch`", "`onnx`", "`int8`"],
             [[r["one_image"], *(f"{r[key]:.1f}" for key in sides)] for r in rows_with("one_image")],

@@ -25,7 +25,7 @@ main()
 
 
 def reading(work: Path, sizes: Sequence[int] = (50_000, 500_000)) -> Rows:
-    """Each image has two of 20 labels. Its file holds its name, and is made only where it is read."""
+    """Each image has two of 20 labels. Its file holds its name, and is made only if it is read."""
 
     def put(image: str, path: Path) -> None:
         path.write_bytes(image.encode())
