@@ -108,7 +108,7 @@ def predict(
     prints_rows = as_json or as_csv or dry_run or not writes
     has_bar = console.err.is_terminal and not (prints_rows and sys.stdout.isatty())
     track = console.track if has_bar else untracked  # a bar would run into the rows
-    predictions = run.stream(
+    stream = run.stream(
         paths or None,
         features=features,
         batch_size=batch_size,
@@ -120,7 +120,7 @@ def predict(
         **rule,
     )
     # A stream checks its arguments when it starts, which must be before a header is printed.
-    predictions = itertools.chain(list(itertools.islice(predictions, 1)), predictions)
+    predictions: Predictions = itertools.chain(list(itertools.islice(stream, 1)), stream)
     if paths and not has_bar:
         predictions = with_progress(predictions, len(paths))
     if writes and processes.is_main:

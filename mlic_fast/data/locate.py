@@ -269,9 +269,9 @@ def _choose(folders: list[Path], probes: list[str], stem: str, names: _Names) ->
         depths[folder] = {name: found[0] for name in probes if (found := finder.match(name))}
         longest |= {name: max(d, longest.get(name, 0)) for name, d in depths[folder].items()}
     hits = {
-        folder: found
+        folder: best
         for folder, own in depths.items()
-        if (found := {name for name, depth in own.items() if depth == longest[name]})
+        if (best := {name for name, depth in own.items() if depth == longest[name]})
     }
     if not hits:
         return _Choice(0, 0, [])

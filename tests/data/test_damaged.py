@@ -109,11 +109,10 @@ def test_a_cell_of_many_line_breaks_takes_no_quadratic_time(read):
     assert read('image,labels / a.jpg,"cat' + "\r" * 130_000 + '|dog"').names == ["cat", "dog"]
 
 
-def test_a_cell_that_csv_cannot_split(read):
+def test_a_cell_past_the_limit_of_csv_is_read_as_typed(read):
     cell = b'<c r="E3" t="str"><v>"' + b"x" * 140_000 + b"</v></c></row></sheetData>"
     content = workbook(SHEET, b"</row></sheetData>", cell)
-    with pytest.raises(ValueError, match=r"row 3, column 5.*cannot be split"):
-        read(content, "l.xlsx", label_column="5", delimiter="|")
+    assert '"' + "x" * 140_000 in read(content, "l.xlsx", label_column="5", delimiter="|").names
 
 
 def test_very_long_numbers(read):

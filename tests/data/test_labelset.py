@@ -39,7 +39,7 @@ def test_bad_indices_are_refused(data):
 def test_a_dense_matrix_past_the_limit_is_refused(data, monkeypatch):
     monkeypatch.setattr(labelset, "MAX_DENSE_TARGETS", 11)
     with pytest.raises(ValueError, match=r"use \.positives"):
-        _ = data.targets
+        _ = data.subset(range(4)).targets
 
 
 def test_aligned_settles_labels_that_only_one_side_has(read, data):

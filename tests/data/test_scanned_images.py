@@ -121,7 +121,8 @@ def test_a_run_stores_its_levels_and_an_older_one_keeps_the_full_range(squares, 
             values = np.asarray(Image.open(path))[..., 0] / 255 * (2**bits - 1)
             Image.fromarray(np.rint(values).astype(np.uint16)).save(folder / path.name)
         (folder / "labels.csv").write_text(squares.read_text())
-        return mf.load(small_run(folder / "labels.csv", folder / ".run"), engine="torch"), folder
+        run = small_run(folder / "labels.csv", folder / ".run", stable_split=False)
+        return mf.load(run, engine="torch"), folder
 
     (ten, images), (sixteen, reference) = deep_copy(10), deep_copy(16)
     assert ten.preprocessing.levels == (0, 1023)

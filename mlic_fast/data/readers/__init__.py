@@ -105,7 +105,7 @@ def read_labels(
     )
 
     try:
-        data = _read(path, options) if frame is None else records.read_frame(frame, options)
+        data = _read(Path(path), options) if frame is None else records.read_frame(frame, options)
         return data if options.names is None else with_names(data, options.names, encoding)
     except UnicodeError as error:
         raise ValueError(

@@ -21,7 +21,8 @@ def find(path: Path, split: str | None) -> list[Path]:
 def read(root: Path, options: Options) -> LabelSet:
     if options.split is not None:
         raise no_such_split(options.split, [])
-    labelled, kinds, images = [], set(), list(_images(root))
+    labelled, images = [], list(_images(root))
+    kinds: set[str] = set()
     start = len(os.path.join(root, ""))  # noqa: PTH118 (keeps the last slash)
     for image, files in images:
         found = {file: tags for file in files if (tags := _tags(Path(file), options)) is not None}

@@ -25,7 +25,7 @@ def splitter(delimiter: str | None) -> Callable[[str], list[str]]:
         return _list_items if word == "brackets" else _choices
     if word == "none":
         return lambda text: [text]
-    first, *others = _NAMED.get(word, [delimiter or ""])
+    first, *others = list(_NAMED[word]) if word in _NAMED else [delimiter or ""]
 
     def parts(text: str) -> list[str]:
         for other in others:

@@ -69,7 +69,8 @@ def _unmerged(path: Path, sheet: Any) -> Iterator[Row]:
     """The sheet's rows, with the text of a merged cell in each row that it spans."""
     from openpyxl.utils import range_boundaries
 
-    starts, spanning = defaultdict(list), {}
+    starts = defaultdict(list)
+    spanning: dict[int, tuple[str, int]] = {}
     with _parsing_workbook(), sheet._get_source() as xml:  # a streamed sheet does not list them
         for cells in _MERGED.findall(xml.read()):
             left, top, _, bottom = range_boundaries(cells.decode())
