@@ -71,11 +71,15 @@ class Vocabulary(dict[str, int]):
         return index
 
     def notes(self) -> list[str]:
-        """Say which spellings were merged."""
-        if not self._respelled:
-            return []
-        kept = dict.fromkeys(self._respelled.values())
-        return [f"Merged spellings of one label: {listing(self._respelled)} into {listing(kept)}."]
+        """Say which spellings were merged, and which may be slips."""
+        notes = []
+        if merged := self._respelled:
+            kept = dict.fromkeys(merged.values())
+            notes.append(f"Merged spellings of one label: {listing(merged)} into {listing(kept)}.")
+        ends = (name for name in self.names if name[-1] in ".,;:" and name[:-1])
+        if near := [name for name in ends if name_key(name[:-1]) in self._by_key]:
+            notes.append(f"Only the last sign sets these apart from other labels: {listing(near)}.")
+        return notes
 
     def alphabetical(self) -> list[int]:
         """The labels' indices in the order of their names; numbers sort by value."""

@@ -64,7 +64,19 @@ def held_out(data: LabelSet, fraction: float, seed: int, *, stable: bool) -> np.
     side[np.flatnonzero(side == _FREE)[:room]] = _VAL
     if _VAL not in side:  # every image has a label of its own
         side[0] = _VAL
-    return (side == _VAL)[np.argsort(order)]
+    held = (side == _VAL)[np.argsort(order)]
+    return _whole_images(data, held) if stable else held
+
+
+def _whole_images(data: LabelSet, held: np.ndarray) -> np.ndarray:
+    """Joined sets may have two rows for one image. If one of them trains, both do."""
+    paths = list(data.paths)
+    training = {paths[row] for row in np.flatnonzero(~held)}
+    apart = np.array([path not in training for path in paths])
+    if apart.any():
+        return apart
+    first = np.array([path == paths[held.argmax()] for path in paths])
+    return held if first.all() else first
 
 
 def _lots(data: LabelSet, seed: int) -> np.ndarray:

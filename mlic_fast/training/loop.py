@@ -91,7 +91,9 @@ class Trainer:
         self._schedule = make_schedule(recipe, optimizer, self._steps.per_epoch)
         self._average = Average(self._part, recipe.ema) if recipe.ema else None
         half = half_precision(self._device) if recipe.mixed_precision else None
-        self._autocast = partial(torch.autocast, self._device.type, half, enabled=half is not None)
+        self._autocast: Any = contextlib.nullcontext
+        if half is not None:
+            self._autocast = partial(torch.autocast, self._device.type, half)
         self._optimizer, self._scaler = optimizer, _loss_scaler(self._device, half)
         self._shared = None if processes.count == 1 else _shared(self._part, recipe)
         self._network: Any = self._part if self._shared is None else self._shared

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -152,9 +153,13 @@ class WarmStart:
     def _past(self, data: LabelSet) -> Past:
         evaluation, paths = self.run.evaluation, list(data.paths)
         held_out = evaluation.paths if evaluation is not None and evaluation.held_out else []
-        tails = {path.parts[-2:] for path in held_out}  # the data may have moved since
-        validated = np.array([path.absolute().parts[-2:] in tails for path in paths])
         trained = training_images.among(self.run.folder, paths)
+        here = [path.absolute() for path in paths]
+        exact, tails = set(held_out), Counter(path.parts[-2:] for path in set(here))
+        # The data may have moved since. Without a record, a wrong match would have been trained on.
+        gone = (path for path in exact.difference(here) if trained is not None or not path.exists())
+        moved = {path.parts[-2:] for path in gone if tails[path.parts[-2:]] == 1}
+        validated = np.array([path in exact or path.parts[-2:] in moved for path in here])
         if trained is None:
             return Past(self.run.folder, ~validated, validated, recorded=False)
         return Past(self.run.folder, trained, validated & ~trained, recorded=True)

@@ -232,3 +232,69 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
         mf.load_image(tmp_path / "a.heic")
     with pytest.raises(ValueError, match=r"mlic-fast\[parquet\]"):
         read_labels(files(tmp_path, {"l.parquet": ""}))
+
+
+def test_a_yaml_file_chooses_among_the_data_sets_beside_it(tmp_path):
+    for name in ("small", "big"):
+        boxes = {f"{name}/labels/train/{name}.txt": f"0{BOX}"}
+        files(tmp_path, boxes | {f"{name}/images/{s}/{name}.jpg": None for s in ("train", "test")})
+    for keys in ("path: small", "path: /elsewhere/small", "train: small/images/train"):
+        data = read_labels(files(tmp_path, {"s.yaml": f"{keys}\nnames: [cat]"}) / "s.yaml")
+        assert data.paths == [tmp_path / "small/images/train/small.jpg"]
+        assert "Left out 'test'" in notes_of(data)
+
+
+def test_cvats_subsets_may_repeat_a_name(tmp_path):
+    image = '<image name="0.jpg" subset="{0}"><tag label="x{0}"/></image>'.format
+    images = make_images(tmp_path, "images/Train/0.jpg", "images/Test/0.jpg")
+    text = f"<annotations>{image('Train')}{image('Test')}</annotations>"
+    data = read_labels(files(tmp_path, {"annotations.xml": text}))
+    assert data.paths == images and data.targets.tolist() == [[0, 1], [1, 0]]
+    assert read_labels(tmp_path, split="test").paths == images[1:]
+
+
+def test_label_studios_questions_stay_apart(tmp_path):
+    def task(image, **answers):
+        result = [{"from_name": k, "value": {"choices": [v]}} for k, v in answers.items()]
+        return {"data": {"image": image}, "annotations": [{"result": result}]}
+
+    tasks = [task("a.jpg", cat="Yes", dog="No", sky="blue"), task("b.jpg", cat="No")]
+    data = read_labels(files(tmp_path, {"export.json": json.dumps(tasks)}))
+    assert labels_of(data) == {"a.jpg": {"cat: Yes", "dog: No", "blue"}, "b.jpg": {"cat: No"}}
+
+
+def test_a_single_choice_of_label_studio_is_not_split(read):
+    head = "annotation_id,choice,image,lead_time"
+    data = read(f'{head} / 1,"Weapons, knives",a.jpg,2.5 / 2,Toys,b.jpg,3.1')
+    assert data.names == ["Toys", "Weapons, knives"]
+
+
+def test_sidecars_without_keywords_leave_the_folders_as_labels(tmp_path):
+    rated = '<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#"/>'
+    files(tmp_path, {"cat/a.jpg": None, "cat/a.xmp": rated, "dog/b.jpg": None})
+    assert labels_of(read_labels(tmp_path)) == {"a.jpg": {"cat"}, "b.jpg": {"dog"}}
+
+
+@pytest.mark.parametrize(
+    "folders", ["seg_train/x seg_train/y seg_test/x seg_test/y", "train/x train/y extra"]
+)
+def test_folders_of_label_folders_are_refused(tmp_path, folders):
+    with pytest.raises(ValueError, match="or those inside"):
+        read_labels(files(tmp_path, dict.fromkeys(f"{f}/a.jpg" for f in folders.split())))
+
+
+def test_a_split_without_labels_is_named(tmp_path):
+    files(tmp_path, dict.fromkeys(["train/x/a.jpg", "train/y/b.jpg", "test/c.jpg"]))
+    assert "Left out 'test'" in notes_of(read_labels(tmp_path))
+
+
+def test_a_name_may_start_with_a_number_but_not_break_its_line(tmp_path):
+    contents = {"n.txt": "car\n3 wheeler\nvan\nbus", "n.csv": '# ids\n1,"Cat\nwild"\n3,Dog'}
+    table = files(tmp_path, contents | {"l.csv": "image,labels\na.jpg,1|3"}) / "l.csv"
+    assert read_labels(table, names=tmp_path / "n.txt").names == ["3 wheeler", "bus"]
+    with pytest.raises(ValueError, match="line 2, has a quote"):
+        read_labels(table, names=tmp_path / "n.csv")
+
+
+def test_a_stray_full_stop_is_noted(read):
+    assert "apart from other labels: 'dog.'" in notes_of(read("image,tags / a.jpg,dog.|dog"))

@@ -127,7 +127,6 @@ def test_the_names_of_sidecars(photo):
     assert actions(Sidecars("xmp", adobe=True), photo, "a") == [("photo.xmp", "created")]
     text = Sidecars("txt", "replace")
     assert actions(text, photo, "a") == [("photo.txt", "created")]
-    assert actions(text, photo.with_suffix(".png"), "b") == [("photo.txt", "failed")]
 
 
 def test_a_linked_sidecar_stays_a_link(photo, tmp_path):
@@ -163,3 +162,12 @@ def test_a_table_that_is_there_is_never_lost(photo, tmp_path):
         with table_writer(table) as add:
             add(photo, ["cat"])
     assert [file.read_text() for file in tmp_path.glob("*.bak")] == ["corrected"]
+
+
+@pytest.mark.parametrize("options", [("txt", "replace"), ("xmp", "merge", True)])
+def test_a_sidecar_that_two_pictures_would_share_is_left_alone(photo, options):
+    photo.with_suffix(".png").touch()
+    (file := photo.with_suffix(f".{options[0]}")).write_bytes(b"mine")
+    (change,) = Sidecars(*options).write(photo, ["cat"])
+    assert "would share" in change.reason and file.read_bytes() == b"mine"
+    assert actions(Sidecars("xmp"), photo, "cat") == [("photo.jpg.xmp", "created")]

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from PIL.PngImagePlugin import PngInfo
 
 import mlic_fast as mf
 from mlic_fast.data import split_labels
@@ -176,3 +177,36 @@ def test_a_split_is_taken_from_the_sources_that_have_one(cli, squares, more, tmp
     assert cli("train", table, more.paths[0].parent, "--out", tmp_path / "run", *flags).code == 0
     summary = mf.load(tmp_path / "run").summary
     assert (summary["train_images"], summary["validation_images"]) == (50, 28)
+
+
+def test_an_image_is_known_after_its_metadata_was_edited(more, tmp_path):
+    labels = make_squares(tmp_path / "images")
+    old = first_run(labels, tmp_path / "one")
+    paths, note = mf.read_labels(labels).paths, PngInfo()
+    note.add_text("Rating", "3")
+    for path in paths:
+        mf.load_image(path).save(path, pnginfo=note)
+    assert old.trained_on(paths) == old.summary["train_images"]
+    for path in paths:  # other pictures under the same names
+        mf.load_image(path).rotate(90).save(path)
+    assert old.trained_on(paths) == 0
+
+
+def test_a_namesake_of_a_validation_image_is_not_taken_for_it(tmp_path):
+    data, val = (
+        mf.read_labels(make_squares(tmp_path / part / "images", 20, seed=seed))
+        for seed, part in enumerate(("train", "valid"))
+    )
+    recipe = load_recipe(**{"model": "linear", "freeze_backbone": True, **SMALL})
+    old = train(data, tmp_path / "one", recipe, validation=val)
+    (old.folder / "images.npy").unlink()
+    assert train(data + val, tmp_path / "two", frozen(), init=old).evaluation.paths == val.paths
+    assert not train(data, tmp_path / "three", frozen(), init=old).evaluation.held_out
+
+
+def test_two_rows_of_one_image_fall_on_one_side(squares):
+    data = mf.read_labels(squares)
+    joined = data.aligned(["red", "green"]) + data.aligned(["blue"])
+    for seed in range(8):
+        first, second = split_labels(joined, 0.2, seed, stable=True)
+        assert len(second) > 12 and set(first.paths).isdisjoint(second.paths)

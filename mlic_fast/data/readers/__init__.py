@@ -126,7 +126,11 @@ def _read(path: Path, options: Options) -> LabelSet:
         raise ValueError("this is one file of a VOC data set; give its folder, and --split")
     found = _find(path, options.split, _FILES)
     if not found and not yolo.has_trees(path) and (parts := _split_folders(path)):
-        return _read_splits(parts, options)
+        data = _read_splits(parts, options)
+        named = (f.name for f in common.subfolders(path) if common.split_word(f.name))
+        if options.split is None and (bare := [name for name in named if name not in parts]):
+            data.notes.append(f"Left out {listing(bare)}, where no labels were found.")
+        return data
     if not (found := found or _find(path, options.split, _FOLDERS)):
         wanted = f" for --split {options.split}" if options.split else ""
         raise ValueError(f"found no labels{wanted}; expected {_READ}")

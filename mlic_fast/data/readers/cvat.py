@@ -21,7 +21,7 @@ def find(path: Path, split: str | None) -> list[Path]:
 
 
 def read(path: Path, options: Options) -> LabelSet:
-    names, labelled, subsets = [], [], set()
+    names, rows = [], []
     for element in _elements(path):
         if element.tag == "track":
             raise ValueError("it is CVAT's format for video; export it as 'CVAT for images'")
@@ -33,10 +33,17 @@ def read(path: Path, options: Options) -> LabelSet:
         elif element.tag == "image":
             if not (image := element.get("name", "").strip()):
                 raise ValueError("an <image> has no name")
-            subsets.add(subset := element.get("subset", ""))
-            if options.split is None or name_key(subset) == name_key(options.split):
-                labelled.append((image, [shape.get("label", "") for shape in element]))
+            rows.append((element.get("subset", ""), image, [s.get("label", "") for s in element]))
             element.clear()
+    subsets = {subset for subset, *_ in rows}
+    # A project has a folder for each subset, so two images may have one name.
+    clash = len({row[:2] for row in rows}) > len({row[1] for row in rows})
+    nested = {s for s in subsets if s and (clash or (path.parent / "images" / s).is_dir())}
+    labelled = [
+        (f"{subset}/{image}" if subset in nested else image, labels)
+        for subset, image, labels in rows
+        if options.split is None or name_key(subset) == name_key(options.split)
+    ]
     subsets -= {"", "default"}
     if options.split is not None and not labelled:
         raise no_such_split(options.split, subsets)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mlic_fast.data.images import files_under, is_image_name
 from mlic_fast.data.labelset import LabelSet
-from mlic_fast.data.names import counted
+from mlic_fast.data.names import counted, listing
 from mlic_fast.data.readers import common
 from mlic_fast.data.readers.common import Options
 
@@ -30,6 +30,7 @@ def read(root: Path, options: Options) -> LabelSet:
     if options.split is not None:
         raise common.no_such_split(options.split, [])
     root = root.absolute()
+    _refuse_splits(root)
     labels = {
         file: folder.name
         for folder in common.subfolders(root)
@@ -43,6 +44,20 @@ def read(root: Path, options: Options) -> LabelSet:
         notes.append(f"Left out {counted(loose, 'image')} outside the folders.")
     pairs = ((first[start:], [name]) for first, name in zip(firsts, labels.values(), strict=True))
     return common.from_pairs(root, pairs, notes, options, own=True)
+
+
+def _refuse_splits(root: Path) -> None:
+    """Refuse folders such as ``seg_train`` and ``seg_test``, which hold the labels' folders."""
+    seen: set[str] = set()
+    for folder in common.subfolders(root):
+        inner = {below.name for below in common.subfolders(folder)}
+        if len(inner) > 1 and not any(is_image_name(f.name) for f in folder.iterdir()):
+            if inner & seen or common.split_word(folder.name):
+                raise ValueError(
+                    f"the labels may be its folders, or those inside {listing([folder.name])}; "
+                    "give the folder above the labels, with their images right inside them"
+                )
+            seen |= inner
 
 
 def _first_copies(files: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Label Studio's JSON export: the choices and the regions' labels of each task."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,15 +34,23 @@ def read_tasks(tasks: list[Any], path: Path, options: Options) -> LabelSet:
     notes = ["Read as Label Studio's JSON."]
     if skipped := len(tasks) - len(labelled):
         notes.append(f"Left out {counted(skipped, 'task')}, cancelled or not yet labelled.")
-    return from_pairs(path, labelled, notes, options)
+    askers = Counter(name for asked, name in {a for _, own in labelled for a in own} if asked)
+    alike = {asked for _, own in labelled for asked, name in own if asked and askers[name] > 1}
+    pairs = (
+        (image, [f"{asked}: {name}" if asked in alike else name for asked, name in own])
+        for image, own in labelled
+    )
+    return from_pairs(path, pairs, notes, options)
 
 
-def _labels(results: list[Any]) -> Iterator[str]:
+def _labels(results: list[Any]) -> Iterator[tuple[str, str]]:
+    """Each label, and for a choice its question, since two questions may both offer Yes."""
     for result in results:
         for kind, values in result.get("value", {}).items():  # a relation has no value
             if kind in ("choices", "taxonomy") or kind.endswith("labels"):
+                asked = str(result.get("from_name", "")) if kind == "choices" else ""
                 for value in values if isinstance(values, list) else [values]:
-                    yield str(value[-1] if isinstance(value, list) else value)  # a path's leaf
+                    yield asked, str(value[-1] if isinstance(value, list) else value)  # a leaf
 
 
 def _image(data: dict[str, Any], key: str | None, number: int) -> str:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mlic_fast.data.labelset import LabelSet
 from mlic_fast.data.names import Vocabulary, counted, listing, name_key
@@ -19,17 +20,21 @@ def numbered(file: Path, encoding: str) -> dict[str, str]:
     """Names by number: the ``names`` of a YAML file, or else a name on each line, from 0."""
     if file.suffix.lower() not in YAML:
         return {str(at): line for at, (_, line) in enumerate(read_lines(file, encoding))}
+    names = yaml_keys(file, encoding).get("names", [])
+    names = dict(enumerate(names)) if isinstance(names, list) else names
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise ValueError(f"the names in {file} must be a list, or numbers with a name each")
+    return {str(key): name for key, name in names.items()}
+
+
+def yaml_keys(file: Path, encoding: str) -> dict[str, Any]:
     import yaml
 
     try:  # this loader leaves a class called "no" or "007" as it is written
         document = yaml.load(file.read_text(encoding), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
-    names = document.get("names", []) if isinstance(document, dict) else []
-    names = dict(enumerate(names)) if isinstance(names, list) else names
-    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-        raise ValueError(f"the names in {file} must be a list, or numbers with a name each")
-    return {str(key): name for key, name in names.items()}
+    return document if isinstance(document, dict) else {}
 
 
 def with_names(data: LabelSet, file: Path, encoding: str) -> LabelSet:
@@ -41,7 +46,7 @@ def with_names(data: LabelSet, file: Path, encoding: str) -> LabelSet:
         if beyond := [key for key in ids if key.isdecimal() and key not in known]:
             raise ValueError(f"--names: {file} counts from 0, and has none for {listing(beyond)}")
     if known.keys().isdisjoint(ids):
-        raise ValueError(f"--names: {file} has none of the ids {listing(data.names, 3)}")
+        raise ValueError(f"--names: {file} starts no line with {listing(data.names, 3)}")
 
     names = [known.get(key, label) for key, label in zip(ids, data.names, strict=True)]
     uses, vocabulary = Counter(map(name_key, names)), Vocabulary()
@@ -57,11 +62,19 @@ def with_names(data: LabelSet, file: Path, encoding: str) -> LabelSet:
 def _by_id(file: Path, encoding: str) -> dict[str, str]:
     """Lines of an id and a name. A header is one more such line, which no label looks up."""
     known: dict[str, str] = {}
+    is_table = file.suffix.lower() in _TABLES
     for number, line in read_lines(file, encoding):
-        if found := _SEPARATOR.search(line):
-            key, name, *_ = fields(line, found[1]) if found[1] else line.split(None, 1)
-            if name_key(name) and known.setdefault(name_key(key), name) != name:
-                if file.suffix.lower() in _TABLES:
-                    raise ValueError(f"--names: {file}, line {number}, names {key!r} a second time")
-                return {}  # these are names of several words
+        if line.startswith("#"):
+            continue
+        if not (found := _SEPARATOR.search(line)):
+            if number > 1 and not is_table:
+                return {}  # it is a list of names, of which some have several words
+            continue
+        key, name, *_ = fields(line, found[1]) if found[1] else line.split(None, 1)
+        if is_table and name.startswith('"') and line.count('"') % 2:
+            raise ValueError(f"--names: {file}, line {number}, has a quote that it does not close")
+        if name_key(name) and known.setdefault(name_key(key), name) != name:
+            if is_table:
+                raise ValueError(f"--names: {file}, line {number}, names {key!r} a second time")
+            return {}
     return known

@@ -15,7 +15,16 @@ _ENOUGH_TAGS = 30  # fewer may well be on one image each
 
 
 def find(path: Path, split: str | None) -> list[Path]:
-    return [path] if path.is_dir() and any(files for _, files in _images(path)) else []
+    files = (file for _, own in _images(path) for file in own) if path.is_dir() else ()
+    return [path] if any(map(_may_have_tags, files)) else []
+
+
+def _may_have_tags(file: str) -> bool:
+    """An XMP file with only a rating has none. A damaged one is for `read` to name."""
+    try:
+        return file[-4:].lower() == ".txt" or xmp.keywords(Path(file).read_bytes()) is not None
+    except ValueError:
+        return True
 
 
 def read(root: Path, options: Options) -> LabelSet:
@@ -29,11 +38,12 @@ def read(root: Path, options: Options) -> LabelSet:
         kinds.update(file[-4:].lower() for file in found)
         if found:
             labelled.append((image[start:], [tag for tags in found.values() for tag in tags]))
-    if not labelled:
-        raise ValueError("none of its sidecars has keywords")
     notes = [f"Read the tags of the {' and '.join(sorted(kinds))} files beside the images."]
     if bare := len(images) - len(labelled):
         notes.append(f"Left out {counted(bare, 'image')} with no sidecar of tags, as unlabelled.")
+    owners = Counter(file[start:] for _, files in images for file in files)
+    if shared := [file for file, count in owners.items() if count > 1]:
+        notes.append(f"Several images of one name take their tags from {listing(shared)}.")
     uses = Counter(tag for _, tags in labelled for tag in tags)
     if list(uses.values()).count(1) >= max(_ENOUGH_TAGS, 0.9 * uses.total()):
         raise ValueError(

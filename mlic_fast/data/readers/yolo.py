@@ -30,7 +30,7 @@ def has_trees(path: Path) -> bool:
 
 def read(path: Path, options: Options) -> LabelSet:
     path = path.absolute()
-    root = path if path.is_dir() else path.parent
+    root = path if path.is_dir() else _root_of(path, options.encoding)
     if not (trees := _trees(root) or ([(root, root)] if _has_boxes_beside_images(root) else [])):
         raise ValueError("expected the folders images and labels beside it, or in each split's")
     pairs = [  # each image from the root, and its file of boxes
@@ -39,8 +39,12 @@ def read(path: Path, options: Options) -> LabelSet:
         for image in sorted(filter(is_image_name, files_under(images)))
     ]
     start = len(os.path.join(root, ""))  # noqa: PTH118 (keeps the last slash)
+    notes = ["Read as YOLO."]
+    if bare := _unlabelled_splits(trees):
+        pairs = [pair for pair in pairs if _split_of(pair[0][start:]) not in bare]
+        notes.append(f"Left out {listing(bare)}, with no folder of boxes, as unlabelled.")
     subfolders = [_split_of(image[start:]) for image, _ in pairs]
-    splits, notes = set(subfolders) - {""}, ["Read as YOLO."]
+    splits = set(subfolders) - {""}
     if options.split is not None:
         wanted = common.chosen_split(options.split, splits)
         pairs = [pair for pair, own in zip(pairs, subfolders, strict=True) if own == wanted]
@@ -60,6 +64,26 @@ def read(path: Path, options: Options) -> LabelSet:
         notes.append(f"{counted(absent, 'image')} had no file of boxes, and so no labels.")
     known, unnamed = names.values() if names else (), UNKNOWN if names else 0
     return common.from_pairs(root, labelled, notes, options, names=known, unnamed=unnamed, own=True)
+
+
+def _root_of(file: Path, encoding: str) -> Path:
+    """The folder that the YAML file names, if it is here, and else the file's own."""
+    keys = name_files.yaml_keys(file, encoding)
+    base, train = (Path(v if isinstance(v := keys.get(k), str) else "") for k in ("path", "train"))
+    above = [
+        part for part in train.parts[:1] if part not in ("..", "/") and not common.split_word(part)
+    ]
+    places = (file.parent.joinpath(b, *a) for b in (base, base.name, "") for a in (above, ()))
+    return next((place for place in places if _trees(place)), file.parent)
+
+
+def _unlabelled_splits(trees: list[tuple[Path, Path]]) -> list[str]:
+    return [
+        folder.name
+        for images, labels in trees
+        for folder in common.subfolders(images)
+        if common.split_word(folder.name) and not (labels / folder.name).is_dir()
+    ]
 
 
 def _trees(root: Path) -> list[tuple[Path, Path]]:

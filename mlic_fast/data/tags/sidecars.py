@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from mlic_fast._checks import check_choice
 from mlic_fast._files import staged
+from mlic_fast.data.images import is_image_name
 from mlic_fast.data.names import name_key
 from mlic_fast.data.tags import txt, xmp
 
@@ -39,7 +41,7 @@ class Sidecars:
     existing: str | None = None
     adobe: bool = False
     dry_run: bool = False
-    _owners: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _shared: dict[Path, set[str]] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("--write", self.kind, ("xmp", "txt"))
@@ -68,13 +70,23 @@ class Sidecars:
         bases = [image.stem] if self.kind == "txt" else [image.name, image.stem]
         names = (f"{base}.{end}" for base in bases for end in (self.kind, self.kind.upper()))
         found = [file for file in map(image.with_name, names) if os.path.lexists(file)]
+        if self.kind == "xmp" and not self.adobe:
+            found = [file for file in found if not self._is_shared(file)]
         yield from found
         if not found or (self.adobe and all(file.stem != image.stem for file in found)):
             yield image.with_name(f"{image.stem if self.adobe else bases[0]}.{self.kind}")
 
+    def _is_shared(self, file: Path) -> bool:
+        """As ``photo.txt`` is, beside ``photo.jpg`` and ``photo.png``."""
+        if file.parent not in self._shared:
+            names = os.listdir(file.parent) if os.access(file.parent, os.R_OK) else ()  # noqa: PTH208
+            stems = Counter(name.rpartition(".")[0] for name in names if is_image_name(name))
+            self._shared[file.parent] = {stem for stem, count in stems.items() if count > 1}
+        return file.stem in self._shared[file.parent]
+
     def _write(self, image: Path, file: Path, tags: list[str]) -> Change:
-        if self.kind == "txt" and self._owners.setdefault(str(file), image.name) != image.name:
-            raise ValueError(f"it belongs to {self._owners[str(file)]}, and not to {image.name}")
+        if self._is_shared(file):
+            raise ValueError(f"{image.name} would share it with another picture of that name")
         if (exists := os.path.lexists(file)) and self.existing == "keep":
             return Change(file, "kept")
         if exists and not file.is_file():
