@@ -5,9 +5,12 @@ import timm
 import torch
 
 import mlic_fast as mf
+from benchmarks.jobs import upkeep
 from benchmarks.jobs.commands import Commands
+from benchmarks.jobs.forms import FORMS
 from benchmarks.jobs.measures import Jobs
 from tests.fixtures import make_squares
+from tests.inference.common import SMALL
 
 
 @pytest.fixture
@@ -38,3 +41,14 @@ def test_the_peer_computes_the_scores_that_we_do(jobs):
     assert row["mAP"] == pytest.approx(
         100 * mf.metrics.evaluate(theirs, jobs.test.targets)["mAP"], abs=5
     )
+
+
+def test_every_form_is_timed(tmp_path):
+    rows = list(upkeep.reading(tmp_path, [30, 60]))
+    assert {row["form"]: list(row["seconds"]) for row in rows} == {f: [30, 60] for f in FORMS}
+
+
+def test_new_labels_alone_leave_the_old_ones_score(jobs):
+    recipe = mf.training.load_recipe(freeze_backbone=True, model="linear", **SMALL)
+    first, alone, both = upkeep.more_labels(jobs[0], recipe, added=1, images=20)
+    assert first["old"] == alone["old"] and first["added"] is None and both["added"] > 0

@@ -33,12 +33,14 @@ def damage_the_middle(path):
 def test_each_image_is_decoded_once(cli, commands, monkeypatch, command):
     counts, decoded = Counter(), images.decoded
 
-    def counting(image, *options):
-        counts[image.fp.name] += 1
-        return decoded(image, *options)
+    def counting(image, *options, **named):
+        if file := getattr(image, "fp", None):  # else it was decoded already
+            counts[file.name] += 1
+        return decoded(image, *options, **named)
 
     monkeypatch.setattr(images, "decoded", counting)
-    assert cli(*commands[command]).code == 0
+    result = cli(*commands[command])
+    assert result.code == 0, result.err
     assert len(counts) >= 48 and set(counts.values()) == {1}
 
 

@@ -45,7 +45,7 @@ def test_a_sound_set_is_said_to_be(cli, squares):
 def test_long_lists_are_cut_unless_all_is_given(cli, tmp_path):
     path = tmp_path / "labels.csv"
     path.write_text("image,labels\n" + "".join(f"{i}.jpg,name{i:02}\n" for i in range(40)))
-    short, full = cli("inspect", path).out, cli("inspect", path, "--all").out
+    short, full = (cli("inspect", path, "--delimiter", "none", *f).out for f in ([], ["--all"]))
     for text in ("name39", "39.jpg"):
         assert text not in short
         assert text in full

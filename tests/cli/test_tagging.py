@@ -103,5 +103,5 @@ def test_a_second_run_does_only_what_is_new(trained_run, library, tmp_path, monk
     log.write_bytes(content[:16] + bytes(8) + content[24:-5])
     assert again()[0] == 3 and again()[0] == 1
     with torch.no_grad():
-        run.model.head.bias += 1
+        next(run.model.head.parameters()).mul_(2)
     assert again() == (12, ["003.png"], 1)

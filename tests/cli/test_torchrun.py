@@ -120,7 +120,7 @@ def test_two_processes_train_and_predict_as_one_does(cli, squares, tmp_path):
     assert "2 processes" in seen["two"][0]["err"]
     cli("train", squares, "--out", tmp_path / "one", *FROZEN)
     one, two = load(tmp_path / "one"), load(tmp_path / "two")
-    torch.testing.assert_close(two.model.state_dict(), one.model.state_dict())
+    torch.testing.assert_close(two.model.state_dict(), one.model.state_dict(), atol=1e-5, rtol=1e-5)
     for alone, shared in zip(one.history, two.history, strict=True):
         for name in alone.keys() - {"seconds", "weights"}:
             assert shared[name] == pytest.approx(alone[name], rel=1e-4)

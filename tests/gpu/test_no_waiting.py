@@ -62,7 +62,8 @@ class CountedProcesses(Processes):
 
 
 @pytest.fixture(autouse=True)
-def no_generator(monkeypatch):
+def no_generator_and_no_group(monkeypatch):
+    monkeypatch.setattr(loop, "_shared", lambda *_: None)
     if DEVICE.type == "meta":
         monkeypatch.setattr(loop, "seed_device", lambda *_: None)
 

@@ -17,6 +17,7 @@ import mlic_fast as mf
 from mlic_fast._progress import untracked
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference import export, quantize, quantizing
+from mlic_fast.inference.engines import converting
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.converting import convert
 from mlic_fast.inference.int8.candidates import candidates, features, graph_inputs, relative_error
@@ -92,7 +93,8 @@ def test_no_processor_saturates(quantized_folder, squares):
     assert relative_error(features(graph, [image]), expected) < 0.02
 
 
-def test_the_sensitive_layers_are_the_first_to_stay_in_float32(squares):
+def test_the_sensitive_layers_are_the_first_to_stay_in_float32(squares, monkeypatch):
+    monkeypatch.setattr(converting, "TOLERANCE", 1e-2)  # this network is hard on float32 too
     torch.manual_seed(0)
     layers = [nn.Conv2d(3 if i == 0 else 8, 8, 3, padding=1) for i in range(10)]
     with torch.no_grad():

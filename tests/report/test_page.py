@@ -26,7 +26,8 @@ def test_the_page_holds_the_runs_figures_and_needs_no_other_file(trained_run, tm
     for name, positives, *figures in page.rows:
         label = run.labels.index(name)
         assert int(positives) == columns["positives"][label]
-        expected = [columns[key][label] for key in ("AP", "precision", "recall", "F1", "threshold")]
+        expected = [int(positives) / 12]
+        expected += [columns[k][label] for k in ("AP", "precision", "recall", "F1", "threshold")]
         assert figures == [f"{value:.3f}" for value in expected]
     assert len(page.rows) == 3
     assert f"{run.summary['metrics']['mAP']:.3f}mean over 3 labels" in page.text
@@ -88,7 +89,7 @@ def test_labels_without_positives_show_dashes(tmp_path, paths):
     run = untrained_run(tmp_path, ["a", "b"], paths[:2])
     run.evaluation.targets.zero_()
     page = Page(write_report(run))
-    assert page.rows[0] == ["a", "0", "–", "–", "–", "–", "0.500"]
+    assert page.rows[0] == ["a", "0", "0.000", "–", "–", "–", "–", "0.500"]
     assert "nan" not in page.text.lower()
 
 

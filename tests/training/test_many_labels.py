@@ -97,7 +97,7 @@ def test_a_report_needs_neither_logits_nor_images(pictures, tmp_path, bounded):
     assert_close(run.evaluation.logits, run.logits(run.evaluation.paths))
     before = Page(mf.report.write_report(mf.load(run.folder))).rows
     run.thresholds = torch.zeros(240)  # other thresholds need the logits, and get them
-    assert {row[4] for row in Page(mf.report.write_report(run)).rows} == {"1.000"}
+    assert {row[5] for row in Page(mf.report.write_report(run)).rows} == {"1.000"}
 
     shutil.rmtree(pictures.parent)
     moved = mf.load(run.folder)

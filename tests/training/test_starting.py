@@ -57,7 +57,7 @@ def test_patches_are_cached_in_half_precision_and_may_stream_from_disk(
     options = {"feature_cache": tmp_path / "cache"}
     expected = train_tiny(squares, tmp_path / "memory", options=options, **FROZEN)
     sizes = {file.stat().st_size for file in (tmp_path / "cache").glob("*/*.npy")}
-    assert sizes == {128 + 2 * 96 * 4 * 4}  # numpy's header, and then the map
+    assert sizes == {128 + 2 * 96 * 4 * 4 + 4}  # numpy's header, the map and its checksum
     assert_close(
         expected.logits(expected.evaluation.paths), expected.evaluation.logits, atol=0.02, rtol=0
     )
@@ -235,7 +235,7 @@ def test_a_head_may_keep_a_result_or_be_frozen_by_its_user(squares, tmp_path, le
 def test_a_head_with_no_grid_is_fitted_on_as_many_images_as_have_room(squares, tmp_path):
     settings = {"model": "csra", "head_first": True, "cache_gb": 20 * 96 * 4 / 1e9}
     run = train_tiny(squares, tmp_path / "run", options={"feature_cache": tmp_path}, **settings)
-    assert 18 <= len(list(tmp_path.glob("*/*.npy"))) <= 20
+    assert 18 <= sum(file.parent != run.folder for file in tmp_path.glob("*/*.npy")) <= 20
     assert any("The head is fitted on" in note for note in run.summary["notes"])
     assert run.summary["train_images"] + run.summary["validation_images"] == 48
 
