@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import publish
 from benchmarks.accuracy import tables
+from benchmarks.imperfect import tables as imperfect
 from benchmarks.jobs import tables as jobs
 from benchmarks.many_labels import tables as many_labels
 from benchmarks.merge import merge
@@ -57,7 +58,8 @@ def test_the_accuracy_tables_are_those_of_the_runs():
     for page in tables.PAGES:
         text = page.read_text()
         assert publish.fill(text, tables.blocks()) == text
-    for page in jobs.PAGES:
-        assert publish.fill(page.read_text(), jobs.blocks()) == page.read_text()
+    for own in (jobs, imperfect):
+        for page in own.PAGES:
+            assert publish.fill(page.read_text(), own.blocks()) == page.read_text()
     text = many_labels.PAGE.read_text()
     assert publish.fill(text, many_labels.blocks()) == text

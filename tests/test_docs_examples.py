@@ -3,6 +3,8 @@
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +15,9 @@ from PIL import Image
 import mlic_fast as mf
 from mlic_fast.models import backbones
 from tests.fixtures import make_squares
-from tests.test_docs import PAGES
+from tests.test_docs import PAGES, ROOT
 
-QUICK = ("README.md", "ops.md", "migrating.md")
+QUICK = ("README.md", "ops.md", "migrating.md", "tutorial.md")
 NAMES = ("dog", "sofa", "person")
 
 
@@ -26,7 +28,9 @@ def examples(page):
             yield text
             continue
         lines = text.replace("\\\n", "")
-        for line in re.findall(r"(?:^|--no-python )mlic-fast ([^>\n]*)", lines, re.MULTILINE):
+        for line in re.findall(
+            r"(?:^mlic-fast |--no-python mlic-fast |^python (?=ex))([^>\n]*)", lines, re.M
+        ):
             yield shlex.split(line, comments=True)
 
 
@@ -91,6 +95,11 @@ def test_the_examples_run(page, users_files, own_registries, cli):
             shutil.rmtree(out, ignore_errors=True)  # each example starts a run of its own
         if isinstance(example, str):
             exec(example, namespace)
+        elif example[0].startswith("examples/"):
+            assert subprocess.check_output([sys.executable, ROOT / example[0], *example[1:]])
         else:
             outcome = cli(*example)
+            if page.name == "decisions.md" and example[0] == "thresholds":  # these are 16 images
+                assert "That promise needs" in outcome.err
+                continue
             assert outcome.code == 0 and outcome.out, (example, outcome.err)

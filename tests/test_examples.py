@@ -27,7 +27,8 @@ def model(trained_run, tmp_path_factory):
 
 
 EXAMPLES = Path(serve_onnx.__file__).parent
-TESTED_BELOW = {"own_training_loop", "predict_on_arrays", "serve_onnx"}
+# The test of the tutorial runs the last.
+TESTED_BELOW = {"own_training_loop", "predict_on_arrays", "serve_onnx", "scenes"}
 
 
 @pytest.mark.parametrize("name", sorted({p.stem for p in EXAMPLES.glob("*.py")} - TESTED_BELOW))

@@ -18,7 +18,7 @@ def thresholds_used(
 ) -> str | float | None:
     """How a result names its thresholds: ``"tuned"``, one probability, or None for top-k alone."""
     if threshold is None and top_k is None:
-        return "tuned" if run.thresholds_tuned else 0.5
+        return "tuned" if run.thresholds_tuned or run.calibration is not None else 0.5
     return threshold
 
 

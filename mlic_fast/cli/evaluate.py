@@ -124,7 +124,7 @@ def _has(scores: Mapping[str, Any], key: str) -> bool:
 
 def _rule_text(thresholds: str | float | None, top_k: int | None) -> str:
     if thresholds == "tuned":
-        return "at the thresholds that were tuned on the run's validation set"
+        return "at the run's own tuned thresholds"
     if top_k is None:
         return f"at threshold {thresholds}"
     return f"top {top_k} labels of each" + ("" if thresholds is None else f" above {thresholds}")

@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 from mlic_fast.cli import console
 from mlic_fast.cli.evaluate import print_scores
 from mlic_fast.cli.label_options import LabelReader, with_label_options
+from mlic_fast.cli.labelled import renew_report
 from mlic_fast.cli.run_options import FeatureCache, FeatureFile, SkipBroken
 
 if TYPE_CHECKING:
@@ -110,6 +111,9 @@ def train(
         Path | None,
         Option(metavar="RUN", help="Start from this run, with its model, backbone and labels."),
     ] = None,
+    missing_labels: Annotated[
+        bool, Option("--missing-labels", help="A label that an image lacks may still be true.")
+    ] = False,
     *,
     read: LabelReader,
 ) -> None:
@@ -137,6 +141,7 @@ def train(
         "tune_stages": tune_stages,
         "min_count": min_count,
         "int8": int8 or None,
+        "loss": "missing_labels" if missing_labels else None,
     }
     chosen = _chosen(flags, settings or [])
     if features is not None:
@@ -184,8 +189,8 @@ def train(
     except Stopped as stop:
         raise Exit(128 + stop.args[0]) from None  # as a shell reports that signal
     _print_summary(run)
-    if report and processes.is_main:
-        _write_report(run)
+    if report and processes.is_main and (page := renew_report(run)):
+        console.result(f"Report: {page}")
 
 
 def _chosen(flags: dict[str, Any], settings: list[str]) -> dict[str, Any]:
@@ -222,12 +227,3 @@ def _print_summary(run: "Run") -> None:
             print_scores(summary[key], f"On the {name} set of {images:,}, at threshold 0.5")
     if run.thresholds_tuned:
         console.result("predict and evaluate use thresholds that were tuned on the validation set.")
-
-
-def _write_report(run: "Run") -> None:
-    try:
-        from mlic_fast.report import write_report
-
-        console.result(f"Report: {write_report(run, track=console.track)}")
-    except Exception as error:  # whatever it was, the run is saved and training has succeeded
-        console.note(f"The run is saved, but its report could not be written: {error}")

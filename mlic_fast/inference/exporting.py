@@ -26,6 +26,7 @@ from mlic_fast.inference.engines.converting import (
 )
 from mlic_fast.inference.loading import read_int8, stored_source
 from mlic_fast.inference.run import Run
+from mlic_fast.metrics.calibration import Calibration
 
 FORMAT_VERSION = 1
 DESCRIPTION_KEY = "mlic_fast"
@@ -45,12 +46,22 @@ class ExportResult:
 
 
 class _Probabilities(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    scale: Tensor | None
+    shift: Tensor | None
+
+    def __init__(self, model: nn.Module, calibration: Calibration | None) -> None:
         super().__init__()
         self.model = model
+        self.register_buffer("scale", None if calibration is None else calibration.scale.float())
+        self.register_buffer("shift", None if calibration is None else calibration.shift.float())
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(images).sigmoid()
+        return self._of(self.model(images))
+
+    def _of(self, logits: Tensor) -> Tensor:
+        if self.scale is not None and self.shift is not None:
+            logits = logits * self.scale + self.shift
+        return logits.sigmoid()
 
 
 class _FromMaps(_Probabilities):
@@ -58,7 +69,7 @@ class _FromMaps(_Probabilities):
 
     def forward(self, *maps: Tensor) -> Tensor:
         stages = [stage.permute(0, 3, 1, 2) for stage in maps]
-        return self.model(stages if len(stages) > 1 else stages[0]).sigmoid()
+        return self._of(self.model(stages if len(stages) > 1 else stages[0]))
 
 
 def export(
@@ -86,9 +97,9 @@ def export(
 
     folded, images = run.model.for_inference(), _trial_inputs(run)
     if backbone is None:
-        model, inputs = _Probabilities(folded), tuple[Tensor, ...]([images])
+        model, inputs = _Probabilities(folded, run.calibration), tuple[Tensor, ...]([images])
     else:
-        model = _FromMaps(behind_backbone(folded, backbone.facts.widths))
+        model = _FromMaps(behind_backbone(folded, backbone.facts.widths), run.calibration)
         inputs = _int8_maps(backbone, images)
     model.eval().to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     description = to_json(_description(run) | ({"int8": True} if int8 else {}), indent=2) + "\n"
@@ -170,6 +181,8 @@ def _description(run: Run) -> dict[str, Any]:
         **takes,
         "labels": run.labels,
         "thresholds": run.thresholds,
+        **({"threshold_goals": run.threshold_goals} if run.threshold_goals else {}),
+        **({} if run.calibration is None else {"calibrated": True}),
     }
 
 

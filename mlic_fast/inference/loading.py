@@ -16,6 +16,7 @@ from mlic_fast._json import plain
 from mlic_fast._progress import Note
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference import hardware
+from mlic_fast.inference.decisions import stored_decisions
 from mlic_fast.inference.engines import cache
 from mlic_fast.inference.engines.choice import engine_named, scoring_type
 from mlic_fast.inference.engines.converted import Converted
@@ -143,13 +144,12 @@ def restore_run(
             folder,
             restored,
             steps,
-            torch.tensor(description["thresholds"], dtype=torch.float32),
-            description["thresholds_tuned"],
-            recipe,
-            dict(description["summary"]),
-            tuple(description["feature_shape"]) if "in_features" in config else None,
-            autocast,
+            recipe=recipe,
+            summary=dict(description["summary"]),
+            feature_shape=tuple(description["feature_shape"]) if "in_features" in config else None,
+            autocast=autocast,
             engine=runner,
+            **stored_decisions(description),
         )
         run.decision_rule()
         if "label_counts" in description:

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import EllipsisType
@@ -32,11 +32,12 @@ from mlic_fast.inference.scoring import (
     over_features,
     sightings_function,
 )
+from mlic_fast.metrics.calibration import Calibration, calibrated
 from mlic_fast.metrics.matrices import whole
 from mlic_fast.models import Model
 from mlic_fast.runs import folder as files
 from mlic_fast.runs import training_images
-from mlic_fast.runs.evaluation import Evaluation, read_evaluation
+from mlic_fast.runs.evaluation import Evaluation, lazy_evaluation, matrices_of, read_evaluation
 
 
 class Sighting(NamedTuple):
@@ -63,7 +64,7 @@ class Run:
         model: The kept checkpoint, in eval mode.
         preprocessing: How an image becomes the model's input.
         thresholds: [C] probabilities, above which a label is predicted.
-        thresholds_tuned: Whether they were tuned on validation data; if not, all are 0.5.
+        thresholds_tuned: Whether they were set from held-out scores; if not, none was.
         recipe: The settings that training used. ``Recipe(**run.recipe)`` can train again.
         summary: How training went.
         feature_shape: That of one image's features, if the run has no backbone.
@@ -71,6 +72,9 @@ class Run:
         label_counts: [C], each label's number of training images, or None if the run is of
             format 1, which does not record them.
         engine: Runs the backbone. Without one, ``model`` itself does.
+        calibration: What ``calibrate`` stored. Every logit, probability and threshold here has
+            passed through it, and the outputs of ``model`` itself have not.
+        threshold_goals: For each label that ``thresholds`` has set, the goal and its confidence.
     """
 
     folder: Path
@@ -84,6 +88,8 @@ class Run:
     autocast: torch.dtype | None = None
     label_counts: Tensor | None = None
     engine: Engine | None = None
+    calibration: Calibration | None = None
+    threshold_goals: dict[str, dict[str, float]] = field(default_factory=dict)
 
     if not TYPE_CHECKING:  # a type checker would take this to allow any attribute
 
@@ -131,9 +137,15 @@ class Run:
         """The scores that training stored, unless their files were deleted."""
 
         def rescore(inputs: Any) -> Tensor:
-            return self.logits(inputs) if isinstance(inputs, list) else self.logits(features=inputs)
+            images, features = (inputs, None) if isinstance(inputs, list) else (None, inputs)
+            return whole(self._own_logits(images, features))
 
-        return read_evaluation(self.folder, len(self.labels), rescore)
+        stored = read_evaluation(self.folder, len(self.labels), rescore)
+        if stored is None or self.calibration is None:
+            return stored
+        logits, targets = matrices_of(stored)
+        logits = calibrated(logits, self.calibration)
+        return lazy_evaluation(logits, targets, stored.paths, stored.held_out)
 
     def trained_on(self, paths: Sequence[Path]) -> int | None:
         """How many of these image files it trained on, or None if the run does not record that."""
@@ -157,7 +169,8 @@ class Run:
         """
         if features is None and feature_cache is None and (listed := list_pictures(images)):
             batcher = self.batcher(batch_size, track, count=len(listed))
-            return batcher.outputs(logits_function(batcher.model), listed, processes)
+            logits = batcher.outputs(logits_function(batcher.model), listed, processes)
+            return whole(calibrated(logits, self.calibration))
         lazy = self.lazy_logits(
             images,
             features=features,
@@ -179,6 +192,18 @@ class Run:
         processes: Processes = ALONE,
     ) -> Tensor | metrics.LazyMatrix:
         """``logits`` for the metrics, in bounded memory: many come as a ``LazyMatrix``."""
+        own = self._own_logits(images, features, batch_size, feature_cache, track, processes)
+        return calibrated(own, self.calibration)
+
+    def _own_logits(
+        self,
+        images: Pictures | None,
+        features: FeatureSource | None,
+        batch_size: int = 32,
+        feature_cache: str | os.PathLike[str] | None = None,
+        track: Track = untracked,
+        processes: Processes = ALONE,
+    ) -> Tensor | metrics.LazyMatrix:
         if features is not None:
             if feature_cache is not None:
                 raise ValueError("give either features or a feature cache")
@@ -355,6 +380,7 @@ class Run:
         expected = iter(share)
         for indices, outputs in batches:
             logits = outputs if outputs.ndim == 2 else outputs[..., 0]
+            logits = logits if self.calibration is None else self.calibration(logits)
             decisions = metrics.decide(logits, **rule)
             for index, output, row, decided in zip(
                 indices, outputs, logits, decisions, strict=True

@@ -60,6 +60,23 @@ def charts(
     return drawn
 
 
+def reliability_chart(curves: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """As `charts`, for what ``metrics.calibration.reliability`` gives. It may be empty."""
+    if not curves:
+        return {}
+    title = "Reliability: how often it is right"
+    with matplotlib.style.context(["default", _STYLE]):
+        axes = _axes(title, "predicted probability")
+        axes.plot([0, 1], [0, 1], color="#57606a", linestyle=":", linewidth=1, label="ideal")
+        for (name, curve), colour in zip(
+            curves.items(), _COLOURS[len(curves) - 1 :: -1], strict=True
+        ):
+            points = curve["probability"], curve["observed"]
+            axes.plot(*points, label=name, color=colour, marker="o", markersize=3)
+        axes.legend()
+        return {title: _data_uri(axes)}
+
+
 def precision_recall_path(precision: Tensor, recall: Tensor, steps: int) -> str:
     """A label's curve as an SVG path of at most ``steps`` steps, in a box of 100 × 100.
 

@@ -20,7 +20,7 @@ from mlic_fast.data.names import counted, listing
 from mlic_fast.inference import Evaluation, Run
 from mlic_fast.inference.whole_network import WholeNetwork
 from mlic_fast.metrics.tallying import BANDS, TOP, Tally, band_of
-from mlic_fast.report import curves, examples, label_graph, pictures, tsne
+from mlic_fast.report import curves, examples, findings, label_graph, pictures, tsne
 from mlic_fast.runs.evaluation import lazy_evaluation, matrices_of, tally_of
 
 FILE_NAME = "report.html"
@@ -122,7 +122,9 @@ def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) ->
         "order": order,
         "page_size": _PAGE_SIZE,
         "most_curves": _CURVES,
-        "charts": curves.charts(run.history, run.summary["epoch"], precisions),
+        "charts": curves.charts(run.history, run.summary["epoch"], precisions)
+        | curves.reliability_chart(findings.reliabilities(run, scored, stored=stored)),
+        "audit": findings.audit_section(run, content["notices"]),
         "colours": [to_hex(colour) for colour in _COLOURS(precisions)],
         "key": [to_hex(colour) for colour in _COLOURS(np.linspace(0, 1, 6))],
         "settings": _settings(run),
@@ -139,8 +141,11 @@ def _advice(run: Run, purpose: str) -> str:
 def _basis(run: Run, scored: Evaluation, stored: bool) -> str:
     kind = "given" if not stored else "validation" if scored.held_out else "training"
     text = f"Scored on {counted(len(scored.paths), f'{kind} image')}"
+    if run.threshold_goals:
+        goals = counted(len(run.threshold_goals), "label")
+        return f"{text}, at the run's thresholds, which keep a recall or a precision for {goals}."
     if not run.thresholds_tuned:
-        return f"{text}, at threshold 0.5."
+        return f"{text}, at threshold 0.5{' before calibration' * (run.calibration is not None)}."
     if stored:
         return f"{text}, at thresholds tuned on the same images: expect a lower F1 on new ones."
     return f"{text}, at the thresholds that were tuned on the run's validation set."

@@ -3,6 +3,7 @@
 import base64
 import io
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps
@@ -41,17 +42,32 @@ def card(
         image = load_image(path, levels=run.preprocessing.levels)
     except ValueError:
         return Card(example.label, probability, path.name, remark, None)
-    scale = _SIDE / max(image.size)
-    small = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)))
+    small = _small(image)
     if heat:
         pixels = eval_transform(run.preprocessing)(image)
         evidence = heat_map(run.model, pixels, example.label).numpy()
         small = _under_heat(small, evidence)
         remark += "" if evidence.any() else "; no region speaks for it"
+    return Card(example.label, probability, path.name, remark, _data_uri(small))
+
+
+def thumbnail(run: Run, path: Path) -> str | None:
+    """A data URI, or None if the file cannot be read."""
+    try:
+        return _data_uri(_small(load_image(path, min_side=_SIDE, levels=run.preprocessing.levels)))
+    except ValueError:
+        return None
+
+
+def _small(image: Image.Image) -> Image.Image:
+    scale = _SIDE / max(image.size)
+    return image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)))
+
+
+def _data_uri(image: Image.Image) -> str:
     buffer = io.BytesIO()
-    small.save(buffer, "JPEG", quality=80, comment=b"")  # the original's comment would be copied
-    picture = "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
-    return Card(example.label, probability, path.name, remark, picture)
+    image.save(buffer, "JPEG", quality=80, comment=b"")  # the original's comment would be copied
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
 def _labelled(names: list[str]) -> str:

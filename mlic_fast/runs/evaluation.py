@@ -82,6 +82,11 @@ def matrices_of(evaluation: Evaluation) -> tuple[Rows, Rows]:
     return vars(evaluation)["logits"], vars(evaluation)["targets"]
 
 
+def has_logits_at_hand(evaluation: Evaluation) -> bool:
+    """False for a run that stored a tally in their place."""
+    return vars(evaluation).get("counted") is None
+
+
 def tally_of(evaluation: Evaluation, thresholds: Tensor) -> Tally:
     ranking: Ranking | None = None
     if counted := vars(evaluation).get("counted"):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -90,7 +91,7 @@ class FeatureBatches(Batches):
     """Over features [N, ...]: a frozen backbone's, or precomputed ones.
 
     Of a tensor that is on the device already, only the numbers of the rows are sent. ``widened`` is
-    the head's method of that name.
+    the head's method of that name. ``rows`` [N] picks the images of ``data`` from more features.
     """
 
     def __init__(
@@ -98,12 +99,14 @@ class FeatureBatches(Batches):
         data: LabelSet,
         features: Tensor | Features,
         widened: Callable[[Tensor], Tensor] = lambda features: features,
+        rows: np.ndarray | None = None,
     ) -> None:
-        self.data, self.features, self._widened = data, features, widened
+        self.data, self.features, self._widened, self._rows = data, features, widened, rows
         self._resident = isinstance(features, Tensor) and not features.is_cpu
 
     def inputs(self, draw: Draw) -> tuple[Tensor, ...]:
-        return (torch.tensor(draw.rows) if self._resident else self.features[draw.rows],)
+        rows = draw.rows if self._rows is None else self._rows[draw.rows].tolist()
+        return (torch.tensor(rows) if self._resident else self.features[rows],)
 
     def finisher(self, device: torch.device) -> Callable[..., Tensor]:
         return lambda sent: self._widened(self.features[sent] if self._resident else sent)

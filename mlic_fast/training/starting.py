@@ -102,7 +102,7 @@ def fit_head(inputs: Inputs, splits: Splits, loss: nn.Module, note: Note, *, sta
     The gradients of an untrained head would otherwise undo the backbone's pretraining.
     """
     note("Fitting the head first, on frozen features.")
-    model, recipe = inputs.model, _frozen_recipe(inputs.recipe, splits.train)
+    model, recipe = inputs.model, frozen_recipe(inputs.recipe, splits.train)
     # A copy of the head is trained, as several processes leave hooks on what they train.
     frozen = copied(model, model.backbone)
     fit_to_budget(frozen, inputs.preprocessing.size, splits, recipe, note)
@@ -126,7 +126,7 @@ def fit_head(inputs: Inputs, splits: Splits, loss: nn.Module, note: Note, *, sta
     model.load_state_dict(best.state, strict=False)
 
 
-def _frozen_recipe(recipe: Recipe, data: LabelSet) -> Recipe:
+def frozen_recipe(recipe: Recipe, data: LabelSet) -> Recipe:
     kept = ("seed", "balance", "mixed_precision", "half_scoring", "half_maps", "cache_gb")
     model = recipe.model if recipe.model in list_models() else "linear"
     settings = {key: getattr(recipe, key) for key in (*kept, "closed_form")}

@@ -127,7 +127,19 @@ class WarmStart:
 
     def thresholds(self, tuned: Tensor, train: LabelSet) -> Tensor:
         """A label that stays keeps its threshold too."""
-        return torch.where(self._staying(train), _padded(self.run.thresholds, tuned), tuned)
+        old, fit = self.run.thresholds, self.run.calibration
+        if fit is not None:  # a run stores those of its model's own probabilities
+            old = ((old.double().logit() - fit.shift) / fit.scale).sigmoid().float()
+        return torch.where(self._staying(train), _padded(old, tuned), tuned)
+
+    def calibration(self, train: LabelSet) -> dict[str, Any]:
+        """For the new run's description: a label that stays keeps its calibration."""
+        fit, stays = self.run.calibration, self._staying(train)
+        if fit is None or not stays.any():
+            return {}
+        ones = torch.ones(len(stays), dtype=torch.float64)
+        scale, shift = _padded(fit.scale, ones).where(stays, 1), _padded(fit.shift, ones) * stays
+        return {"calibration": {"scale": scale, "shift": shift}}
 
     def label_counts(self, train: LabelSet) -> Tensor:
         """The larger count, since the new data may or may not hold the earlier images."""

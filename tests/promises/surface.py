@@ -7,7 +7,6 @@ in released.json and import_paths.json, unless that would break what is pinned a
 import dataclasses
 import inspect
 import json
-import re
 import sys
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +15,7 @@ import typer
 
 import mlic_fast as mf
 from mlic_fast.cli import app
-from tests.promises import paths
+from tests.promises import arguments, paths
 
 RELEASED = Path(__file__).with_name("released.json")
 REFERENCE = Path(__file__).parents[2] / "docs/reference.md"
@@ -44,6 +43,10 @@ The public names, with `import mlic_fast as mf`, and every flag. A program writt
 against the attributes that the other pages describe, keeps working in later releases. `help()`
 gives the full docstrings; the `track` and `processes` arguments there are internal.
 `python -m tests.promises.surface` generates this page.
+
+## Common arguments
+
+An argument is explained under its function. If it is not, it has the meaning that is given here.
 """
 
 
@@ -142,13 +145,25 @@ def _accepts(old, new):
 def summary(value):
     documented = callable(value) or isinstance(value, property | cached_property)
     text = (value.__doc__ or "") if documented else f"`{value!r}`"
-    paragraph = " ".join(text.split("\n\n")[0].split())
-    return re.sub(r":\w+:(?=`)", "", paragraph).replace("``", "`")
+    return arguments.plain(text.split("\n\n")[0])
+
+
+def meanings(name, value):
+    """Each argument's own explanation, or None. A reference op has that of the fused one."""
+    if name.startswith("mf.reference.") and hasattr(mf.ops, short := name.split(".")[-1]):
+        value = getattr(mf.ops, short)
+    found = arguments.explained(name, value)
+    names = [p.strip("*").partition("=")[0] for p in parameters(value) or () if p != "*"]
+    return {each: found.get(each) for each in names}
+
+
+def is_record(value):
+    return dataclasses.is_dataclass(value) and parameters(value)[0] == "*"
 
 
 def entry(name, value):
     written = parameters(value)
-    if dataclasses.is_dataclass(value) and written[0] == "*":
+    if is_record(value):
         fields = ", ".join(f"`{field[:-1]}`" for field in written[1:])
         return f"- `{name}`: {summary(value)} Fields: {fields}."
     call = "" if written is None else f"({', '.join(written)})"
@@ -161,7 +176,8 @@ def flag_entry(p):
 
 
 def reference():
-    lines, section, first = [INTRODUCTION.rstrip()], None, {}
+    lines, section, first = [INTRODUCTION], None, {}
+    lines += (f"- `{name}`: {text}" for name, text in sorted(arguments.SHARED.items()))
     for name, value in public():
         package = name.split(".")[1]
         heading = f"mf.{package}" if package in PACKAGES else "mf"
@@ -174,6 +190,12 @@ def reference():
             repeated = home != name
         if not repeated:
             lines.append("  " * member + entry(name.split(".")[-1], value))
+            own = (
+                {}
+                if package == "reference" and name != "mf.reference.twin"
+                else meanings(name, value)
+            )
+            lines += (f"{'  ' * member}  - *{key}*: {text}" for key, text in own.items() if text)
         elif not member:
             lines.append(f"- `{name.split('.')[-1]}`: The same as `{home}`.")
     shared = [p for p in commands()["inspect"].params if p.name in LABEL_OPTIONS]

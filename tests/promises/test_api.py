@@ -5,8 +5,19 @@ import pytest
 
 import mlic_fast as mf
 from tests.models.common import small_model
+from tests.promises.arguments import SHARED
 from tests.promises.paths import PINNED
-from tests.promises.surface import ATTRIBUTES, REFERENCE, RELEASED, breaks, reference, surface
+from tests.promises.surface import (
+    ATTRIBUTES,
+    REFERENCE,
+    RELEASED,
+    breaks,
+    is_record,
+    meanings,
+    public,
+    reference,
+    surface,
+)
 
 
 def test_what_was_released_still_works():
@@ -62,3 +73,13 @@ def test_what_counts_as_a_break(changed, broken):
     released = {"f": ["x", "y=1", "*", "k=2"]}
     assert breaks(released, {"f": changed}) == ["f"] * broken
     assert breaks(released, {}) == ["f"]
+
+
+def test_every_argument_is_explained():
+    seen, lacking = set(), []
+    for name, value in public():
+        if callable(value) and not is_record(value) and value not in seen:
+            seen.add(value)
+            own = meanings(name, value)
+            lacking += [f"{name}({key})" for key in own if not own[key] and key not in SHARED]
+    assert not lacking, "explain them in a docstring, or in arguments.toml"

@@ -5,19 +5,21 @@ import filecmp
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from mlic_fast._files import staged
 from mlic_fast._progress import Note, unnoted
+from mlic_fast.data.labelset import LabelSet
 from mlic_fast.data.readers.table.words import DECLARED_HEADER, Flag, flag
 from mlic_fast.data.tags.txt import quoted
 
-_PLAIN = re.compile(
-    r'[^\W\d][^|,;"，；、\d]*'
-)  # a spreadsheet takes no such text for a formula or a date
+# A spreadsheet takes no such text for a formula or a date.
+_PLAIN = re.compile(r'[^\W\d][^|,;"，；、\d]*')
+_ROWS_AT_ONCE = 256
 
 
 @contextmanager
@@ -28,14 +30,42 @@ def table_writer(
 
     A different table at ``path`` may hold corrections, so a copy of it is kept.
     """
+    with _rows(path, ["image", DECLARED_HEADER], note) as add:
+        yield lambda image, tags: add(image, "|".join(map(_tag, tags)))
+
+
+def write_label_set(
+    path: str | os.PathLike[str], data: LabelSet, remarks: Mapping[Path, str], *, note: Note
+) -> None:
+    """The images of ``remarks`` come first, in its order, and the reader leaves that column out.
+
+    A list of names cannot say that a label is unknown, so such a set gets a column for each label.
+    """
+    wide, first = bool(data.unknown_counts.any()), {p: at for at, p in enumerate(remarks)}
+    order = sorted(range(len(data)), key=lambda row: first.get(data.paths[row], len(first)))
+    # The reader drops a space of no width, which keeps a name from being taken for a formula.
+    names = [name if name[0].isalpha() else f"\u200b{name}" for name in data.names]
+    with _rows(path, ["image", "to check", *(names if wide else [DECLARED_HEADER])], note) as add:
+        for start in range(0, len(order), _ROWS_AT_ONCE):
+            rows = order[start : start + _ROWS_AT_ONCE]
+            for row, targets in zip(rows, data.rows(rows).numpy(), strict=True):
+                tags = "|".join(_tag(data.names[label]) for label in (targets == 1).nonzero()[0])
+                image = data.paths[row]
+                add(image, remarks.get(image, ""), *(targets.tolist() if wide else [tags]))
+
+
+@contextmanager
+def _rows(
+    path: str | os.PathLike[str], header: list[str], note: Note
+) -> Iterator[Callable[..., Any]]:
     path = checked_table(path)
     home = os.path.abspath(path.parent)  # noqa: PTH100 (keeps links, as the reader does)
     with staged(path.parent) as staging:
         # The byte-order mark tells Excel that this is UTF-8.
         with (staging / path.name).open("w", encoding="utf-8-sig", newline="") as file:
             rows = csv.writer(file)
-            rows.writerow(["image", DECLARED_HEADER])
-            yield lambda image, tags: rows.writerow([_name(image, home), "|".join(map(_tag, tags))])
+            rows.writerow(header)
+            yield lambda image, *cells: rows.writerow([_name(image, home), *cells])
         if path.exists() and not filecmp.cmp(path, staging / path.name, shallow=False):
             copies = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
             shutil.copy2(path, copy := next(file for file in copies if not file.exists()))

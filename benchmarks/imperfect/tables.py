@@ -1,0 +1,67 @@
+"""The tables of docs/imperfect-labels.md and docs/decisions.md, from the recorded trials."""
+
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from benchmarks.accuracy.tables import read_rows
+from benchmarks.publish import ROOT, fill, table
+
+RESULTS = Path(__file__).with_name("results.jsonl")
+PAGES = [ROOT / "docs/imperfect-labels.md", ROOT / "docs/decisions.md"]
+
+
+def rows_with(key: str) -> list[dict[str, Any]]:
+    return [row for row in read_rows(RESULTS) if key in row]
+
+
+def _each_seed(marker: str, columns: dict[str, str], form: str) -> str:
+    rows = rows_with(marker)
+    lines = [[str(row["seed"]), *(format(row[key], form) for key in columns)] for row in rows]
+    if len(rows) > 1:
+        lines.append(["Mean", *(format(mean(row[key] for row in rows), form) for key in columns)])
+    return table(["Seed", *columns.values()], lines)
+
+
+def _groups(key: str) -> dict[str, list[dict[str, Any]]]:
+    rows = rows_with(key)
+    return {row[key]: [other for other in rows if other[key] == row[key]] for row in rows}
+
+
+def _goal(measure: str, rows: list[dict[str, Any]]) -> list[str]:
+    labels, done, met = (sum(row[key] for row in rows) for key in ("labels", "set", "met"))
+    means = (f"{mean(row[key] for row in rows):.3f}" for key in ("recall", "precision"))
+    return [f"`--{measure} 0.95`", f"{done} of {labels}", f"{met} ({met / done:.0%})", *means]
+
+
+def _calibration(loss: str, rows: list[dict[str, Any]]) -> list[str]:
+    def both(name: str, form: str) -> str:
+        means = (mean(row[f"{name} {stage}"] for row in rows) for stage in ("before", "after"))
+        return " → ".join(format(value, form) for value in means)
+
+    return [loss, str(len(rows)), both("error", ".4f"), both("expected", ".2f")]
+
+
+def blocks() -> dict[str, str]:
+    audit = {"audit": "`audit`", "cleanlab": "cleanlab", "own_scores": "The run's own scores"}
+    missing = {"complete": "All labels", "complete with": "With the flag"}
+    missing |= {"single": "One label an image", "single with": "With the flag"}
+    suggest = {"start": "200 images", "random": "300 more at random", "suggested": "300 suggested"}
+    return {
+        "audit": _each_seed("audit", audit, ".0f"),
+        "missing": _each_seed("single", missing, ".2f"),
+        "suggest": _each_seed("suggested", suggest, ".2f"),
+        "goals": table(
+            ["Goal", "Thresholds set", "Met on unseen images", "Mean recall", "Mean precision"],
+            [_goal(*group) for group in _groups("goal").items()],
+        ),
+        "calibration": table(
+            ["Loss", "Splits", "Calibration error", "Expected over true positives"],
+            [_calibration(*group) for group in _groups("loss").items()],
+        ),
+    }
+
+
+def publish() -> None:
+    for page in PAGES:
+        page.write_text(fill(page.read_text("utf-8"), blocks()), "utf-8")

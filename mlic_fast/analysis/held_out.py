@@ -1,0 +1,186 @@
+"""For each image of a label set, logits from a model that did not train on it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlic_fast._checks import check_count
+from mlic_fast._progress import Note, Track, unnoted, untracked
+from mlic_fast.data import LabelSet
+from mlic_fast.data.names import counted
+from mlic_fast.inference import Run
+from mlic_fast.inference.extraction import extract_features
+from mlic_fast.inference.features import Features, FeatureSource, open_features
+from mlic_fast.inference.scoring import check_fit, over_features
+from mlic_fast.metrics.calibration import calibrated
+from mlic_fast.metrics.matrices import LazyMatrix, Rows, held_if_small
+from mlic_fast.models import Head
+from mlic_fast.runs import training_images
+from mlic_fast.runs.evaluation import matrices_of
+
+# With less of the run's training set than this, the heads would be weaker than the run's own.
+_ENOUGH_OF_THE_SET = 0.8
+_BATCH = 64
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """What `held_out_scores` gives.
+
+    Attributes:
+        logits: [N, C], on the run's scale. Many come as a ``LazyMatrix``.
+        targets: [N, C], likewise.
+        paths: The N images.
+        basis: A sentence that says where the logits come from.
+    """
+
+    logits: Rows
+    targets: Rows
+    paths: Sequence[Path]
+    basis: str
+
+
+def held_out_scores(
+    run: Run,
+    data: LabelSet | None = None,
+    *,
+    folds: int = 4,
+    features: FeatureSource | None = None,
+    feature_cache: str | os.PathLike[str] | None = None,
+    track: Track = untracked,
+    note: Note = unnoted,
+) -> HeldOut:
+    """Scores like those that ``run`` gives to new images, for `set_thresholds` and `calibrate`.
+
+    The images that it trained on are scored by cross-validating its head. Where its head cannot be
+    trained again in the same way, they are left out.
+
+    Args:
+        data: Labelled images. Without it, the run's stored validation scores are used.
+    """
+    if data is None:
+        if features is not None:
+            raise ValueError("features go with the label file that they belong to")
+        if (stored := run.evaluation) is None or not stored.held_out:
+            raise ValueError(f"{run.folder} has no validation scores; give labelled images as DATA")
+        basis = f"the run's {counted(len(stored.paths), 'validation image')}"
+        return HeldOut(*matrices_of(stored), stored.paths, f"The scores are those of {basis}.")
+    check_count("folds", folds, 2)
+    data = for_run(run, data, features)
+    seen = trained_rows(run, data, note)
+    if seen.any() and (why := why_no_folds(run, seen)):
+        if seen.all():
+            raise ValueError(
+                f"{run.folder} trained on all these images, and cannot be cross-validated, as "
+                f"{why}; give images that it did not train on"
+            )
+        note(f"Left out {counted(int(seen.sum()), 'image')} that it trained on, as {why}.")
+        data, seen = data.subset(~seen), seen[~seen]
+    inputs = head_inputs(run, data, features, feature_cache, track)
+    return cross_validated(run, data, inputs, seen, folds, track)
+
+
+def for_run(run: Run, data: LabelSet, features: FeatureSource | None) -> LabelSet:
+    """``data`` over the run's labels. As in ``train``, an array may have a row for each image."""
+    if not isinstance(data, LabelSet):
+        raise TypeError(f"data must come from read_labels, not be a {type(data).__name__}")
+    if isinstance(features, np.ndarray | Tensor) and len(features) == len(data):
+        data = data.renumbered()
+    return data if data.names == run.labels else data.aligned(run.labels)
+
+
+def trained_rows(run: Run, data: LabelSet, note: Note) -> np.ndarray:
+    """The mask [N] of the images that the run trained on, as far as that can be told."""
+    if (seen := training_images.among(run.folder, list(data.paths))) is not None:
+        return seen
+    stored, names = run.evaluation, [path.parts[-2:] for path in map(Path.absolute, data.paths)]
+    scored = set() if stored is None else {path.parts[-2:] for path in stored.paths}
+    is_its_set = not scored.isdisjoint(names)
+    note(
+        f"{run.folder} does not record its training images. By the names of those that it scored, "
+        f"this is taken to be {'the set that it trained on' if is_its_set else 'another set'}."
+    )
+    validation = scored if stored is not None and stored.held_out else set()
+    return np.array([is_its_set and name not in validation for name in names])
+
+
+def why_no_folds(run: Run, seen: np.ndarray) -> str:
+    from mlic_fast.training.folds import why_not_repeatable
+
+    too_few = seen.sum() < _ENOUGH_OF_THE_SET * run.summary["train_images"]
+    return why_not_repeatable(run) or "this is only a part of its training set" * bool(too_few)
+
+
+def head_inputs(
+    run: Run,
+    data: LabelSet,
+    features: FeatureSource | None,
+    cache: str | os.PathLike[str] | None,
+    track: Track,
+) -> Tensor | Features | None:
+    """What the head is given for each image, or None for a model that is one network."""
+    if features is not None:
+        if cache is not None:
+            raise ValueError("give either features or a feature cache")
+        check_fit(run.model, opened := open_features(features).of(data))
+        return opened
+    batcher = run.batcher(track=track, count=len(data))
+    if not batcher.model.can_freeze:
+        return None
+    half_maps = run.recipe.get("half_maps", False)
+    return extract_features(batcher, data.paths, cache, half_maps=half_maps)
+
+
+def cross_validated(
+    run: Run,
+    data: LabelSet,
+    inputs: Tensor | Features | None,
+    seen: np.ndarray,
+    folds: int,
+    track: Track,
+) -> HeldOut:
+    """Heads that are trained on the other folds score the ``seen`` rows, and the run the rest."""
+    from mlic_fast.training.folds import fold_heads
+
+    basis = f"The scores are the run's own, on {counted(len(data), 'image')}."
+    if inputs is None:
+        logits = run.lazy_logits(data.paths, track=track)
+        return HeldOut(logits, data.lazy_targets, data.paths, basis)
+    fold, heads = _folds(data, seen, folds), []
+    if seen.any():
+        heads = fold_heads(run, data, inputs, fold, track)
+        basis = f"{counted(int(seen.sum()), 'image')} got scores from {len(heads)} folds"
+        basis += "." if seen.all() else f", and {int((~seen).sum()):,} others from the run itself."
+    heads.append(run.model.head.fold())
+
+    def read(rows: slice) -> Tensor:
+        block = torch.empty(rows.stop - rows.start, len(run.labels))
+        for number in np.unique(fold[rows]).tolist():
+            own = np.flatnonzero(fold[rows] == number)
+            for part in np.split(own, range(_BATCH, len(own), _BATCH)):
+                block[part] = _logits(heads[number], inputs[rows.start + part])
+        return block
+
+    logits = held_if_small(LazyMatrix((len(data), len(run.labels)), read))
+    return HeldOut(calibrated(logits, run.calibration), data.lazy_targets, data.paths, basis)
+
+
+def _logits(head: Head, features: Tensor) -> Tensor:
+    ((_, logits),) = over_features(head, head, features, len(features))
+    return logits.float()
+
+
+def _folds(data: LabelSet, seen: np.ndarray, count: int) -> np.ndarray:
+    """[N]: a fold for each row that was ``seen``, the same for one file, and -1 for the others."""
+    files: dict[Path, int] = {}
+    numbers = [files.setdefault(data.paths[row], len(files)) for row in np.flatnonzero(seen)]
+    if 0 < len(files) < 2 * count:
+        raise ValueError(f"{count} folds need at least {2 * count} images, not {len(files)}")
+    fold = np.full(len(data), -1)
+    fold[seen] = np.random.default_rng(0).permutation(len(files))[numbers] % count
+    return fold

@@ -1,0 +1,79 @@
+"""Training a run's head again on parts of a data set, so that it can score the other parts."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlic_fast import ops
+from mlic_fast._progress import Track
+from mlic_fast.data import LabelSet
+from mlic_fast.inference import hardware
+from mlic_fast.inference.features import Features
+from mlic_fast.inference.run import Run
+from mlic_fast.models import Head, Model
+from mlic_fast.models.backbones import copied
+from mlic_fast.models.registry import assemble_like
+from mlic_fast.training.batches import FeatureBatches
+from mlic_fast.training.loop import Trainer
+from mlic_fast.training.losses import list_losses
+from mlic_fast.training.recipe import Recipe
+from mlic_fast.training.sampling import Steps
+from mlic_fast.training.starting import frozen_recipe, start_biases, start_head
+
+
+def why_not_repeatable(run: Run) -> str:
+    """What keeps its head from being trained again in the same way, or "" if nothing does."""
+    summary, recipe = run.summary, run.recipe
+    reasons = {
+        "its backbone was trained too": not recipe["freeze_backbone"],
+        "it began from another run": summary.get("init"),
+        "it had label vectors": summary.get("embeddings"),
+        "it had a loss or a transform of your own": (
+            summary.get("own") or recipe["loss"] not in list_losses()
+        ),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), "")
+
+
+def fold_heads(
+    run: Run, data: LabelSet, features: Tensor | Features, folds: np.ndarray, track: Track
+) -> list[Head]:
+    """Head k is trained on the rows of the other folds. ``folds`` is [N], with -1 for no fold."""
+    count, heads = int(folds.max()) + 1, []
+    with torch.random.fork_rng():
+        for fold in track(range(count), "Cross-validating", count):
+            rows = np.flatnonzero((folds >= 0) & (folds != fold))
+            heads.append(_trained(run, data.subset(rows), features, rows))
+    return heads
+
+
+def _trained(run: Run, data: LabelSet, features: Tensor | Features, rows: np.ndarray) -> Head:
+    if why_not_repeatable(run):
+        known = {key: run.recipe[key] for key in ("model", "closed_form") if key in run.recipe}
+        recipe = frozen_recipe(Recipe(**known), data)
+        recipe = dataclasses.replace(recipe, epochs=Steps(data, recipe).epochs)
+        epochs, kind = recipe.epochs, "raw"
+    else:  # it stops where the run's kept weights are from, so that its scores are like theirs
+        recipe, epochs, kind = Recipe(**run.recipe), run.summary["epoch"], run.summary["weights"]
+    torch.manual_seed(recipe.seed)
+    model = _untrained(run.model, data)
+    batches = FeatureBatches(data, features, model.head.widened, rows)
+    if recipe.closed_form:
+        start_biases(model.head, data)
+    start_head(model.head, batches, closed_form=recipe.closed_form)
+    trainer = Trainer(model, batches, recipe, cuda_graphs=False)
+    for _ in range(epochs):
+        for _ in trainer.remaining_steps():
+            pass
+        trainer.end_epoch()
+    with trainer.weights(kind):
+        return copied(model.head.fold()).requires_grad_(False)
+
+
+def _untrained(like: Model, data: LabelSet) -> Model:
+    module = like.backbone if like.own_backbone else None
+    model = assemble_like(like.config, like.labels, module, ops.cooccurrence(data.positives), None)
+    hardware.place(model, hardware.device_of(like))
+    return model

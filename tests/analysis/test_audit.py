@@ -1,0 +1,124 @@
+"""``audit``, ``suggest``, and training on labels that may be missing."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import mlic_fast as mf
+from mlic_fast.analysis import write_audit_table
+from mlic_fast.analysis.auditing import surest_disagreements
+from mlic_fast.analysis.suggestions import varied
+from mlic_fast.analysis.vectors import near_pairs
+from mlic_fast.metrics import matrices
+from mlic_fast.training.losses.missing_labels import MissingLabels
+from tests.data.common import labels_of
+from tests.fixtures import TINY, make_squares
+from tests.inference.common import small_run
+from tests.report.common import Page
+
+NAMES = ("=red", "<b>green, pale", "blue")
+
+
+@pytest.fixture(scope="module")
+def audited(tmp_path_factory):
+    """A run on labels in which 005.png has its blue wrong, and a copy of 007.png has too."""
+    folder = tmp_path_factory.mktemp("audit")
+    data = mf.read_labels(make_squares(folder, 120))
+    copy, targets = shutil.copy(data.paths[7], folder / "copy.png"), data.rows([*range(120), 7])
+    targets[[5, 120], 0] ^= 1
+    data = mf.LabelSet.from_targets([*data.paths, copy], targets, NAMES[::-1])
+    write_audit_table(folder / "faulty.csv", data, {"suspects": [], "duplicates": []})
+    return small_run(folder / "faulty.csv", folder / "run", epochs=40, lr=0.03), data
+
+
+def test_an_audit_finds_the_faults_and_writes_a_table_to_correct(cli, audited):
+    run, data = audited
+    outcome = cli("audit", run, run.with_name("faulty.csv"), "--json", "--similarity", 0.9999)
+    found = json.loads(outcome.out)
+    first = {(s["image"].split("/")[-1], s["label"], s["given"]) for s in found["suspects"][:4]}
+    assert {(data.paths[r].name, "blue", data.targets[r, 0].item()) for r in (5, 120)} <= first
+    (pair,) = found["duplicates"]
+    assert pair["images"] == [str(data.paths[r]) for r in (7, 120)] and pair["disagree"] == ["blue"]
+
+    table = mf.read_labels(run / "audit.csv")
+    assert labels_of(table) == labels_of(data)
+    assert str(table.paths[0]) == found["suspects"][0]["image"]
+    page = Page(run / "report.html")
+    assert "Audit of the labels" in page.text and "only one has 'blue'" in page.text
+    assert "copy.png" in [image["alt"] for image in page.photographs]
+    (run / "audit.json").write_text('{"suspects": 1}')
+    assert "audit.json is damaged" in Page(mf.report.write_report(mf.load(run))).text
+
+
+def test_a_copy_across_the_split_is_listed(trained_run, squares, tmp_path):
+    run, data = mf.load(trained_run), mf.read_labels(squares)
+    row = next(at for at, path in enumerate(data.paths) if path not in run.evaluation.paths)
+    mf.load_image(data.paths[row]).save(copy := tmp_path / "copy.bmp")
+    copies, notes = mf.LabelSet.from_targets([copy], data.rows([row]), data.names), []
+    found = mf.analysis.audit(run, data + copies, similarity=1, folds=2, note=notes.append)
+    (pair,) = found["duplicates"]
+    assert pair["cross_split"] and not pair["disagree"] and "--freeze-backbone" in notes[0]
+
+
+def test_the_table_keeps_unknown_targets(tmp_path):
+    targets = torch.tensor([[1, mf.UNKNOWN, 0], [mf.UNKNOWN, 0, 1], [1, 1, 0]])
+    data = mf.LabelSet.from_targets([tmp_path / f"{n}.jpg" for n in "abc"], targets, NAMES)
+    doubts = [{"image": p, "label": "blue", "given": 0, "probability": 0.9} for p in data.paths]
+    write_audit_table(tmp_path / "t.csv", data, {"suspects": doubts[::-1], "duplicates": []})
+    again = mf.read_labels(tmp_path / "t.csv")
+    assert again.names == data.names and again.targets.tolist() == targets.flip(0).tolist()
+    assert ",=" not in (tmp_path / "t.csv").read_text()
+
+
+def test_the_searches_do_not_depend_on_their_blocks(monkeypatch):
+    torch.manual_seed(0)
+    logits, targets = (
+        torch.randn(50, 7),
+        torch.tensor([0, 1, mf.UNKNOWN])[torch.randint(3, (50, 7))],
+    )
+    units = torch.nn.functional.normalize(torch.randn(50, 3))
+    monkeypatch.setattr(matrices, "READ_AT_ONCE", 120)
+    against = logits * (1 - 2 * targets).where(targets >= 0, 0)
+    found = surest_disagreements(logits, targets, 9)
+    assert [7 * row + label for row, label, *_ in found] == against.flatten().topk(9)[1].tolist()
+    assert all(p == pytest.approx(logits[r, c].sigmoid()) for r, c, _, p in found)
+    expected = ((units @ units.T).triu(1) >= 0.97).nonzero().tolist()
+    assert expected and sorted([a, b] for a, b, _ in near_pairs(units, 0.97)) == expected
+
+
+def test_a_copy_of_a_chosen_image_comes_last():
+    units = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0.6, 0.8]])
+    assert varied(torch.tensor([3, 2.9, 1, 1]), units, 9) == [0, 2, 3, 1]
+
+
+def test_suggest_lists_only_new_images(cli, audited, tmp_path):
+    run, data = audited
+    new = make_squares(tmp_path / "new", 8, seed=5).parent
+    (new / "broken.png").write_text("no picture")
+    lists = []
+    for flags in ([], ["--feature-cache", tmp_path / "cache"]):
+        outcome = cli("suggest", run, new, *data.paths[:30], "--top-k", 20, "--json", *flags)
+        assert "broken.png" in outcome.err and "Passed over 30 images" in outcome.err
+        lists.append(json.loads(outcome.out)["images"])
+    assert sorted(lists[0]) == [str(new / f"{n:03}.png") for n in range(8)]
+    assert lists[0][0] == lists[1][0]
+    chances = mf.load(run).probabilities(lists[0])
+    assert torch.distributions.Bernoulli(chances).entropy().sum(1).argmax() == 0
+    assert "no new image" in cli("suggest", run, data.paths[0]).err
+
+
+def test_a_likely_negative_is_not_learned_from(backend):
+    logits = torch.tensor([[3.0, -1, 3, -1]], device=backend.device, requires_grad=True)
+    targets = torch.tensor([[0, 0, 1, 1]], device=backend.device, dtype=torch.int8)
+    MissingLabels(doubt=0.5, gamma_neg=0, clip=0)(logits, targets).backward()
+    expected = (logits.sigmoid() - targets) * torch.tensor([0, 1, 1, 1], device=backend.device)
+    torch.testing.assert_close(logits.grad, expected)
+
+
+def test_the_flag_chooses_that_loss(cli, squares, tmp_path):
+    flags = "--missing-labels", "--freeze-backbone", "--epochs", 1, "--no-report", *TINY
+    assert cli("train", squares, "--out", tmp_path, *flags, "--set", "doubt=0.4").code == 0
+    recipe = mf.load(tmp_path).recipe
+    assert (recipe["loss"], recipe["loss_options"]["doubt"]) == ("missing_labels", 0.4)

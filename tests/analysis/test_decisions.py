@@ -1,0 +1,213 @@
+"""Held-out scores, and the thresholds and the calibration that are made from them."""
+
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from scipy import stats
+
+import mlic_fast as mf
+from mlic_fast.analysis import HeldOut, calibrate, held_out_scores, set_thresholds
+from mlic_fast.metrics import calibration, matrices
+from mlic_fast.metrics.goals import goal_cuts, positives_needed
+from mlic_fast.metrics.ranking import rank
+from mlic_fast.training import load_recipe, train
+from tests.fixtures import make_squares
+from tests.inference.common import small_run
+from tests.report.common import Page
+
+
+def sample(count, seed):
+    """Features, and a label set that follows them with noise. The last label is noise alone."""
+    draw = torch.Generator().manual_seed(seed)
+    features, noise = (torch.randn(count, width, generator=draw) for width in (96, 3))
+    targets = (features[:, :3] * torch.tensor([3, 3, 0]) + noise > 0.5).long()
+    paths = [f"{seed}-{row}.jpg" for row in range(count)]
+    return mf.LabelSet.from_targets(paths, targets, ["cat", "dog", "noise"]), features
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    (data, features), folder = sample(400, 0), tmp_path_factory.mktemp("runs") / "run"
+    recipe = load_recipe(model="linear", freeze_backbone=True, gamma_neg=4, lr=0.01, epochs=8)
+    run = train(data, folder, recipe, features=features)
+    return folder, held_out_scores(run, data, features=features)
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return mf.load(shutil.copytree(trained[0], tmp_path / "run"))
+
+
+def test_folds_do_not_learn_what_they_score(run, trained):
+    data, features = sample(400, 0)
+    own, held = (
+        mf.metrics.average_precision(logits, data.targets)
+        for logits in (run.logits(features=features), trained[1].logits)
+    )
+    base = data.targets[:, 2].float().mean()
+    assert own[2] > base + 0.1 and held[2] < base + 0.06 and held[0] > 0.8
+    assert "320 images got scores from 4 folds, and 80 others" in trained[1].basis
+
+
+def test_new_images_get_the_runs_own_scores(run):
+    data, features = sample(50, 1)
+    scores = held_out_scores(run, data, features=features)
+    torch.testing.assert_close(scores.logits, run.logits(features=features))
+
+
+def test_many_scores_are_never_held_whole(run, trained, monkeypatch):
+    monkeypatch.setattr(matrices, "READ_AT_ONCE", 100)
+    data, features = sample(400, 0)
+    scores = held_out_scores(run, data, features=features)
+    assert isinstance(scores.logits, mf.metrics.LazyMatrix)
+    torch.testing.assert_close(matrices.whole(scores.logits), trained[1].logits)
+    lazy, whole = (calibrate(run, each, store=False)["after"] for each in (scores, trained[1]))
+    assert lazy["error"] == pytest.approx(whole["error"], abs=1e-3)
+
+
+def test_a_tuned_run_is_judged_only_on_images_that_it_did_not_see(trained_run, squares):
+    run, data = mf.load(trained_run), mf.read_labels(squares)
+    assert list(held_out_scores(run, data).paths) == run.evaluation.paths
+    seen = [row for row, path in enumerate(data.paths) if path not in run.evaluation.paths]
+    with pytest.raises(ValueError, match="backbone was trained too"):
+        held_out_scores(run, data.subset(seen))
+
+
+@pytest.mark.parametrize("measure", ["recall", "precision"])
+def test_the_cut_is_the_tightest_that_the_bound_allows(measure):
+    draw = torch.Generator().manual_seed(0)
+    targets = (torch.rand(900, 4, generator=draw) < torch.tensor([0.5, 0.2, 0.01, 0])).long()
+    logits = (3 * targets + torch.randn(900, 4, generator=draw)).round(decimals=1)
+    cuts = goal_cuts(rank("logits", logits, targets), measure, 0.9, 0.95)
+    for scores, truth, cut in zip(logits.T, targets.T == 1, cuts, strict=True):
+        passing = []
+        for score in scores[truth].tolist():
+            hits, trials = (scores[truth] >= score).sum(), truth
+            trials = trials if measure == "recall" else scores >= score
+            test = stats.binomtest(int(hits), int(trials.sum()), alternative="greater")
+            passing += [score] * int(test.proportion_ci(0.95).low >= 0.9)
+        best = (max if measure == "recall" else min)(passing, default=np.nan)
+        assert cut == pytest.approx(best, abs=1e-3, nan_ok=True)
+    assert np.isnan(cuts).tolist() == [False, False, True, True]
+    assert [positives_needed(goal, 0.95) for goal in (0.8, 0.9, 0.95, 0.99)] == [14, 29, 59, 299]
+
+
+def test_a_recall_holds_on_new_images_and_can_be_undone(cli, run, trained):
+    before, (data, features) = run.thresholds.clone(), sample(4000, 2)
+    for goal in (0.8, 0.9):
+        result = set_thresholds(run, trained[1], recall=goal, labels=["DOG"])
+    again = mf.load(run.folder)
+    assert again.threshold_goals == {"dog": {"recall": 0.9, "confidence": 0.95}}
+    assert again.thresholds.equal(run.thresholds) and again.thresholds[0] == before[0]
+    found = mf.metrics.per_label(
+        again.logits(features=features), data.targets, threshold=again.thresholds
+    )
+    assert 0.9 < found["recall"][1] < 0.99 and list(result["labels"]) == ["dog"]
+    assert cli("thresholds", run.folder, "--reset").code == 0
+    assert mf.load(run.folder).thresholds.equal(before)
+
+
+def test_a_promise_that_cannot_be_made_changes_nothing(cli, run):
+    before = (run.folder / "run.json").read_bytes()
+    for flags, message in {
+        "--recall 0.99": "needs 299 images",
+        "--precision 0.8 --label noise": "No threshold shows that precision for 'noise'",
+        "--recall 95": "between 0 and 1",
+        "--recall 0.5 --precision 0.5": "either",
+        "--recall 0.5 --label bird": "no label 'bird'",
+    }.items():
+        outcome = cli("thresholds", run.folder, *flags.split())
+        assert outcome.code == 2 and message in outcome.err
+    outcome = cli("thresholds", run.folder, "--recall", 0.7, "--dry-run", "--json")
+    assert json.loads(outcome.out)["labels"]["cat"]["recall"] > 0.7
+    assert (run.folder / "run.json").read_bytes() == before
+
+
+def test_the_fit_finds_a_known_distortion():
+    draw = torch.Generator().manual_seed(0)
+    true = 2 * torch.randn(20_000, 4, generator=draw) - 1
+    targets = (torch.rand(true.shape, generator=draw) < true.sigmoid()).to(torch.int8)
+    targets[:, 3], targets[::7, 0] = mf.UNKNOWN, mf.UNKNOWN
+    scale, shift = torch.tensor([2, 1, 0.5, 1]), torch.tensor([-3, 0, 1, 0])
+    counts = calibration.counted_logits((true - shift) / scale, targets)
+    fit = calibration.fitted(counts)
+    torch.testing.assert_close(fit.scale[:3].float(), scale[:3], atol=0, rtol=0.06)
+    torch.testing.assert_close(fit.shift[:3].float(), shift[:3].float(), atol=0.12, rtol=0)
+    before, after = (calibration.reliability(counts, each)["error"] for each in (None, fit))
+    assert after < 0.01 < 0.05 < before and fit.scale[3] > 0
+
+
+def test_calibration_changes_every_probability_and_no_decision(cli, run, trained, tmp_path):
+    data, features = sample(2000, 3)
+    raw, decided = run.probabilities(features=features), run.predict(features=features)
+    calibrate(run, trained[1])
+    run = mf.load(run.folder)
+    chances, rows = run.probabilities(features=features), run.predict(features=features)
+    rate = data.targets.float().mean()
+    assert abs(chances.mean() - rate) < 0.03 < raw.mean() - rate
+    assert list(map(set, rows)) == list(map(set, decided))
+    first = next(at for at, row in enumerate(rows) if "cat" in row)
+    assert rows[first]["cat"] == pytest.approx(chances[first, 0].item(), abs=1e-6)
+    stored = mf.load(trained[0]).evaluation.logits
+    torch.testing.assert_close(run.evaluation.logits, run.calibration(stored))
+
+    scores = HeldOut(run.calibration(trained[1].logits), trained[1].targets, [], "")
+    result = set_thresholds(run, scores, recall=0.9)
+    assert run.thresholds[0] == pytest.approx(result["labels"]["cat"]["threshold"], abs=1e-6)
+    calibrate(run, scores)  # a second time changes next to nothing
+    torch.testing.assert_close(run.probabilities(features=features), chances, atol=0.06, rtol=0)
+
+    mf.inference.export(run, tmp_path / "m.onnx")
+    (served,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(
+        None, {"features": features.numpy()}
+    )
+    assert served == pytest.approx(run.probabilities(features=features).numpy(), abs=1e-4)
+    description = json.loads((tmp_path / "m.onnx.json").read_text())
+    assert description["thresholds"] == run.thresholds.tolist() and description["calibrated"]
+    assert description["threshold_goals"]["cat"]["recall"] == 0.9
+    assert cli("calibrate", run.folder, "--reset").code == 0
+    assert mf.load(run.folder).probabilities(features=features).equal(raw)
+
+
+def test_a_label_that_stays_in_a_warm_start_keeps_its_calibration(run, trained, tmp_path):
+    calibrate(run, trained[1])
+    data, features = sample(60, 4)
+    new = train(data.aligned(["dog"]), tmp_path / "next", features=features, init=run.folder)
+    torch.testing.assert_close(*(r.logits(features=features)[:, 0] for r in (new, run)))
+    assert new.thresholds[0] == pytest.approx(run.thresholds[0], abs=1e-5)
+    assert (new.calibration.scale[1], new.calibration.shift[1]) == (1, 0)
+
+
+def test_the_commands_on_images(cli, tmp_path):
+    labels = make_squares(tmp_path / "images", 60)
+    folder = small_run(labels, tmp_path / "run")
+    assert cli("report", folder).code == 0
+    for command in (["calibrate"], ["thresholds", "--recall", 0.8]):
+        outcome = cli(*command, folder, labels, "--feature-cache", tmp_path / "cache")
+        assert outcome.code == 0 and "48 images got scores from 4 folds" in outcome.err
+    page = Page(folder / "report.html")
+    assert "keep a recall or a precision for 3 labels" in page.text
+    assert any(image["alt"].startswith("Reliability") for image in page.find("img"))
+    run, image = mf.load(folder), labels.with_name("000.png")
+    (seen,) = run.predict(image, threshold=0, where=True)
+    chances = [seen[name].probability for name in run.labels]
+    assert chances == pytest.approx(run.probabilities(image)[0].tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"calibration": {"scale": [1, 1, -1], "shift": [0, 0, 0]}}, "positive scale"),
+        ({"calibration": {"scale": [1]}}, "damaged"),
+        ({"threshold_goals": [1]}, "damaged"),
+    ],
+)
+def test_damaged_decisions_are_named(run, change, message):
+    file = run.folder / "run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        mf.load(run.folder)
