@@ -21,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__)
     parser.add_argument("voc", type=Path, help="the VOC2007 folder, with its test split")
     parser.add_argument("--work", type=Path, required=True, help="a folder with 6 GB free")
-    parser.add_argument("--tune-minutes", type=float, default=6, help="for the peer's fine-tuning")
+    parser.add_argument("--tune-minutes", type=float, default=4, help="for the peer's fine-tuning")
     parser.add_argument("--only", nargs="+", help="these steps")
     given = parser.parse_args()
 

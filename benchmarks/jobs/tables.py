@@ -1,6 +1,7 @@
 """The tables of the README and the manual that come from benchmarks/jobs/results.jsonl."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ TARGETS = {
     "`train --freeze-backbone`, DINOv2-S, int8": 1.3,
 }
 MOST_LOST = 0.5
+WORDS = {"frozen": "`train --freeze-backbone`", "peer": "Fine-tuning with timm"}
 
 
 def all_rows() -> list[dict[str, Any]]:
@@ -24,14 +26,15 @@ def all_rows() -> list[dict[str, Any]]:
     return list(map(json.loads, lines))
 
 
-def rows_with(key: str, latest: bool = True) -> list[dict[str, Any]]:
-    """Those of the processor that was measured last, or else those of the others."""
-    rows = all_rows()
-    return [
-        row
-        for row in rows
-        if key in row and (row["machine"]["device"] == rows[-1]["machine"]["device"]) == latest
-    ]
+def rows_with(key: str) -> list[dict[str, Any]]:
+    return [row for row in all_rows() if key in row]
+
+
+def _processor(row: dict[str, Any]) -> str:
+    """A short name, by the instructions that decide its speed."""
+    facts = row["machine"]
+    widest = "AVX-512" if facts["cpu_kernels"] == "avx512" else facts["cpu_kernels"].upper()
+    return next((key for key in ("bfloat16", "VNNI") if facts[key]), widest)
 
 
 def _job(row: dict[str, Any]) -> list[str]:
@@ -40,88 +43,75 @@ def _job(row: dict[str, Any]) -> list[str]:
     if target := TARGETS.get(row["job"]):
         verdict = f"{target:g}×" + ", **missed**" * (speed_up < target or lost > MOST_LOST)
     seconds = (f"{row[key]:.1f}" for key in ("seconds", "peer_seconds"))
-    return [row["job"], f"{row['images']:,}", *seconds, f"{speed_up:.2f}×", f"{lost:.2f}", verdict]
+    return [f"{row['images']:,}", *seconds, f"{speed_up:.2f}×", f"{lost:.2f}", verdict]
 
 
 def _quantize(row: dict[str, Any]) -> list[str]:
     kept = f"{row['float_layers']} of {row['float_layers'] + row['int8_layers']}"
     scores = f"{row['float_mAP']:.2f}", f"{row['drop']:.2f}", f"{row['speed_up']:.2f}×"
-    return [row["quantize"], kept, *scores, f"{row['seconds']:.0f}"]
+    return [kept, *scores, f"{row['seconds']:.0f}"]
 
 
-def _ways() -> list[list[str]]:
-    words = {"frozen": "`train --freeze-backbone`", "peer": "Fine-tuning with timm"}
-    whole = [row for row in rows_with("job") if row["job"].startswith("`train")]
-    rows = [row | {"way": words[row["way"]]} for row in rows_with("way")]
-    rows[-1:-1] = [row | {"way": row["job"].replace(", DINOv2-S", "")} for row in whole]
-    return [
-        [r["way"], f"{r['images']:,}", f"{r['seconds'] / 60:.1f}", f"{r['mAP']:.1f}"] for r in rows
-    ]
+def _way(row: dict[str, Any]) -> list[str]:
+    return [f"{row['images']:,}", f"{row['seconds'] / 60:.1f}", f"{row['mAP']:.1f}"]
 
 
-def _processors(latest: bool) -> str:
-    def described(facts: dict[str, Any]) -> str:
-        has = (f"{'' if facts[key] else 'no '}{key}" for key in ("VNNI", "bfloat16"))
-        return (
-            f"{facts['device']}, {facts['threads']} threads, {', '.join(has)}, "
-            f"torch {facts['torch']}, ONNX Runtime {facts['onnxruntime']}, {facts['date']}."
-        )
-
-    return "\n".join(dict.fromkeys(described(row["machine"]) for row in rows_with("job", latest)))
+def _library(row: dict[str, Any]) -> list[str]:
+    return [f"{row['new']:,}", f"{row['first']:.0f}", f"{row['second']:.1f}", f"{row['peak_mb']:,}"]
 
 
-def _profile(latest: bool) -> str:
-    parts, rows = ("decoding", "products", "other"), rows_with("profile", latest)
-    return table(
-        ["Engine", "Decoding", "Convolutions and matrix products", "Other layers"],
-        [[row["profile"], *(str(row[key]) for key in parts)] for row in rows],
+def _described(row: dict[str, Any]) -> str:
+    facts = row["machine"]
+    has = (f"{'' if facts[key] else 'no '}{key}" for key in ("VNNI", "bfloat16"))
+    return (
+        f"- **{_processor(row)}**: {facts['device']}, {facts['threads']} threads, "
+        f"{', '.join(has)}, torch {facts['torch']}, ONNX Runtime {facts['onnxruntime']}."
     )
 
 
+def _timed(key: str, header: list[str], cells: Callable[[dict[str, Any]], list[str]]) -> str:
+    """A line for each row with ``key``: its name, its processor, and its ``cells`` if any."""
+
+    def name(row: dict[str, Any]) -> str:
+        return f"{row[key]:,}" if isinstance(row[key], int) else WORDS.get(row[key], row[key])
+
+    lines = [[name(row), _processor(row), *cells(row)] for row in rows_with(key) if cells(row)]
+    names = [line[0] for line in lines]
+    lines.sort(key=lambda line: (line[0].startswith("`train"), names.index(line[0])))
+    return table([header[0], "Processor", *header[1:]], lines)
+
+
 def blocks() -> dict[str, str]:
-    header = ["Job", "Images", "Seconds", "The script's", "Speed-up", "mAP lost", "Target"]
-    jobs = sorted(rows_with("job"), key=lambda row: row["job"].startswith("`train"))
-    sides = ("peer", "torch", "onnx", "int8")
-    others = table(header, list(map(_job, rows_with("job", latest=False))))
+    job = ["Job", "Images", "Seconds", "The script's", "Speed-up", "mAP lost", "Target"]
+    quantize = ["Backbone", "Layers in float32", "mAP on val", "Drop", "Speed-up", "Seconds"]
+    profile = ["Engine", "Decoding", "Convolutions and matrix products", "Other layers"]
+    library = ["Pictures", "New to the cache", "First run, s", "Second run, s", "Peak MB"]
     return {
-        "processors": _processors(latest=True),
-        "other_processors": "\n\n".join([_processors(False), others, _profile(False)]),
-        "jobs": table(header, list(map(_job, jobs))),
-        "job_headlines": table(header[:-1], [_job(r)[:-1] for r in jobs if r["job"] in TARGETS]),
-        "quantize": table(
-            ["Backbone", "Layers in float32", "mAP on val", "Drop", "Speed-up", "Seconds"],
-            list(map(_quantize, rows_with("quantize"))),
+        "processors": "\n".join(dict.fromkeys(map(_described, all_rows()))),
+        "jobs": _timed("job", job, _job),
+        "job_headlines": _timed("job", job[:-1], lambda r: _job(r)[:-1] * (r["job"] in TARGETS)),
+        "quantize": _timed("quantize", quantize, _quantize),
+        "profile": _timed(
+            "profile", profile, lambda r: [str(r[key]) for key in ("decoding", "products", "other")]
         ),
-        "profile": _profile(latest=True),
-        "one_image": table(
+        "one_image": _timed(
+            "one_image",
             ["Backbone", "The script", "`torch`", "`onnx`", "`int8`"],
-            [[r["one_image"], *(f"{r[key]:.1f}" for key in sides)] for r in rows_with("one_image")],
+            lambda row: [f"{row[key]:.1f}" for key in ("peer", "torch", "onnx", "int8")],
         ),
-        "to_accuracy": table(["Way", "Images", "Minutes", "mAP"], _ways()),
-        **_upkeep(),
-    }
-
-
-def _upkeep() -> dict[str, str]:
-    def library(row: dict[str, Any]) -> list[str]:
-        counts = (f"{row[key]:,}" for key in ("library", "new"))
-        return [*counts, f"{row['first']:.0f}", f"{row['second']:.1f}", f"{row['peak_mb']:,}"]
-
-    def form(row: dict[str, Any]) -> list[str]:
-        return [row["form"].replace("_", " "), *(f"{took:.1f}" for took in row["seconds"].values())]
-
-    def more(row: dict[str, Any]) -> list[str]:
-        return [
-            row["trained_on"],
-            *(f"{row[key]:.2f}" if row[key] else "" for key in ("old", "added")),
-        ]
-
-    header = ["Pictures", "New to the cache", "First run, s", "Second run, s", "Peak MB"]
-    return {
-        "library": table(header, list(map(library, rows_with("library")))),
-        "forms": table(["Form", "50,000 images", "500,000"], list(map(form, rows_with("form")))),
+        "to_accuracy": _timed("way", ["Way", "Images", "Minutes", "mAP"], _way),
+        "library": _timed("library", library, _library),
+        "forms": _timed(
+            "form",
+            ["Form", "50,000 images", "500,000"],
+            lambda row: [f"{took:.1f}" for took in row["seconds"].values()],
+        ),
         "more_labels": table(
-            ["Trained on", "mAP of the 15", "Of the 5"], list(map(more, rows_with("trained_on")))
+            ["Trained on", "mAP of the 15", "Of the 5"],
+            [
+                [r["trained_on"], *(f"{r[key]:.2f}" if r[key] else "" for key in ("old", "added"))]
+                for r in rows_with("trained_on")
+            ],
         ),
     }
 
