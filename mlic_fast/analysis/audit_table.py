@@ -26,4 +26,6 @@ def write_audit_table(
     for pair in found["duplicates"]:
         for image, other in (pair["images"], pair["images"][::-1]):
             remarks.setdefault(image, []).append(f"looks like {other.name}.")
-    write_label_set(path, data, {image: " ".join(r) for image, r in remarks.items()}, note=note)
+    # Row i of precomputed features belongs to row i of the table, so no row may then move.
+    joined = {image: " ".join(each) for image, each in remarks.items()}
+    write_label_set(path, data, joined, in_order=found.get("on_features", False), note=note)

@@ -12,9 +12,11 @@ from mlic_fast._checks import check_count, check_number
 from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.analysis import held_out, vectors
 from mlic_fast.data import LabelSet
+from mlic_fast.data.names import counted
 from mlic_fast.inference import Run
 from mlic_fast.inference.features import FeatureSource
 from mlic_fast.metrics.matrices import Rows, block_pairs
+from mlic_fast.runs import training_images
 
 
 def audit(
@@ -41,16 +43,12 @@ def audit(
     check_count("folds", folds, 2)
     check_number("similarity", similarity, 0.5, 1.0, high_included=True)
     data = held_out.for_run(run, data, features)
-    seen = folded = held_out.trained_rows(run, data, note)
+    seen = held_out.trained_rows(run, data, note)
     inputs = held_out.head_inputs(run, data, features, feature_cache, track)
-    if seen.any() and not run.recipe["freeze_backbone"]:
-        note(
-            "This run's backbone has learned these labels, which hides some of their faults. "
-            "A run with --freeze-backbone finds more."
-        )
-    if seen.any() and held_out.why_no_folds(run, seen):  # the run's own scores would be unlike them
-        folded = np.ones_like(seen)
-    scores = held_out.cross_validated(run, data, inputs, folded, folds, track)
+    folded, like_the_run = _rows_to_fold(run, seen, note)
+    scores = held_out.cross_validated(
+        run, data, inputs, folded, folds, track, like_the_run=like_the_run
+    )
     suspects = [
         {"image": data.paths[row], "label": run.labels[label], "given": given, "probability": p}
         for row, label, given, p in surest_disagreements(scores.logits, scores.targets, top_k)
@@ -59,9 +57,11 @@ def audit(
         embedded = run.embed(data.paths, track=track)
     else:
         embedded = vectors.embedded(run.model.head, inputs)
-    pairs = _duplicates(run, data, seen, vectors.directions(embedded), similarity)
+    sides = _training_side(run, data, seen, note)
+    pairs = _duplicates(run, data, sides, vectors.directions(embedded), similarity)
     return {
         "images": len(data),
+        "on_features": features is not None,
         "basis": scores.basis,
         "suspects": suspects,
         "duplicates": pairs[:top_k],
@@ -85,17 +85,39 @@ def surest_disagreements(
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
+def _rows_to_fold(run: Run, seen: np.ndarray, note: Note) -> tuple[np.ndarray, bool]:
+    """Their mask, and whether their heads can be trained as the run's was."""
+    if not (seen.any() and held_out.why_no_folds(run, seen)):
+        return seen, True
+    if seen.mean() < 0.5:  # new heads on these images alone would be weaker than the run
+        note(f"It trained on {counted(int(seen.sum()), 'image')} here, whose faults it may hide.")
+        return np.zeros_like(seen), True
+    if not run.recipe["freeze_backbone"]:
+        note(
+            "This run's backbone has learned these labels, which hides some of their faults. "
+            "A run with --freeze-backbone finds more."
+        )
+    return np.ones_like(seen), False
+
+
+def _training_side(run: Run, data: LabelSet, seen: np.ndarray, note: Note) -> np.ndarray:
+    """``seen`` without the exact copies of training images, as far as they can be told apart."""
+    validation, stored = held_out.validation_rows(run, data), run.evaluation
+    if seen.any() and stored is not None and stored.held_out and not validation.any():
+        note("Its validation images are not among these, so no copy of one can be found.")
+    in_place = training_images.among(run.folder, list(data.paths), copies=False)
+    return in_place if in_place is not None and in_place.any() else seen & ~validation
+
+
 def _duplicates(
-    run: Run, data: LabelSet, seen: np.ndarray, units: Tensor, similarity: float
+    run: Run, data: LabelSet, trained: np.ndarray, units: Tensor, similarity: float
 ) -> list[dict[str, Any]]:
     """The pairs that disagree, or of which only one was trained on, the most alike first."""
-    stored, found = run.evaluation, []
-    # An exact copy of a training image counts as seen, although it may be a validation image.
-    validation = set(stored.paths) if stored is not None and stored.held_out else set()
+    found = []
     for *rows, cosine in vectors.near_pairs(units, similarity - 1e-5):
         indices = list(map(int, rows))
         paths, targets = [data.paths[row] for row in indices], data.rows(indices)
-        sides = {seen[r] and data.paths[r].absolute() not in validation for r in indices}
+        sides = set(trained[indices])
         differing = torch.nonzero(targets.sum(0) == 1)[:, 0].tolist()
         if differing or len(sides) > 1:
             names = [run.labels[label] for label in differing]

@@ -14,7 +14,7 @@ from mlic_fast.inference import Run
 from mlic_fast.inference.decisions import stored_decisions
 from mlic_fast.metrics import calibration
 from mlic_fast.metrics.goals import goal_cuts, positives_needed
-from mlic_fast.metrics.matrices import checked_pair
+from mlic_fast.metrics.matrices import Rows, checked_pair
 from mlic_fast.metrics.ranking import rank
 from mlic_fast.metrics.tallying import tally
 from mlic_fast.runs.amending import amended
@@ -44,7 +44,7 @@ def set_thresholds(
     """
     measure, goal = checked_goal(recall, precision, confidence)
     chosen, needed = label_indices(run, labels), positives_needed(goal, confidence)
-    logits, targets = checked_pair("logits", scores.logits, scores.targets)
+    logits, targets = _on_its_scale(run, scores)
     ranking = rank("logits", logits, targets)
     cuts = torch.from_numpy(goal_cuts(ranking, measure, goal, confidence))
     if measure == "precision":  # with no negatives, any cut would pass
@@ -107,9 +107,9 @@ def calibrate(run: Run, scores: HeldOut, *, store: bool = True) -> dict[str, Any
     prints it.
 
     Args:
-        scores: From `held_out_scores`, of the run as it is now.
+        scores: From `held_out_scores`.
     """
-    counts = calibration.counted_logits(*checked_pair("logits", scores.logits, scores.targets))
+    counts = calibration.counted_logits(*_on_its_scale(run, scores))
     if not counts.sum((1, 2)).all():
         raise ValueError("calibration needs both positives and negatives")
     fit = calibration.fitted(counts)
@@ -156,6 +156,15 @@ def label_indices(run: Run, labels: Iterable[str] | None) -> list[int]:
     if unknown := [name for name in names if name_key(name) not in places]:
         raise ValueError(f"{run.folder} has no label {listing(unknown)}: {listing(run.labels)}")
     return sorted({places[name_key(name)] for name in names})
+
+
+def _on_its_scale(run: Run, scores: HeldOut) -> tuple[Rows, Rows]:
+    """The logits and the targets. The run's calibration may have changed since they were taken."""
+    logits, targets = checked_pair("logits", scores.logits, scores.targets)
+    if (old := scores.calibration) is not run.calibration:
+        undone = old and calibration.Calibration(1 / old.scale, -old.shift / old.scale)
+        logits = calibration.calibrated(calibration.calibrated(logits, undone), run.calibration)
+    return logits, targets
 
 
 def _probabilities(cuts: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ def audit(
         return
     # The table keeps the images and the labels that the audit had to leave out.
     analysis.write_audit_table(table, whole[0], found, note=console.note)
-    console.note(f"Correct {table}, whose first rows say what to check, and train on it.")
+    console.note(f"Correct {table}, whose column 'to check' says where, and train on it.")
     write_audit(folder, found)
     if report and (page := labelled.renew_report(run)):
         console.note(f"The pictures are in {page}.")

@@ -45,6 +45,8 @@ def quantize(
         note=console.note,
     )
     console.note(*overlap_warnings(run, run.trained_on(labelled.paths)))
+    if run.threshold_goals or run.calibration is not None:
+        console.note("int8 moves the scores a little, so run thresholds or calibrate again.")
     if result.speed_up < 1.1:
         console.note("int8 is hardly faster here. --engine onnx uses the float weights.")
     if as_json:

@@ -32,13 +32,18 @@ def record(paths: Sequence[Path], earlier: Path | None = None) -> bytes | None:
     return content.getvalue()
 
 
-def among(folder: Path, paths: Sequence[Path]) -> np.ndarray | None:
-    """The mask of those that the run trained on, or None if its folder does not say."""
+def among(folder: Path, paths: Sequence[Path], *, copies: bool = True) -> np.ndarray | None:
+    """The mask of those that the run trained on, or None if its folder does not say.
+
+    Without ``copies``, a file counts only at the place where it was then.
+    """
     if (stored := _stored(folder)) is None:
         return None
     sizes, mask = set(stored[:, 0].tolist()), np.zeros(len(paths), bool)
     found = [at for at, path in enumerate(paths) if path.is_file() and os.access(path, os.R_OK)]
     mask[found] = np.isin([_place(paths[at]) for at in found], stored[:, 1])
+    if not copies:
+        return mask
     alike = [at for at in found if not mask[at] and paths[at].stat().st_size in sizes]
     mask[alike] = np.isin(_marks([paths[at] for at in alike])[:, 1], stored[:, 1])
     return mask

@@ -164,7 +164,7 @@ class Fit:
             "thresholds": thresholds,
             "thresholds_tuned": bool((thresholds != 0.5).any()),
             "label_counts": earlier.label_counts(splits.train) if earlier else splits.train.counts,
-            **(earlier.calibration(splits.train) if earlier else {}),
+            **(earlier.decisions(splits.train, self.inputs.recipe) if earlier else {}),
             **self.identity,
             "summary": {
                 "finished": finished,

@@ -29,6 +29,7 @@ def why_not_repeatable(run: Run) -> str:
     reasons = {
         "its backbone was trained too": not recipe["freeze_backbone"],
         "it began from another run": summary.get("init"),
+        "it began from a model that you built": summary.get("built"),
         "it had label vectors": summary.get("embeddings"),
         "it had a loss or a transform of your own": (
             summary.get("own") or recipe["loss"] not in list_losses()
@@ -38,19 +39,27 @@ def why_not_repeatable(run: Run) -> str:
 
 
 def fold_heads(
-    run: Run, data: LabelSet, features: Tensor | Features, folds: np.ndarray, track: Track
+    run: Run,
+    data: LabelSet,
+    features: Tensor | Features,
+    folds: np.ndarray,
+    track: Track,
+    *,
+    like_the_run: bool,
 ) -> list[Head]:
     """Head k is trained on the rows of the other folds. ``folds`` is [N], with -1 for no fold."""
     count, heads = int(folds.max()) + 1, []
     with torch.random.fork_rng():
         for fold in track(range(count), "Cross-validating", count):
             rows = np.flatnonzero((folds >= 0) & (folds != fold))
-            heads.append(_trained(run, data.subset(rows), features, rows))
+            heads.append(_trained(run, data.subset(rows), features, rows, like_the_run))
     return heads
 
 
-def _trained(run: Run, data: LabelSet, features: Tensor | Features, rows: np.ndarray) -> Head:
-    if why_not_repeatable(run):
+def _trained(
+    run: Run, data: LabelSet, features: Tensor | Features, rows: np.ndarray, like_the_run: bool
+) -> Head:
+    if not like_the_run:
         known = {key: run.recipe[key] for key in ("model", "closed_form") if key in run.recipe}
         recipe = frozen_recipe(Recipe(**known), data)
         recipe = dataclasses.replace(recipe, epochs=Steps(data, recipe).epochs)

@@ -105,5 +105,7 @@ class Own:
         source = self.embeddings
         if isinstance(source, Tensor | np.ndarray):
             source = f"an array {list(source.shape)}"
-        facts = {"embeddings": source} | ({"init": self.earlier.run.folder} if self.earlier else {})
+        facts: dict[str, Any] = {"embeddings": source}
+        facts |= {"init": self.earlier.run.folder} if self.earlier else {}
+        facts |= {} if self.model is None else {"built": True}
         return facts | ({"own": own} if (own := self.described()) else {})

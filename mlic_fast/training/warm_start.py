@@ -117,6 +117,11 @@ class WarmStart:
             note(f"The data says nothing of {listing(staying)}, {fate}.")
         if old.summary.get("embeddings") and vectors is None:
             note(f"{old.folder} had label vectors; --embeddings gives them to the new graph too.")
+        kept = self._goals(train, recipe)
+        if lapsed := [name for name in old.threshold_goals if name not in kept]:
+            note(f"The goals of {listing(lapsed)} do not carry over; run thresholds again.")
+        if old.calibration is not None and not stays.all():
+            note("The labels that are trained lose their calibration; run calibrate again.")
         if (old.folder / files.INT8).exists() and not recipe.int8:
             note("The int8 backbone is not taken over; quantize measures one for the new run.")
         return model
@@ -132,14 +137,15 @@ class WarmStart:
             old = ((old.double().logit() - fit.shift) / fit.scale).sigmoid().float()
         return torch.where(self._staying(train), _padded(old, tuned), tuned)
 
-    def calibration(self, train: LabelSet) -> dict[str, Any]:
-        """For the new run's description: a label that stays keeps its calibration."""
-        fit, stays = self.run.calibration, self._staying(train)
-        if fit is None or not stays.any():
-            return {}
-        ones = torch.ones(len(stays), dtype=torch.float64)
-        scale, shift = _padded(fit.scale, ones).where(stays, 1), _padded(fit.shift, ones) * stays
-        return {"calibration": {"scale": scale, "shift": shift}}
+    def decisions(self, train: LabelSet, recipe: Recipe) -> dict[str, Any]:
+        """For the new run's description: the calibration and the goals of the labels that stay."""
+        fit, stays, goals = self.run.calibration, self._staying(train), self._goals(train, recipe)
+        kept: dict[str, Any] = {"threshold_goals": goals} if goals else {}
+        if fit is not None and stays.any():
+            ones = torch.ones(len(stays), dtype=torch.float64)
+            scale, shift = (_padded(values, ones) for values in (fit.scale, fit.shift))
+            kept["calibration"] = {"scale": scale.where(stays, 1), "shift": shift * stays}
+        return kept
 
     def label_counts(self, train: LabelSet) -> Tensor:
         """The larger count, since the new data may or may not hold the earlier images."""
@@ -161,6 +167,11 @@ class WarmStart:
     def _staying(self, train: LabelSet) -> Tensor:
         is_old = torch.arange(len(train.names)) < len(self.run.labels)
         return is_old & (train.unknown_counts == len(train))
+
+    def _goals(self, train: LabelSet, recipe: Recipe) -> dict[str, Any]:
+        """A promise holds only for a label whose scores cannot change."""
+        stays = dict(zip(train.names, self._staying(train) & recipe.freeze_backbone, strict=True))
+        return {name: goal for name, goal in self.run.threshold_goals.items() if stays[name]}
 
     def _past(self, data: LabelSet) -> Past:
         evaluation, paths = self.run.evaluation, list(data.paths)

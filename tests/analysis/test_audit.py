@@ -62,6 +62,17 @@ def test_a_copy_across_the_split_is_listed(trained_run, squares, tmp_path):
     assert pair["cross_split"] and not pair["disagree"] and "--freeze-backbone" in notes[0]
 
 
+def test_new_images_are_audited_by_the_run_itself(audited, tmp_path):
+    (folder, data), new = audited, mf.read_labels(make_squares(tmp_path, 12, seed=3))
+    run = mf.load(folder)
+    row = next(at for at, path in enumerate(data.paths) if path not in run.evaluation.paths)
+    paths = [*new.paths, data.paths[row], shutil.copy(data.paths[row], tmp_path / "same.png")]
+    targets = torch.cat([new.targets, data.rows([row, row])])
+    found = mf.analysis.audit(run, mf.LabelSet.from_targets(paths, targets, data.names))
+    assert "the run's own" in found["basis"] and found["duplicates"][0]["cross_split"]
+    assert [path.name for path in found["duplicates"][0]["images"]][1] == "same.png"
+
+
 def test_the_table_keeps_unknown_targets(tmp_path):
     targets = torch.tensor([[1, mf.UNKNOWN, 0], [mf.UNKNOWN, 0, 1], [1, 1, 0]])
     data = mf.LabelSet.from_targets([tmp_path / f"{n}.jpg" for n in "abc"], targets, NAMES)
@@ -70,6 +81,9 @@ def test_the_table_keeps_unknown_targets(tmp_path):
     again = mf.read_labels(tmp_path / "t.csv")
     assert again.names == data.names and again.targets.tolist() == targets.flip(0).tolist()
     assert ",=" not in (tmp_path / "t.csv").read_text()
+    found = {"suspects": doubts[::-1], "duplicates": [], "on_features": True}
+    write_audit_table(tmp_path / "t.csv", data, found)
+    assert mf.read_labels(tmp_path / "t.csv").targets.tolist() == targets.tolist()
 
 
 def test_the_searches_do_not_depend_on_their_blocks(monkeypatch):
@@ -110,10 +124,12 @@ def test_suggest_lists_only_new_images(cli, audited, tmp_path):
 
 
 def test_a_likely_negative_is_not_learned_from(backend):
-    logits = torch.tensor([[3.0, -1, 3, -1]], device=backend.device, requires_grad=True)
-    targets = torch.tensor([[0, 0, 1, 1]], device=backend.device, dtype=torch.int8)
-    MissingLabels(doubt=0.5, gamma_neg=0, clip=0)(logits, targets).backward()
-    expected = (logits.sigmoid() - targets) * torch.tensor([0, 1, 1, 1], device=backend.device)
+    """Most images have the last label, so its negatives are all likely, and none stands out."""
+    logits = torch.tensor([[3.0, -1, 3, 1], [-5, -9, -5, 1]], device=backend.device)
+    targets = torch.tensor([[0, 0, 1, 0], [0, 0, 1, 0]], device=backend.device, dtype=torch.int8)
+    MissingLabels(doubt=0.5, gamma_neg=0, clip=0)(logits.requires_grad_(), targets).backward()
+    expected = (logits.detach().sigmoid() - targets) / 2
+    expected[0, 0] = 0
     torch.testing.assert_close(logits.grad, expected)
 
 

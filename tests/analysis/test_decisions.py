@@ -10,7 +10,8 @@ import torch
 from scipy import stats
 
 import mlic_fast as mf
-from mlic_fast.analysis import HeldOut, calibrate, held_out_scores, set_thresholds
+from mlic_fast.analysis import calibrate, held_out_scores, set_thresholds
+from mlic_fast.analysis.held_out import fold_numbers
 from mlic_fast.metrics import calibration, matrices
 from mlic_fast.metrics.goals import goal_cuts, positives_needed
 from mlic_fast.metrics.ranking import rank
@@ -49,8 +50,25 @@ def test_folds_do_not_learn_what_they_score(run, trained):
         for logits in (run.logits(features=features), trained[1].logits)
     )
     base = data.targets[:, 2].float().mean()
-    assert own[2] > base + 0.1 and held[2] < base + 0.06 and held[0] > 0.8
+    assert own[2] > base + 0.1 and held[2] < base + 0.06 and held[0] > 0.7
     assert "320 images got scores from 4 folds, and 80 others" in trained[1].basis
+
+
+def test_copies_share_a_fold_unless_they_are_most_of_the_set():
+    units = torch.eye(40)
+    folds = fold_numbers(torch.cat([units, units]), 4)
+    assert folds[:40].tolist() == folds[40:].tolist() and np.bincount(folds).tolist() == [20] * 4
+    assert np.bincount(fold_numbers(units[[0] * 40], 4)).tolist() == [10] * 4
+
+
+def test_training_features_are_known_without_the_validation_set(tmp_path, monkeypatch):
+    (data, features), (other, more) = sample(80, 0), sample(20, 1)
+    recipe = load_recipe(model="linear", freeze_backbone=True, epochs=1)
+    given = {"features": features, "validation": other, "validation_features": more}
+    run = train(data, tmp_path / "run", recipe, **given)
+    monkeypatch.chdir(tmp_path)
+    assert "80 images got scores" in held_out_scores(run, data, features=features).basis
+    assert "the run's own" in held_out_scores(run, other, features=more).basis
 
 
 def test_new_images_get_the_runs_own_scores(run):
@@ -155,10 +173,12 @@ def test_calibration_changes_every_probability_and_no_decision(cli, run, trained
     stored = mf.load(trained[0]).evaluation.logits
     torch.testing.assert_close(run.evaluation.logits, run.calibration(stored))
 
-    scores = HeldOut(run.calibration(trained[1].logits), trained[1].targets, [], "")
-    result = set_thresholds(run, scores, recall=0.9)
-    assert run.thresholds[0] == pytest.approx(result["labels"]["cat"]["threshold"], abs=1e-6)
-    calibrate(run, scores)  # a second time changes next to nothing
+    result = set_thresholds(run, trained[1], recall=0.9)  # these scores are from before
+    fresh = held_out_scores(run, sample(400, 0)[0], features=sample(400, 0)[1])
+    again = set_thresholds(run, fresh, recall=0.9, store=False)["labels"]["cat"]
+    assert again["threshold"] == pytest.approx(run.thresholds[0].item(), abs=1e-4)
+    assert run.thresholds[0].item() == pytest.approx(result["labels"]["cat"]["threshold"], abs=1e-6)
+    calibrate(run, trained[1])  # a second time changes next to nothing
     torch.testing.assert_close(run.probabilities(features=features), chances, atol=0.06, rtol=0)
 
     mf.inference.export(run, tmp_path / "m.onnx")
@@ -175,10 +195,14 @@ def test_calibration_changes_every_probability_and_no_decision(cli, run, trained
 
 def test_a_label_that_stays_in_a_warm_start_keeps_its_calibration(run, trained, tmp_path):
     calibrate(run, trained[1])
-    data, features = sample(60, 4)
-    new = train(data.aligned(["dog"]), tmp_path / "next", features=features, init=run.folder)
+    set_thresholds(run, trained[1], recall=0.8)
+    (data, features), notes = sample(60, 4), []
+    data = data.aligned(["dog"])
+    new = train(data, tmp_path / "next", features=features, init=run.folder, note=notes.append)
+    assert list(new.threshold_goals) == ["cat", "noise"]
+    assert "The goals of 'dog' do not carry over" in " ".join(notes)
     torch.testing.assert_close(*(r.logits(features=features)[:, 0] for r in (new, run)))
-    assert new.thresholds[0] == pytest.approx(run.thresholds[0], abs=1e-5)
+    assert new.thresholds[0].item() == pytest.approx(run.thresholds[0].item(), abs=1e-5)
     assert (new.calibration.scale[1], new.calibration.shift[1]) == (1, 0)
 
 

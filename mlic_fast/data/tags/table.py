@@ -19,7 +19,7 @@ from mlic_fast.data.tags.txt import quoted
 
 # A spreadsheet takes no such text for a formula or a date.
 _PLAIN = re.compile(r'[^\W\d][^|,;"，；、\d]*')
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE, _MOST_CELLS = 256, 10**8
 
 
 @contextmanager
@@ -35,14 +35,24 @@ def table_writer(
 
 
 def write_label_set(
-    path: str | os.PathLike[str], data: LabelSet, remarks: Mapping[Path, str], *, note: Note
+    path: str | os.PathLike[str],
+    data: LabelSet,
+    remarks: Mapping[Path, str],
+    *,
+    in_order: bool,
+    note: Note,
 ) -> None:
-    """The images of ``remarks`` come first, in its order, and the reader leaves that column out.
+    """The images of ``remarks`` come first, unless ``in_order``. The reader leaves that column out.
 
     A list of names cannot say that a label is unknown, so such a set gets a column for each label.
     """
     wide, first = bool(data.unknown_counts.any()), {p: at for at, p in enumerate(remarks)}
-    order = sorted(range(len(data)), key=lambda row: first.get(data.paths[row], len(first)))
+    order = list(range(len(data)))
+    if wide and len(data) * len(data.names) > _MOST_CELLS:
+        order = [row for row in order if data.paths[row] in first]
+        note(f"{path} has only the doubtful images, as the whole table would be too large to edit.")
+    if not in_order:
+        order.sort(key=lambda row: first.get(data.paths[row], len(first)))
     # The reader drops a space of no width, which keeps a name from being taken for a formula.
     names = [name if name[0].isalpha() else f"\u200b{name}" for name in data.names]
     with _rows(path, ["image", "to check", *(names if wide else [DECLARED_HEADER])], note) as add:

@@ -9,6 +9,10 @@ from mlic_fast._labels import UNKNOWN
 from mlic_fast.nn import AsymmetricLoss
 from mlic_fast.training.losses.registry import register_loss
 
+# A doubted negative must also lie this far above the mean logit of its label's negatives. A label
+# that most images have would otherwise lose all its negatives at the first step.
+_LEAD = 2.0
+
 
 @register_loss("missing_labels")
 class MissingLabels(AsymmetricLoss):
@@ -20,5 +24,7 @@ class MissingLabels(AsymmetricLoss):
         self._cut = math.log(doubt / (1 - doubt))
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
-        doubted = (targets == 0) & (logits.detach() > self._cut)
+        negative, scores = targets == 0, logits.detach()
+        usual = scores.where(negative, 0).sum(0) / negative.sum(0).clamp(min=1)
+        doubted = negative & (scores > (usual + _LEAD).clamp(min=self._cut))
         return super().forward(logits, targets.masked_fill(doubted, UNKNOWN))
