@@ -31,7 +31,8 @@ def tagged(run: mf.inference.Run, folder: Path, path: Path) -> None:
         axes.axis("off")
         for name, (probability, x, y) in labels.items():
             box = {"boxstyle": "round", "facecolor": "#1f2328", "alpha": 0.8, "linewidth": 0}
-            axes.text(x, y, f"{name} {probability:.2f}", color="white", ha="center", bbox=box)
+            inside, tag = min(max(x, 0.13), 0.87), f"{name} {probability:.2f}"
+            axes.text(inside, y, tag, color="white", size=8, ha="center", va="center", bbox=box)
     figure.savefig(path, dpi=120, bbox_inches="tight", pad_inches=0)
 
 
@@ -39,14 +40,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         subprocess.run([sys.executable, ROOT / "examples/scenes.py", work / "scenes"], check=True)
-        data, recipe = (
-            mf.read_labels(work / "scenes"),
-            mf.training.load_recipe(freeze_backbone=True),
-        )
-        run = mf.training.train(data, work / "first", recipe)
+        recipe = mf.training.load_recipe(freeze_backbone=True)
+        run = mf.training.train(mf.read_labels(work / "scenes"), work / "runs/scenes", recipe)
         tagged(run, work / "scenes/new", ROOT / "docs/tagged.jpg")
         shot = work / "report.png"
-        browse(mf.report.write_report(run), f"--screenshot={shot}", "--window-size=1180,1150")
+        browse(mf.report.write_report(run), f"--screenshot={shot}", "--window-size=1180,1000")
         Image.open(shot).convert("RGB").quantize(128).save(ROOT / "docs/report.png", optimize=True)
 
 

@@ -64,7 +64,7 @@ def reliability_chart(curves: Mapping[str, Mapping[str, Any]]) -> dict[str, str]
     """As `charts`, for what ``metrics.calibration.reliability`` gives. It may be empty."""
     if not curves:
         return {}
-    title = "Reliability: how often it is right"
+    title = "Reliability"
     with matplotlib.style.context(["default", _STYLE]):
         axes = _axes(title, "predicted probability")
         axes.plot([0, 1], [0, 1], color="#57606a", linestyle=":", linewidth=1, label="ideal")
@@ -90,9 +90,7 @@ def precision_recall_path(precision: Tensor, recall: Tensor, steps: int) -> str:
 
 
 def _axes(title: str, x_label: str) -> Axes:
-    return Figure(figsize=(3.7, 2.6)).add_axes(
-        (0.16, 0.17, 0.82, 0.72), title=title, xlabel=x_label
-    )
+    return Figure(figsize=(3.2, 2.5)).add_axes((0.17, 0.18, 0.8, 0.71), title=title, xlabel=x_label)
 
 
 def _plot_epochs(
