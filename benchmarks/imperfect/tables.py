@@ -23,6 +23,19 @@ def _each_seed(marker: str, columns: dict[str, str], form: str) -> str:
     return table(["Seed", *columns.values()], lines)
 
 
+def _won_back() -> str:
+    if not (rows := rows_with("single")):
+        return ""
+    keys = "complete", "complete with", "single", "single with"
+    complete, flagged, single, helped = (mean(row[key] for row in rows) for key in keys)
+    share, cost = (helped - single) / (complete - single), complete - flagged
+    missed = ", which **misses** the target"
+    return (
+        f"\n\nThe flag wins back {share:.0%} of the loss{missed * (share < 2 / 3)}. "
+        f"With all labels it costs {cost:.2f} points{missed * (cost >= 0.5)}."
+    )
+
+
 def _groups(key: str) -> dict[str, list[dict[str, Any]]]:
     rows = rows_with(key)
     return {row[key]: [other for other in rows if other[key] == row[key]] for row in rows}
@@ -49,7 +62,7 @@ def blocks() -> dict[str, str]:
     suggest = {"start": "200 images", "random": "300 more at random", "suggested": "300 suggested"}
     return {
         "audit": _each_seed("audit", audit, ".0f"),
-        "missing": _each_seed("single", missing, ".2f"),
+        "missing": _each_seed("single", missing, ".2f") + _won_back(),
         "suggest": _each_seed("suggested", suggest, ".2f"),
         "goals": table(
             ["Goal", "Thresholds set", "Met on unseen images", "Mean recall", "Mean precision"],

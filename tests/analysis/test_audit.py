@@ -1,6 +1,7 @@
 """``audit``, ``suggest``, and training on labels that may be missing."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -123,18 +124,26 @@ def test_suggest_lists_only_new_images(cli, audited, tmp_path):
     assert "no new image" in cli("suggest", run, data.paths[0]).err
 
 
-def test_a_likely_negative_is_not_learned_from(backend):
-    """Most images have the last label, so its negatives are all likely, and none stands out."""
-    logits = torch.tensor([[3.0, -1, 3, 1], [-5, -9, -5, 1]], device=backend.device)
-    targets = torch.tensor([[0, 0, 1, 0], [0, 0, 1, 0]], device=backend.device, dtype=torch.int8)
-    MissingLabels(doubt=0.5, gamma_neg=0, clip=0)(logits.requires_grad_(), targets).backward()
-    expected = (logits.detach().sigmoid() - targets) / 2
-    expected[0, 0] = 0
-    torch.testing.assert_close(logits.grad, expected)
+def test_an_absent_tag_says_less_in_a_crowded_image(backend):
+    """The rows are a plain image, a crowded one, one with no tag, and one that is far out."""
+    logits = [[0.0, -40, -40, 40], [0, 40, 40, 40], [0, -40, -40, 40], [200, -200, -200, -200]]
+    targets = torch.tensor([[0, 0, 0, 1], [0, 0, 0, 1], [0, 0, 0, mf.UNKNOWN], [0, 0, 0, 1]])
+    logits = torch.tensor(logits, device=backend.device, requires_grad=True)
+    MissingLabels(least_tagged=0.2)(logits, targets.to(backend.device, torch.int8)).backward()
+    # The slope of -log(1 - e·p) is e·p·(1 - p) / (1 - e·p), and e is 1/2, 1/4, 1/2 and 1/2.
+    expected = torch.zeros(4, 4)
+    expected[:3, 0], expected[3, 3] = torch.tensor([1 / 6, 1 / 14, 1 / 6]), -1
+    torch.testing.assert_close(4 * logits.grad.cpu(), expected)
+
+
+def test_the_chance_of_a_tag_has_a_floor():
+    targets = torch.zeros(1, 1000).index_fill(1, torch.tensor(0), 1)
+    loss = MissingLabels(least_tagged=0.3)(torch.full((1, 1000), 40.0), targets)
+    assert float(loss) == pytest.approx(-math.log(0.3) - 999 * math.log(0.7), rel=1e-5)
 
 
 def test_the_flag_chooses_that_loss(cli, squares, tmp_path):
     flags = "--missing-labels", "--freeze-backbone", "--epochs", 1, "--no-report", *TINY
-    assert cli("train", squares, "--out", tmp_path, *flags, "--set", "doubt=0.4").code == 0
+    assert cli("train", squares, "--out", tmp_path, *flags, "--set", "least_tagged=0.4").code == 0
     recipe = mf.load(tmp_path).recipe
-    assert (recipe["loss"], recipe["loss_options"]["doubt"]) == ("missing_labels", 0.4)
+    assert (recipe["loss"], recipe["loss_options"]["least_tagged"]) == ("missing_labels", 0.4)
