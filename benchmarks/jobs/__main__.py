@@ -34,7 +34,7 @@ def main() -> None:
         "dino": jobs.predict(DINO),
         "large": jobs.large(RESNET),
         "one_image": jobs.one_image(DINO),
-        "to_accuracy": jobs.to_accuracy(DINO, (200, 300, 600, 1000), 60 * given.tune_minutes),
+        "to_accuracy": jobs.to_accuracy(DINO, (200, 400, 1000), 60 * given.tune_minutes),
         "more_labels": upkeep.more_labels(jobs, load_recipe(freeze_backbone=True)),
         "library": upkeep.library(jobs, jobs.commands.work / "runs" / f"{DINO}-quantized"),
         "reading": upkeep.reading(jobs.commands.work),

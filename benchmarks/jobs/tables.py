@@ -18,7 +18,20 @@ TARGETS = {
     "`train --freeze-backbone`, DINOv2-S, int8": 1.3,
 }
 MOST_LOST = 0.5
-WORDS = {"frozen": "`train --freeze-backbone`", "peer": "Fine-tuning with timm"}
+WORDS = {
+    "frozen": "`train --freeze-backbone`",
+    "peer": "Fine-tuning with timm",
+    "yolo": "YOLO",
+    "folders": "A folder for each label",
+    "txt": "Text sidecars",
+    "xmp": "XMP sidecars",
+    "json_lines": "JSON Lines",
+    "json_records": "JSON records",
+    "parquet": "Parquet",
+    "label_studio": "Label Studio",
+    "cvat": "CVAT",
+    "roboflow": "Roboflow's tables",
+}
 
 
 def all_rows() -> list[dict[str, Any]]:
