@@ -134,5 +134,5 @@ def _cleanlab(probabilities: np.ndarray, targets: np.ndarray) -> list[int]:
     labels = [np.flatnonzero(row == 1).tolist() for row in targets]
     flagged = filter.find_multilabel_issues_per_class(labels, probabilities, n_jobs=1)
     quality = rank.get_label_quality_scores_per_class(labels, probabilities).ravel()
-    places = np.flatnonzero(np.stack(flagged, 1) & (targets != mf.UNKNOWN))
+    places = np.flatnonzero(flagged & (targets != mf.UNKNOWN))
     return places[quality[places].argsort()].tolist()
