@@ -18,6 +18,10 @@ from mlic_fast.inference.features import FeatureSource
 from mlic_fast.metrics.matrices import Rows, block_pairs
 from mlic_fast.runs import training_images
 
+# A true label is left out more often than a false one is put in, so it takes less evidence to
+# suspect that. This many logits less found the most flipped labels in VOC 2007 train.
+_MISSED = 1.0
+
 
 def audit(
     run: Run,
@@ -75,13 +79,18 @@ def surest_disagreements(
     """(row, label, target, probability) where the logit speaks most against a known target."""
     best, places, given = np.empty(0), np.empty(0, np.int64), np.empty(0, np.int8)
     for first, block, truth in block_pairs("logits", logits, targets):
-        against = np.where(truth == 0, block, np.where(truth == 1, -block, -np.inf)).ravel()
+        missed, wrong = (truth == 0) & (block > 0), truth == 1
+        against = np.where(missed, block + _MISSED, np.where(wrong, -block, -np.inf)).ravel()
         new = np.flatnonzero(against > (best[-1] if len(best) == count else 0))
         best, given = np.append(best, against[new]), np.append(given, truth.ravel()[new])
         places = np.append(places, first * block.shape[1] + new)
         kept = np.argsort(-best, kind="stable")[:count]
         best, places, given = best[kept], places[kept], given[kept]
-    columns = *np.divmod(places, logits.shape[1]), given, expit(np.where(given, -best, best))
+    columns = (
+        *np.divmod(places, logits.shape[1]),
+        given,
+        expit(np.where(given, -best, best - _MISSED)),
+    )
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 

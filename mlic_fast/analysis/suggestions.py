@@ -18,7 +18,11 @@ from mlic_fast.inference import Run
 from mlic_fast.inference.batching import Rows
 from mlic_fast.inference.extraction import FeatureCache
 from mlic_fast.inference.scoring import over_features
+from mlic_fast.metrics.matrices import row_slices
 from mlic_fast.runs import training_images
+
+_DOUBTFUL_LABELS = 32  # are kept of each image, so that memory does not grow with the vocabulary
+_ROUNDS = 15
 
 
 def suggest(
@@ -31,7 +35,7 @@ def suggest(
     track: Track = untracked,
     note: Note = unnoted,
 ) -> list[Path]:
-    """The images that are most useful to label, best first: doubtful, and unlike each other.
+    """The images that are most useful to label, best first: each stands for doubtful ones.
 
     Those that the run trained or validated on are passed over.
 
@@ -50,22 +54,35 @@ def suggest(
     if not rows:
         raise ValueError("there is no new image that can be read")
     summaries = torch.cat(parts)[torch.tensor(rows).argsort()]
-    chosen = varied(summaries[:, 0], directions(summaries[:, 1:]), top_k)
+    kept = min(_DOUBTFUL_LABELS, len(run.labels))
+    entropies, labels, vectors = summaries.tensor_split([kept, 2 * kept], dim=1)
+    chosen = typical(doubts(entropies, labels.long()), directions(vectors), top_k)
     return [paths[row] for row in torch.tensor(sorted(rows))[chosen].tolist()]
 
 
-def doubt(logits: Tensor) -> Tensor:
-    """[N]: the entropy of each image's labels."""
-    return (F.softplus(logits) - logits * logits.sigmoid()).sum(1).clamp(min=1e-12)
+def doubts(entropies: Tensor, labels: Tensor) -> Tensor:
+    """[N], from two [N, K]. Each label shares out the same total, so that rare ones count too."""
+    totals = torch.bincount(labels.flatten(), entropies.flatten())
+    return (entropies / totals[labels]).sum(1)
 
 
-def varied(doubts: Tensor, units: Tensor, count: int) -> list[int]:
-    """Each next row has the highest doubt times its distance from the nearest one chosen."""
-    distances, chosen = torch.ones(len(units)), []
-    for _ in range(min(count, len(units))):
-        chosen.append(best := int((doubts * distances).argmax()))
-        distances = distances.minimum((1 - units @ units[best]).clamp(min=0))
-        distances[best] = -1
+def typical(weights: Tensor, units: Tensor, count: int) -> list[int]:
+    """The central row of each cluster of a weighted k-means, the heaviest cluster first."""
+    count, generator = min(count, len(units)), torch.Generator().manual_seed(0)
+    centres, shape = (
+        units[torch.multinomial(weights, count, generator=generator)],
+        (len(units), count),
+    )
+    for _ in range(_ROUNDS):
+        nearest = torch.cat([(units[rows] @ centres.T).argmax(1) for rows in row_slices(shape)])
+        sums = torch.zeros_like(centres).index_add_(0, nearest, units * weights[:, None])
+        centres = F.normalize(sums)
+    order = torch.bincount(nearest, weights, count).argsort(descending=True, stable=True)
+    chosen: list[int] = []
+    for centre in centres[order]:
+        cosines = units @ centre
+        cosines[chosen] = -torch.inf
+        chosen.append(int(cosines.argmax()))
     return chosen
 
 
@@ -89,7 +106,7 @@ def _summaries(
     on_error: Callable[[ValueError], object] | None,
     track: Track,
 ) -> Iterator[Rows]:
-    """Batches [n, 1 + D] of each image's doubt and its vector."""
+    """Batches [n, 2K + D] of each image's highest entropies, their labels, and its vector."""
     batcher = run.batcher(track=track, count=len(paths))
     model, indices = batcher.model, range(len(paths))
     head = model.head.fold()
@@ -98,7 +115,10 @@ def _summaries(
         logits = head(features).float()
         logits = logits if run.calibration is None else run.calibration(logits)
         vectors = model.head.embed(features.float() if isinstance(features, Tensor) else features)
-        return torch.cat([doubt(logits)[:, None], vectors.float()], 1)
+        less = -logits.abs()  # on this side the two terms do not cancel
+        entropies = F.softplus(less) - less * less.sigmoid() + 1e-12
+        highest, labels = entropies.topk(min(_DOUBTFUL_LABELS, logits.shape[1]))
+        return torch.cat([highest, labels.float(), vectors.float()], 1)
 
     if cache is None:
         yield from batcher.batches(

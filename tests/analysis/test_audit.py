@@ -10,7 +10,7 @@ import torch
 import mlic_fast as mf
 from mlic_fast.analysis import write_audit_table
 from mlic_fast.analysis.auditing import surest_disagreements
-from mlic_fast.analysis.suggestions import varied
+from mlic_fast.analysis.suggestions import doubts, typical
 from mlic_fast.analysis.vectors import near_pairs
 from mlic_fast.metrics import matrices
 from mlic_fast.training.losses.missing_labels import MissingLabels
@@ -96,6 +96,7 @@ def test_the_searches_do_not_depend_on_their_blocks(monkeypatch):
     units = torch.nn.functional.normalize(torch.randn(50, 3))
     monkeypatch.setattr(matrices, "READ_AT_ONCE", 120)
     against = logits * (1 - 2 * targets).where(targets >= 0, 0)
+    against += (targets == 0) & (logits > 0)
     found = surest_disagreements(logits, targets, 9)
     assert [7 * row + label for row, label, *_ in found] == against.flatten().topk(9)[1].tolist()
     assert all(p == pytest.approx(logits[r, c].sigmoid()) for r, c, _, p in found)
@@ -103,9 +104,19 @@ def test_the_searches_do_not_depend_on_their_blocks(monkeypatch):
     assert expected and sorted([a, b] for a, b, _ in near_pairs(units, 0.97)) == expected
 
 
-def test_a_copy_of_a_chosen_image_comes_last():
-    units = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0.6, 0.8]])
-    assert varied(torch.tensor([3, 2.9, 1, 1]), units, 9) == [0, 2, 3, 1]
+def test_each_group_of_doubtful_images_gives_its_central_one():
+    angles = torch.tensor([-0.1, 0, 0.1, 1.9, 2, 2.1, 4])
+    units = torch.stack([angles.cos(), angles.sin()], 1)
+    weights = torch.tensor([1, 1, 1, 2, 2, 2, 1e-9])
+    assert typical(weights, units, 2) == [4, 1]
+    assert sorted(typical(weights, units, 9)) == list(range(7))
+    assert sorted(typical(torch.ones(3), torch.zeros(3, 2), 3)) == [0, 1, 2]
+
+
+def test_a_label_that_is_seldom_in_doubt_counts_as_much_as_any():
+    entropies = torch.tensor([[0.6, 0], [0.6, 0], [0.1, 0]])
+    labels = torch.tensor([[0, 7], [0, 7], [7, 0]])
+    assert doubts(entropies, labels).tolist() == [0.5, 0.5, 1]
 
 
 def test_suggest_lists_only_new_images(cli, audited, tmp_path):
@@ -120,7 +131,8 @@ def test_suggest_lists_only_new_images(cli, audited, tmp_path):
     assert sorted(lists[0]) == [str(new / f"{n:03}.png") for n in range(8)]
     assert lists[0][0] == lists[1][0]
     chances = mf.load(run).probabilities(lists[0])
-    assert torch.distributions.Bernoulli(chances).entropy().sum(1).argmax() == 0
+    entropies = torch.distributions.Bernoulli(chances).entropy()
+    assert (entropies / entropies.sum(0)).sum(1).argmax() == 0
     assert "no new image" in cli("suggest", run, data.paths[0]).err
 
 
