@@ -86,11 +86,8 @@ def surest_disagreements(
         places = np.append(places, first * block.shape[1] + new)
         kept = np.argsort(-best, kind="stable")[:count]
         best, places, given = best[kept], places[kept], given[kept]
-    columns = (
-        *np.divmod(places, logits.shape[1]),
-        given,
-        expit(np.where(given, -best, best - _MISSED)),
-    )
+    probabilities = expit(np.where(given, -best, best - _MISSED))
+    columns = *np.divmod(places, logits.shape[1]), given, probabilities
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
