@@ -39,7 +39,8 @@ def make_voc(folder, data):
     (folder / "JPEGImages").mkdir()
     for path in data.paths:
         Image.open(path).save(folder / "JPEGImages" / f"{path.stem}.jpg")
-    for split, rows in {"trainval": range(8), "test": range(8, len(data))}.items():
+    others = range(8, len(data))
+    for split, rows in {"trainval": range(8), "val": others, "test": others}.items():
         stems = [data.paths[row].stem for row in rows]
         (lists / f"{split}.txt").write_text("\n".join(stems))
         for name, column in zip(data.names, data.rows(rows).T.tolist(), strict=True):
