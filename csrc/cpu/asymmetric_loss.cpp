@@ -161,9 +161,10 @@ bool negative_tile(const Loss& a, const Tile& tile, Tally& tally) {
   uint64_t others = 0;
   for (int64_t i = 0; i < size; i += kLanes) {
     const Vec logit = load(x + i);
-    const bool plain = all((abs(logit) <= 80.0f) & (load(y + i) == 0.0f));
-    others |= uint64_t{!plain} << (i / kLanes);
-    store(ss + i, bounded_exp(-logit));
+    const Ints ordinary = abs(logit) <= 80.0f;
+    others |= uint64_t{!all(ordinary & (load(y + i) == 0.0f))} << (i / kLanes);
+    // The others' values go unused, but must stay in the range that exp and log are defined on.
+    store(ss + i, bounded_exp(keep(ordinary, -logit)));
   }
   if (__builtin_popcountll(others) > kMostOthers) return false;
 
