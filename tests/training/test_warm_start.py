@@ -21,7 +21,7 @@ SETTINGS = {
     "csra": {},
     "ml_decoder": {},
     "dfa": {"image_size": 64},
-    "sk_fusion": {"image_size": 64},
+    "sk_fusion": {"image_size": 128},
 }
 QUICK = ("ml_gcn", "ml_decoder")
 
