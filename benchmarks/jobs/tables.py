@@ -89,6 +89,8 @@ def _timed(key: str, header: list[str], cells: Callable[[dict[str, Any]], list[s
         return f"{row[key]:,}" if isinstance(row[key], int) else WORDS.get(row[key], row[key])
 
     lines = [[name(row), _processor(row), *cells(row)] for row in rows_with(key) if cells(row)]
+    if not lines:
+        return "This has not been measured yet."
     names = [line[0] for line in lines]
     lines.sort(key=lambda line: (line[0].startswith("`train"), names.index(line[0])))
     return table([header[0], "Processor", *header[1:]], lines)
