@@ -69,14 +69,11 @@ def doubts(entropies: Tensor, labels: Tensor) -> Tensor:
 def typical(weights: Tensor, units: Tensor, count: int) -> list[int]:
     """The central row of each cluster of a weighted k-means, the heaviest cluster first."""
     count, generator = min(count, len(units)), torch.Generator().manual_seed(0)
-    centres, shape = (
-        units[torch.multinomial(weights, count, generator=generator)],
-        (len(units), count),
-    )
+    centres = units[torch.multinomial(weights, count, generator=generator)]
+    weighted, blocks = units * weights[:, None], list(row_slices((len(units), count)))
     for _ in range(_ROUNDS):
-        nearest = torch.cat([(units[rows] @ centres.T).argmax(1) for rows in row_slices(shape)])
-        sums = torch.zeros_like(centres).index_add_(0, nearest, units * weights[:, None])
-        centres = F.normalize(sums)
+        nearest = torch.cat([(units[rows] @ centres.T).argmax(1) for rows in blocks])
+        centres = F.normalize(torch.zeros_like(centres).index_add_(0, nearest, weighted))
     order = torch.bincount(nearest, weights, count).argsort(descending=True, stable=True)
     chosen: list[int] = []
     for centre in centres[order]:
