@@ -96,7 +96,10 @@ def test_a_file_sits_between_its_base_and_the_settings(tmp_path):
         ({"model": "gcn"}, "unknown model 'gcn'.*ml_gcn"),
         ({"tua": 0.3}, "unknown setting 'tua'.*tau.*weight_decay"),
         ({"name": "mine"}, "unknown setting 'name'"),
-        ({"loss": "focal"}, "loss must be one of asymmetric, bce, cost_sensitive, missing_labels"),
+        (
+            {"loss": "focal"},
+            "loss must be one of asymmetric, bce, cost_sensitive, missing_labels, soft_margin",
+        ),
         ({"epochs": 0}, "epochs must be above 0"),
         ({"epochs": 1.5}, "epochs must be an integer"),
         ({"batch_size": True}, "batch_size must be a number"),
