@@ -67,6 +67,7 @@ def reliability_chart(curves: Mapping[str, Mapping[str, Any]]) -> dict[str, str]
     title = "Reliability"
     with matplotlib.style.context(["default", _STYLE]):
         axes = _axes(title, "predicted probability")
+        axes.set_ylabel("share that is present")
         axes.plot([0, 1], [0, 1], color="#57606a", linestyle=":", linewidth=1, label="ideal")
         for (name, curve), colour in zip(
             curves.items(), _COLOURS[len(curves) - 1 :: -1], strict=True
