@@ -48,5 +48,7 @@ def pytest_collection_modifyitems(items):
         name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         if name in ("triton", "cuda") and not HAS_GPU and item.get_closest_marker("wide"):
             item.add_marker(pytest.mark.slow)
+        if name in ("cpu-avx512", "cpu-baseline") and item.get_closest_marker("traced"):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

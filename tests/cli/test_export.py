@@ -18,7 +18,7 @@ from mlic_fast.inference import exporting
 from tests.models.common import MODELS, image_size, perturbed, small_model
 
 # The quick suite has the trained run, which stands for every folded head, and these.
-QUICK = ("dfa", "mlcnn_if")
+QUICK = ("mlcnn_if",)
 
 
 def run_of(name, trained_run, **options):

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import mlic_fast as mf
 from mlic_fast.models import restore_model
+from tests.marks import slow_except
 from tests.models.common import (
     LABELS,
     MODELS,
@@ -122,7 +123,7 @@ def test_autocast(name, dtype):
     assert all(g.dtype == torch.float32 and g.isfinite().all() for g in found.values())
 
 
-@every_model
+@pytest.mark.parametrize("name", slow_except(MODELS, "ml_m_gat", "mlcnn_if"))
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compiles_as_one_graph(name, backend):
     torch.compiler.reset()

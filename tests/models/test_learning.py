@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import mlic_fast as mf
+from tests.marks import slow_except
 from tests.models.common import MODELS, TARGETS, make_images, small_model
 
 WIDER = {
@@ -26,7 +27,7 @@ def patches(count, size):
     return images + 0.3 * torch.randn_like(images), targets.long()
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_except(MODELS, *set(MODELS) - {"sk_fusion"}))
 def test_held_out_map_is_far_above_chance(name):
     torch.manual_seed(0)
     size = {"sk_fusion": 97, "mlcnn_if": 8}.get(name, 16)

@@ -94,6 +94,7 @@ def test_attention_passes_the_limit_of_the_papers_form_with_nothing_of_its_size(
     assert max(tensor.numel() for tensor in head.state_dict().values()) <= 2 * 9 * 5000
 
 
+@pytest.mark.slow
 @GRAPH_MODELS
 def test_they_compile_and_run_under_autocast(name):
     torch.compiler.reset()

@@ -112,6 +112,7 @@ def recorded_calls(op, device, dtype):
 @pytest.mark.parametrize(
     "dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.slow)]
 )
+@pytest.mark.traced
 def test_opcheck(backend, op, dtype):
     for function, args in recorded_calls(op, backend.device, dtype):
         if "backward" in function.name():
@@ -140,6 +141,7 @@ def test_registered_ops_check_every_tensor(op):
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
+@pytest.mark.traced
 def test_compiles_whole_with_changing_sizes(backend, op, compiler):
     torch.compiler.reset()
     for rows in (5, 8):

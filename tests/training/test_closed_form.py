@@ -13,6 +13,7 @@ from mlic_fast.inference import batching
 from mlic_fast.training import closed_form, load_recipe, train
 from mlic_fast.training.closed_form import bias_shifts, ridge_classifiers
 from mlic_fast.training.data_defaults import for_data
+from tests.marks import slow_except
 from tests.models.common import SMALL
 from tests.training.common import long_tail, tiny_recipe
 
@@ -77,7 +78,9 @@ def held_out_map(folder, data, features, **settings):
     return mf.metrics.evaluate(run.logits(features=features[unseen]), data.rows(unseen))["mAP"]
 
 
-@pytest.mark.parametrize("name", ["linear", "ml_gcn", "ml_m_gat", "csra", "dfa", "ml_decoder"])
+@pytest.mark.parametrize(
+    "name", ["linear", "ml_gcn", "ml_m_gat", *slow_except(["csra", "dfa", "ml_decoder"])]
+)
 def test_every_head_learns_rare_labels(tmp_path, name):
     data, features = long_tail()
     options = {"dfa": SMALL["dfa"] | {"epochs": 1}, "ml_decoder": {"dim": 64, "feed_forward": 64}}
@@ -96,7 +99,7 @@ def test_the_graph_is_weakened_only_where_neighbours_look_unlike(tmp_path, disti
     assert_close(run.model.label_graph.to_dense().sum(1), torch.ones(240))
 
 
-@pytest.mark.parametrize("labels", [20, 240])
+@pytest.mark.parametrize("labels", slow_except([20, 240], 240))
 def test_one_rate_suits_features_of_any_kind(tmp_path, labels):
     data, x = long_tail(labels=labels)
     kinds = {"plain": x, "large": 1e4 * x + 1e5, "unit": x / x.norm(dim=1, keepdim=True)}

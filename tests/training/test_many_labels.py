@@ -13,6 +13,7 @@ import mlic_fast as mf
 from mlic_fast.metrics import matrices
 from mlic_fast.runs import evaluation
 from mlic_fast.training import load_recipe, train
+from tests.marks import slow_except
 from tests.models.common import SMALL, image_size
 from tests.report.common import Page
 from tests.training.common import assert_same_run, long_tail, stop_in_epoch_2, tiny_recipe
@@ -138,7 +139,7 @@ def test_unknown_targets_of_joined_sets_are_stored_in_little_room(tmp_path, boun
 
 
 @pytest.mark.parametrize(
-    "name", ["ranking.images", "best", "targets.labels", "targets.ptr", "hits"]
+    "name", ["ranking.images", *slow_except(["best", "targets.labels", "targets.ptr", "hits"])]
 )
 @pytest.mark.parametrize("change", [lambda a: a + 10**6, lambda a: a[1:], lambda a: a.float()])
 def test_a_damaged_tally_is_named(tmp_path, bounded, name, change):

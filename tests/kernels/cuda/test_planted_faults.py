@@ -99,9 +99,8 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] if i else []) for i, n in enumerate(FAULTS)]
-)
+@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow
 def test_the_fault_is_caught(host_cache, name):
     fault = FAULTS[name]
     module = host.build(host_cache, [(fault.file, fault.old, fault.new)])
