@@ -31,6 +31,6 @@ def test_a_command_takes_longer_than_its_epochs(labels, tmp_path):
 @pytest.mark.slow
 def test_no_command_takes_as_much_memory_as_the_logits_would():
     images, labels = 30_000, 10_000
-    row = scale.measure(images, labels, width=16)
+    row = scale.measure(images, labels, width=16, more=["audit"])
     assert max(cost["bytes"] for cost in row["commands"].values()) < 0.6 * 4 * images * labels
     assert row["files"]["evaluation"] < 0.1 * (images // 5) * labels

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +55,13 @@ def measured(*command: object) -> dict[str, float]:
     return json.loads(printed.splitlines()[-1])
 
 
-def measure(images: int, labels: int, width: int = WIDTH) -> dict[str, Any]:
-    """``train`` holds out a fifth of the images, and ``evaluate`` scores all of them."""
+def measure(
+    images: int, labels: int, width: int = WIDTH, more: Sequence[str] = ()
+) -> dict[str, Any]:
+    """``train`` holds out a fifth of the images, and ``evaluate`` scores all of them.
+
+    ``more`` are further commands that take the run and the data.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         generate(folder, images, labels, width)
@@ -65,6 +71,7 @@ def measure(images: int, labels: int, width: int = WIDTH) -> dict[str, Any]:
             "evaluate": measured("evaluate", run, *data),
             "report": measured("report", run),
         }
+        commands |= {command: measured(command, run, *data) for command in more}
         sizes = {
             kind: sum(path.stat().st_size for path in run.glob(f"{kind}.*"))
             for kind in ("evaluation", "report")
