@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mlic_fast.models._precision import under_autocast, without_autocast
 from mlic_fast.models._summary import as_tokens
 from mlic_fast.ops import peak_scores
 
@@ -95,11 +96,15 @@ def merged_bias(pooling: str) -> float:
 def peak_logits(features: Tensor, weight: Tensor, bias: Tensor | None, share: float) -> Tensor:
     """A linear classifier's highest score over the patches, in a weighted mean with its mean score.
 
-    No tensor [B, P, C] is formed.
+    No tensor [B, P, C] is formed. Mixed precision is not followed: the bias holds the features'
+    centre, so it cancels most of each score and would leave the rounding of the whole.
     """
     patches = as_tokens(features).contiguous()
-    mean = F.linear(patches.mean(1).to(weight.dtype), weight)
-    logits = (1 - share) * mean + share * peak_scores(patches, weight)
+    if under_autocast(weight.device):
+        weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    with without_autocast(weight.device):
+        mean = F.linear(patches.mean(1).to(weight.dtype), weight)
+        logits = (1 - share) * mean + share * peak_scores(patches, weight)
     return logits if bias is None else logits + bias
 
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -21,6 +20,7 @@ from mlic_fast.models._pooling import (
     merge_regions,
     pool,
 )
+from mlic_fast.models._precision import without_autocast
 from mlic_fast.models._precomputed import Precomputed
 from mlic_fast.models._published import Published
 from mlic_fast.models._summary import Summary, as_tokens
@@ -47,12 +47,6 @@ def hidden_widths(hidden: int | Sequence[int]) -> list[int]:
     for width in widths:
         check_count("hidden", width, 1)
     return widths
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """Compute in the tensors' own dtype. torch refuses to name a device that has no autocast."""
-    available = torch.amp.is_autocast_available(device.type)
-    return torch.autocast(device.type, enabled=False) if available else nullcontext()
 
 
 class Head(nn.Module):

@@ -17,8 +17,9 @@ from mlic_fast.models._affine import AS_THEY_ARE, AffineHead, Reading
 from mlic_fast.models._label_inputs import node_vectors, pair_counts
 from mlic_fast.models._neighbours import ConvolvedHead, checked_link
 from mlic_fast.models._pooling import PEAK_SHARE
+from mlic_fast.models._precision import without_autocast
 from mlic_fast.models.backbones import create_backbone
-from mlic_fast.models.base import Model, Spec, hidden_widths, without_autocast
+from mlic_fast.models.base import Model, Spec, hidden_widths
 from mlic_fast.models.registry import model_options, register
 from mlic_fast.nn import GraphBuffer, GraphConv
 from mlic_fast.ops import reweight_adjacency

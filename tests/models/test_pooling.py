@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from mlic_fast.models import Summary, create_head
 from mlic_fast.models._affine import LinearHead, Reading
-from mlic_fast.models._pooling import pool
+from mlic_fast.models._pooling import peak_logits, pool
 from mlic_fast.models.base import PooledHead
 
 
@@ -82,3 +82,15 @@ def test_a_summary_of_batches_is_that_of_all_their_patches():
 def test_a_wrong_grid_or_share_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         create_head("linear", 2, 4, **options)
+
+
+@pytest.mark.parametrize("weight_type", [torch.float32, torch.bfloat16])
+def test_mixed_precision_does_not_round_scores_that_the_bias_cancels(weight_type):
+    torch.manual_seed(0)
+    features, weight = torch.randn(4, 6, 16) + 100, torch.randn(3, 16).to(weight_type)
+    bias, exact = -100 * weight.float().sum(1), (features.double() - 100) @ weight.double().T
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = peak_logits(features, weight, bias, 0.5)
+    torch.testing.assert_close(
+        logits, (exact.mean(1) + exact.amax(1)).float() / 2, atol=1e-3, rtol=0
+    )
