@@ -16,6 +16,7 @@ from PIL import Image
 import mlic_fast as mf
 from benchmarks.jobs.commands import Commands, points
 from benchmarks.jobs.layer_times import profile
+from mlic_fast.inference.hardware import half_precision
 
 RESNET, DINO = "resnet50.a1_in1k", "vit_small_patch14_dinov2.lvd142m"
 NAMES = {RESNET: "ResNet-50", DINO: "DINOv2-S"}
@@ -43,13 +44,13 @@ class Jobs:
         """Both sides train on all of ``train``, and ours starts with no converted graph."""
         data = mf.read_labels(self.data, split="train")
         flags = self.commands.fastest_peer(backbone, data)
-        ours = {"float32": self._train(backbone, backbone)}
+        ours = {"bfloat16" if _has_half() else "float32": self._train(backbone, backbone)}
         peer, _ = self.commands.peer("fit", backbone, data, *flags)
         if int8:
             ours["int8"] = self._train(backbone, f"{backbone}-int8", "--int8")
         exact = self._score(backbone)
         for kind, seconds in ours.items():
-            score = exact if kind == "float32" else self._score(f"{backbone}-int8")
+            score = self._score(f"{backbone}-int8") if kind == "int8" else exact
             row = {"job": f"`train --freeze-backbone`, {_name(backbone)}, {kind}"}
             row |= {"images": len(data), "seconds": seconds, "peer_seconds": peer, "peer": flags}
             yield row | {"mAP": score, "float_mAP": exact}
@@ -61,7 +62,7 @@ class Jobs:
             yield {"profile": f"{_name(backbone)}, {_kind(engine)}"} | profile(
                 run, engine, self.test
             )
-        yield from self._race(backbone, self.test, "", ["int8", "onnx"])
+        yield from self._race(backbone, self.test, "", ["int8", "onnx", *["auto"] * _has_half()])
 
     def large(self, backbone: str, size: tuple[int, int] = (4000, 3000)) -> Rows:
         data = enlarged(self.test.subset(range(self.images)), self.commands.work / "large", size)
@@ -132,11 +133,15 @@ class Jobs:
     def _race(
         self, backbone: str, data: mf.LabelSet, what: str, engines: list[str], *more: object
     ) -> Rows:
-        """The sides take turns, on ``images`` at a time. The peer's scores are the float32 ones."""
+        """The sides take turns, on ``images`` at a time. The peer's scores are the float32 ones.
+
+        The engine ``auto`` gets the run as it was before ``quantize``, and so scores in bfloat16.
+        """
         run, _ = self._quantized(backbone)
         flags = self.commands.fastest_peer(backbone, data, *more)
-        head, half = self.commands.head_of(run), torch.cpu.get_capabilities().get("avx512_bf16")
-        peers = {"peer": flags} | ({"float32 peer": [*flags, "--float32"]} if half else {})
+        head, peers = self.commands.head_of(run), {"peer": flags}
+        if _has_half():
+            peers["float32 peer"] = [*flags, "--float32"]
         results: dict[str, list[Any]] = {name: [] for name in (*peers, *engines)}
         for start in range(0, len(data), self.images):
             part = data.subset(range(start, start + self.images))
@@ -145,14 +150,17 @@ class Jobs:
                     self.commands.peer("predict", backbone, part, "--head", head, *own)
                 )
             for engine in engines:
-                results[engine].append(self.commands.our_predictions(run, part, "--engine", engine))
+                used = run.with_name(backbone) if engine == "auto" else run
+                results[engine].append(
+                    self.commands.our_predictions(used, part, "--engine", engine)
+                )
         seconds = {name: statistics.mean(r[0] for r in rows) for name, rows in results.items()}
         scores = {n: points(torch.cat([r[1] for r in rows]), data) for n, rows in results.items()}
         exact = list(peers)[-1]
         for engine in engines:
             row = {"job": f"`predict`, {_name(backbone)}, {_kind(engine)}{what}"}
             row |= {"images": self.images, "seconds": round(seconds[engine], 2), "peer": flags}
-            row |= {"peer_seconds": round(seconds["peer" if engine == "int8" else exact], 2)}
+            row |= {"peer_seconds": round(seconds[exact if engine == "onnx" else "peer"], 2)}
             yield row | {"mAP": scores[engine], "float_mAP": scores[exact]}
 
 
@@ -161,7 +169,11 @@ def _name(backbone: str) -> str:
 
 
 def _kind(engine: str) -> str:
-    return "int8" if engine == "int8" else "float32"
+    return {"int8": "int8", "onnx": "float32", "auto": "bfloat16"}[engine]
+
+
+def _has_half() -> bool:
+    return half_precision(torch.device("cpu")) is not None
 
 
 def write_table(data: mf.LabelSet, path: Path) -> None:
