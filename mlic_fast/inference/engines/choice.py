@@ -30,7 +30,7 @@ def engine_named(name: str) -> str:
 
 
 def scoring_type(name: str, device: torch.device, half_scoring: bool) -> torch.dtype | None:
-    """bfloat16, if a run with this setting is scored in it. It beats float32 in any engine."""
+    """bfloat16, if a run with this setting is scored in it, whatever the size of the job."""
     wanted = half_scoring and name == "auto" and device.type == "cpu"
     return hardware.half_precision(device) if wanted else None
 
