@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlic_fast.models._precision import under_autocast, without_autocast
+from mlic_fast._autocast import under_autocast, without_autocast
 from mlic_fast.models._summary import as_tokens
 from mlic_fast.ops import peak_scores
 
@@ -100,9 +100,9 @@ def peak_logits(features: Tensor, weight: Tensor, bias: Tensor | None, share: fl
     centre, so it cancels most of each score and would leave the rounding of the whole.
     """
     patches = as_tokens(features).contiguous()
-    if under_autocast(weight.device):
+    if under_autocast(weight):
         weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
-    with without_autocast(weight.device):
+    with without_autocast(weight):
         mean = F.linear(patches.mean(1).to(weight.dtype), weight)
         logits = (1 - share) * mean + share * peak_scores(patches, weight)
     return logits if bias is None else logits + bias

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from mlic_fast._autocast import without_autocast
 from mlic_fast._checks import check_choice, check_count
 from mlic_fast._moved import forwarding
 from mlic_fast.graph import Graph
@@ -20,7 +21,6 @@ from mlic_fast.models._pooling import (
     merge_regions,
     pool,
 )
-from mlic_fast.models._precision import without_autocast
 from mlic_fast.models._precomputed import Precomputed
 from mlic_fast.models._published import Published
 from mlic_fast.models._summary import Summary, as_tokens
@@ -113,8 +113,7 @@ class Head(nn.Module):
 
     def fold(self) -> "Head":
         """A new head of one matrix with the same logits, or this head if it does not fold."""
-        device = next(self.parameters()).device
-        with backbones.evaluating(self), without_autocast(device):
+        with backbones.evaluating(self), without_autocast(next(self.parameters())):
             return self._folded()
 
     def _folded(self) -> "Head":

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mlic_fast._autocast import without_autocast
 from mlic_fast._checks import check_count, check_flag
 from mlic_fast.graph import Graph
 from mlic_fast.models._affine import AS_THEY_ARE, AffineHead, Reading
 from mlic_fast.models._label_inputs import node_vectors, pair_counts
 from mlic_fast.models._neighbours import ConvolvedHead, checked_link
 from mlic_fast.models._pooling import PEAK_SHARE
-from mlic_fast.models._precision import without_autocast
 from mlic_fast.models.backbones import create_backbone
 from mlic_fast.models.base import Model, Spec, hidden_widths
 from mlic_fast.models.registry import model_options, register
@@ -125,7 +125,7 @@ class GCNHead(AffineHead):
 
 
 def _propagate(head: GCNHead, _incompatible_keys: object = None) -> None:
-    with without_autocast(head.embeddings.device):
+    with without_autocast(head.embeddings):
         head.propagated = head.adjacency.graph @ head.embeddings
 
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from mlic_fast import reference
+from mlic_fast._autocast import autocast
 from mlic_fast._checks import check_flag, check_tensor
 from mlic_fast.kernels import REFERENCE, choose
 from mlic_fast.kernels.contracts import Peak, PeakBackward, PeakForward
 from mlic_fast.ops._operator import Operator, Outputs, Plan
-from mlic_fast.reference.peak_scores import autocast, check_arguments
+from mlic_fast.reference.peak_scores import check_arguments
 
 
 @overload

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mlic_fast import _autocast
 from mlic_fast._checks import check_tensor
 
 
@@ -37,16 +38,9 @@ def autocast(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The arguments as ``F.linear`` would see them under the autocast in force, if any."""
     check_input(x)
-    kind = "cpu" if x.is_cpu else x.device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
+    if not _autocast.under_autocast(x):
         return x, weight, bias
-
-    def cast(name: str, tensor: Tensor) -> Tensor:
-        check_tensor(name, tensor)
-        return (
-            tensor if tensor.dtype == torch.float64 else tensor.to(torch.get_autocast_dtype(kind))
-        )
-
+    cast = _autocast.autocast
     return cast("x", x), cast("weight", weight), None if bias is None else cast("bias", bias)
 
 

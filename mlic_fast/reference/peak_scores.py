@@ -1,11 +1,11 @@
 """Each label's best score over the patches of an image."""
 
-from contextlib import nullcontext
 from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
+from mlic_fast._autocast import autocast, without_autocast
 from mlic_fast._checks import check_flag, check_tensor
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -25,19 +25,6 @@ def check_arguments(features: Tensor, weight: Tensor) -> None:
             f"weight must have shape [labels, {shape[2]}] for features of shape {list(shape)}, "
             f"got {list(weight.shape)}"
         )
-
-
-def _under_autocast(tensor: Tensor) -> bool:
-    kind = "cpu" if tensor.is_cpu else tensor.device.type
-    return kind != "meta" and torch.is_autocast_enabled(kind)
-
-
-def autocast(name: str, tensor: Tensor) -> Tensor:
-    """An argument as ``F.linear`` would see it under the autocast in force, if any."""
-    check_tensor(name, tensor)
-    if tensor.dtype == torch.float64 or not _under_autocast(tensor):
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
 
 
 @overload
@@ -61,8 +48,7 @@ def peak_scores(
     check_flag("return_indices", return_indices)
     # Scores are compared before they are rounded: in half precision, close ones would tie.
     wide = torch.promote_types(weight.dtype, torch.float32)
-    kind = weight.device.type
-    with torch.autocast(kind, enabled=False) if _under_autocast(weight) else nullcontext():
+    with without_autocast(weight):
         peaks, indices = (features.to(wide) @ weight.to(wide).T).max(dim=1)
     out = peaks.to(weight.dtype)
     return (out, indices) if return_indices else out
