@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from mlic_fast.models import create_head, create_model, list_models
     from mlic_fast.nn import AsymmetricLoss, CostSensitiveLoss
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "UNKNOWN",
     "AsymmetricLoss",

@@ -5,8 +5,6 @@ import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 
-from mlic_fast._moved import forwarding
-
 MAX_LABELS = 100_000
 
 _TYPOGRAPHY = str.maketrans("‘’“”–", "''\"\"-")
@@ -87,6 +85,3 @@ class Vocabulary(dict[str, int]):
         if all(key.isdecimal() for key in keys):
             return sorted(range(len(keys)), key=lambda index: Decimal(keys[index]))
         return sorted(range(len(keys)), key=keys.__getitem__)
-
-
-__getattr__ = forwarding(__name__)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from mlic_fast._autocast import without_autocast
 from mlic_fast._checks import check_choice, check_count
-from mlic_fast._moved import forwarding
 from mlic_fast.graph import Graph
 from mlic_fast.models import backbones
 from mlic_fast.models._carried import Anchor, Kept
@@ -358,6 +357,3 @@ def adapted(source: Precomputed, head: Head, features: Features) -> Features:
     weight = next(head.parameters())
     stages = [head.adapt(stage).to(weight.dtype) for stage in source.checked(features)]
     return stages[0] if len(stages) == 1 else stages
-
-
-__getattr__ = forwarding(__name__)

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from mlic_fast._checks import check_flag
 from mlic_fast._json import plain
-from mlic_fast._moved import forwarding
 from mlic_fast.models._affine import AffineHead
 from mlic_fast.models._budget import Budget
 from mlic_fast.models._carried import Kept
@@ -341,6 +340,3 @@ def label_names(
             "ml_gcn and linear have no limit, and nor has ml_m_gat with neighbours above 0"
         )
     return [str(name) for name in names]
-
-
-__getattr__ = forwarding(__name__)

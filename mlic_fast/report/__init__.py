@@ -1,6 +1,5 @@
 """The HTML report and its figures. The functions of ``analysis`` are named here too."""
 
-from mlic_fast._moved import forwarding
 from mlic_fast.analysis import PairedTest, compare_runs, paired_t_test, similar_images
 from mlic_fast.report.heat_maps import heat_map
 from mlic_fast.report.page import write_report
@@ -15,4 +14,3 @@ __all__ = [
     "similar_images",
     "write_report",
 ]
-__getattr__ = forwarding(__name__)

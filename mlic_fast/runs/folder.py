@@ -10,7 +10,6 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from mlic_fast import __version__
-from mlic_fast._moved import forwarding
 
 FORMAT_VERSION = 2
 DESCRIPTION = "run.json"
@@ -79,6 +78,3 @@ def parsed(path: Path, text: bytes) -> dict[str, Any]:
         return dict(json.loads(text))
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
-
-
-__getattr__ = forwarding(__name__)

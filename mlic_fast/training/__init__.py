@@ -3,7 +3,6 @@
 import pkgutil
 from importlib import import_module
 
-from mlic_fast._moved import forwarding
 from mlic_fast.inference import Evaluation, ExportResult, Run, export, load
 from mlic_fast.training import losses
 from mlic_fast.training.losses import list_losses, loss_options, register_loss
@@ -23,7 +22,6 @@ __all__ = [
     "register_loss",
     "train",
 ]
-__getattr__ = forwarding(__name__)
 
 # Importing a file registers its loss, so a new one needs no other edit. This comes last, so that
 # the file can use the names above, as it would outside the package.

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
-from mlic_fast._moved import forwarding
 from mlic_fast.training.recipe import Recipe
 
 
@@ -62,6 +61,3 @@ def make_schedule(
     }
     shape = shapes[recipe.schedule]
     return LambdaLR(optimizer, lambda step: (step + 1) / warmup if step < warmup else shape(step))
-
-
-__getattr__ = forwarding(__name__)

@@ -12,7 +12,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mlic_fast._checks import check_number
-from mlic_fast._moved import forwarding
 from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet
 from mlic_fast.data.images import StrPath
@@ -252,6 +251,3 @@ def _check_arguments(
         raise ValueError("a feature cache needs a frozen backbone (--freeze-backbone)")
     if cache is not None and Path(cache).resolve().is_relative_to(folder.resolve()):
         raise ValueError("the feature cache is shared between runs: put it outside the run folder")
-
-
-__getattr__ = forwarding(__name__)

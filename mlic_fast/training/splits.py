@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from mlic_fast._labels import UNKNOWN
-from mlic_fast._moved import forwarding
 from mlic_fast._progress import Note
 from mlic_fast.data import LabelSet, split_labels
 from mlic_fast.data.names import counted, listing
@@ -194,6 +193,3 @@ def _unseen(validation: LabelSet, known: Past, note: Note) -> LabelSet:
         seen = counted(int(known.trained.sum()), "validation image")
         note(f"Left out {seen} that {known.folder} trained on.")
     return validation.subset(~known.trained)
-
-
-__getattr__ = forwarding(__name__)

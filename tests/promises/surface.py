@@ -1,7 +1,7 @@
 """The public names, signatures and flags, read from the code.
 
 ``python -m tests.promises.surface`` writes docs/reference.md. With ``--release`` it also pins them
-in released.json and import_paths.json, unless that would break what is pinned already.
+in released.json, unless that would break what is pinned already.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ import typer
 
 import mlic_fast as mf
 from mlic_fast.cli import app
-from tests.promises import arguments, paths
+from tests.promises import arguments
 
 RELEASED = Path(__file__).with_name("released.json")
 REFERENCE = Path(__file__).parents[2] / "docs/reference.md"
@@ -216,4 +216,3 @@ if __name__ == "__main__":
             sys.exit(f"this release would break {', '.join(broken)}")
         rows = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in surface().items())
         RELEASED.write_text(f"{{\n{rows}\n}}\n")
-        paths.pin(paths.import_paths())

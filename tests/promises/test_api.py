@@ -1,12 +1,10 @@
 import json
-from importlib import import_module
 
 import pytest
 
 import mlic_fast as mf
 from tests.models.common import small_model
 from tests.promises.arguments import SHARED
-from tests.promises.paths import PINNED
 from tests.promises.surface import (
     ATTRIBUTES,
     REFERENCE,
@@ -22,26 +20,6 @@ from tests.promises.surface import (
 
 def test_what_was_released_still_works():
     assert breaks(json.loads(RELEASED.read_text()), surface()) == []
-
-
-def test_every_released_import_path_still_works():
-    pinned = json.loads(PINNED.read_text())
-    modules = {path: import_module(path) for path in pinned}
-    lost = [f"{p}.{name}" for p in pinned for name in pinned[p] if not hasattr(modules[p], name)]
-    assert lost == [], "list their new places in mlic_fast/_moved.py"
-
-
-def test_an_old_path_gives_the_very_object():
-    from mlic_fast.training.inference import Reader
-    from mlic_fast.training.run import Run
-
-    assert Run is mf.inference.Run and Reader is mf.inference.batching.ImageBatcher
-    assert mf.training.folder.Evaluation is mf.inference.Evaluation
-    names = {}
-    exec("from mlic_fast.training.run import *", names)
-    assert names["load"] is mf.load
-    with pytest.raises(ImportError):
-        from mlic_fast.training.run import absent  # noqa: F401
 
 
 def test_the_attributes_that_the_pages_describe():
