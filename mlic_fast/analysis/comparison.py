@@ -131,17 +131,11 @@ def _holm(p_values: Sequence[float]) -> list[float]:
     return adjusted.clip(max=1).tolist()
 
 
-def paired_scores(
-    logits: Tensor, targets: Tensor, *, threshold: metrics.Threshold = 0.5
-) -> dict[str, Tensor]:
+def _paired(counted: Tally) -> dict[str, Tensor]:
     """What the tests pair: ``accuracy`` of each image [N], and ``AP`` of each label [C].
 
     An image's accuracy is the share of its known labels that were decided rightly.
     """
-    return _paired(tally(*checked_pair("logits", logits, targets), threshold))
-
-
-def _paired(counted: Tally) -> dict[str, Tensor]:
     values = counted.image_accuracy, counted.per_label()["AP"].numpy()
     return dict(zip(MEASURES, map(torch.from_numpy, values), strict=True))
 

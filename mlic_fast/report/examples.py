@@ -5,11 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from mlic_fast._labels import UNKNOWN
-from mlic_fast.metrics.ranking import Ranking, rank
-from mlic_fast.metrics.tallying import Tally, tally
+from mlic_fast.metrics.ranking import Ranking
+from mlic_fast.metrics.tallying import Tally
 
 
 class Example(NamedTuple):
@@ -43,20 +41,3 @@ def surest_positives(ranking: Ranking, labels: Iterable[int], *, count: int) -> 
     """For the first ``count`` of ``labels`` that have positives, the one with the highest logit."""
     found = [(label, ranking.ptr[label]) for label in labels if ranking.positives[label]][:count]
     return [(Example(int(ranking.images[i]), c), float(ranking.scores[i])) for c, i in found]
-
-
-def worst_mistakes(
-    logits: Tensor, targets: Tensor, decisions: Tensor, *, truth: int, count: int
-) -> list[Example]:
-    """`surest_mistakes` for whole matrices [N, C]."""
-    wrong = targets.long().where(decisions != targets, UNKNOWN)
-    counted = tally(logits, wrong, float(truth))  # a threshold at which all of these are wrong
-    return [example for example, _ in surest_mistakes(counted, truth=truth, count=count)]
-
-
-def best_positives(
-    logits: Tensor, targets: Tensor, labels: Iterable[int], *, count: int
-) -> list[Example]:
-    """`surest_positives` for whole matrices [N, C]."""
-    shown = surest_positives(rank("logits", logits, targets), labels, count=count)
-    return [example for example, _ in shown]

@@ -6,9 +6,10 @@ from scipy import stats
 
 from mlic_fast import UNKNOWN
 from mlic_fast.analysis import compare_runs, paired_t_test
-from mlic_fast.analysis.comparison import _holm, paired_scores
+from mlic_fast.analysis.comparison import _holm, _paired
 from mlic_fast.data import read_labels
 from mlic_fast.inference import load
+from mlic_fast.metrics.tallying import tally
 from tests.report.common import untrained_run
 
 
@@ -39,7 +40,7 @@ def test_holm_on_a_worked_example():
 
 def test_an_images_accuracy_counts_only_its_known_labels():
     targets = torch.tensor([[1, 0, UNKNOWN], [1, 1, 1], [UNKNOWN] * 3])
-    accuracy = paired_scores(torch.ones(3, 3), targets)["accuracy"]
+    accuracy = _paired(tally(torch.ones(3, 3), targets, 0.5))["accuracy"]
     assert accuracy.tolist() == pytest.approx([0.5, 1, math.nan], nan_ok=True)
 
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from mlic_fast import UNKNOWN, Graph, create_model, metrics
+from mlic_fast.metrics.ranking import rank
+from mlic_fast.metrics.tallying import tally
 from mlic_fast.report import classifier_tsne, curves, examples, heat_map, label_graph, tsne
 
 
@@ -24,14 +26,21 @@ def test_the_area_under_a_drawn_curve_is_the_average_precision():
 def test_worst_mistakes_come_surest_first_and_skip_unknown_targets():
     logits = torch.tensor([[1.0, -4], [9, 2], [3, 5], [-1, -2]])
     targets = torch.tensor([[0, 1], [UNKNOWN, 1], [0, 0], [1, 0]])
-    found = [examples.worst_mistakes(logits, targets, logits > 0, truth=t, count=9) for t in (0, 1)]
-    assert found == [[(2, 1), (0, 0)], [(0, 1), (3, 0)]]
+    counted = tally(logits, targets, 0.5)
+    assert examples.surest_mistakes(counted, truth=0, count=9) == [((2, 1), 5), ((0, 0), 1)]
+    assert examples.surest_mistakes(counted, truth=1, count=9) == [((0, 1), -4), ((3, 0), -1)]
 
 
 def test_one_label_does_not_fill_the_gallery():
     logits = torch.tensor([[9.0, -1]] * 5 + [[-1, 1]])
-    found = examples.worst_mistakes(logits, torch.zeros(6, 2), logits > 0, truth=0, count=4)
-    assert [example.label for example in found] == [0, 0, 0, 1]
+    found = examples.surest_mistakes(tally(logits, torch.zeros(6, 2), 0.5), truth=0, count=4)
+    assert [example.label for example, _ in found] == [0, 0, 0, 1]
+
+
+def test_a_labels_surest_positive_is_shown_if_it_has_one():
+    logits = torch.tensor([[1.0, 7, 2], [9, 8, 3], [4, 9, 1]])
+    ranking = rank("logits", logits, torch.tensor([[1, 0, 1], [0, 0, 1], [1, 0, 0]]))
+    assert examples.surest_positives(ranking, [1, 0, 2], count=2) == [((2, 0), 4), ((1, 2), 3)]
 
 
 def test_a_linear_heads_heat_map_is_its_class_activation_map():
