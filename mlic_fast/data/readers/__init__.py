@@ -1,11 +1,9 @@
 """`read_labels`, and the formats behind it.
 
-A format is a module with two functions, listed in `_FORMATS`:
+A format is a module with two functions, listed in `_FILES` or `_FOLDERS`:
 
 - ``find(path, split)`` returns the sources of its kind that a file or folder stands for;
 - ``read(source, options)`` returns the `LabelSet` of one of them.
-
-One that reads a table, and so has a use for the flags about columns, sets ``TAKES_COLUMNS``.
 """
 
 import codecs
@@ -13,9 +11,10 @@ import io
 import operator
 from dataclasses import replace
 from functools import reduce
+from itertools import groupby
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlic_fast.data.images import StrPath
 from mlic_fast.data.labelset import LabelSet
@@ -35,10 +34,25 @@ from mlic_fast.data.readers import (
 from mlic_fast.data.readers.common import Options
 from mlic_fast.data.readers.name_files import with_names
 
-# The groups are tried in order, as a VOC folder may also hold an unrelated table. A folder for each
-# split is looked for after the files, and before the formats that any folder of images might fit.
-_FILES = ((cvat,), (voc, hvecs), (coco, table), (records,))
-_FOLDERS = ((yolo,), (sidecars,), (folders,))
+
+class _Format(NamedTuple):
+    module: ModuleType
+    rank: int
+    """The lowest that is found wins, as a VOC folder may also hold an unrelated table."""
+    takes_columns: bool = False
+    """Whether it reads a table, and so has a use for the flags about columns."""
+
+
+_FILES = [
+    _Format(cvat, rank=1),
+    _Format(voc, rank=2),
+    _Format(hvecs, rank=2),
+    _Format(coco, rank=3),
+    _Format(table, rank=3, takes_columns=True),
+    _Format(records, rank=4, takes_columns=True),
+]
+# Any folder of images might fit these, so the files and then a folder for each split come first.
+_FOLDERS = [_Format(yolo, rank=1), _Format(sidecars, rank=2), _Format(folders, rank=3)]
 _READ = (
     "a table (.csv, .tsv, .txt, .xlsx, .jsonl, .parquet), JSON of COCO, Label Studio or records, "
     "CVAT's XML, a folder of VOC, YOLO, IAPR TC-12 or ESP Game, a folder for each label or split, "
@@ -138,14 +152,14 @@ def _read(path: Path, options: Options) -> LabelSet:
         choices = listing(str(source.relative_to(path)) for source in found)
         raise ValueError(f"it holds several label sets ({choices}); give the path of one")
     ((source, form),) = found.items()
-    if not hasattr(form, "TAKES_COLUMNS") and (flags := options.table_flags()):
+    if not form.takes_columns and (flags := options.table_flags()):
         raise ValueError(f"this is not a table, so it has no use for {', '.join(flags)}")
-    return form.read(source, options)
+    return form.module.read(source, options)
 
 
-def _find(path: Path, split: str | None, groups: tuple[Any, ...]) -> dict[Path, ModuleType]:
-    for group in groups:
-        if found := {source: form for form in group for source in form.find(path, split)}:
+def _find(path: Path, split: str | None, formats: list[_Format]) -> dict[Path, _Format]:
+    for _, equals in groupby(formats, key=lambda form: form.rank):
+        if found := {source: form for form in equals for source in form.module.find(path, split)}:
             return found
     return {}
 

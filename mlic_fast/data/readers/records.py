@@ -14,7 +14,6 @@ from mlic_fast.data.readers.common import Options, named_for_split, visible_file
 from mlic_fast.data.readers.table import read_table
 from mlic_fast.data.readers.table.columns import Row, Table, gather
 
-TAKES_COLUMNS = True
 _SUFFIXES = (".jsonl", ".ndjson", ".parquet", ".json")
 
 

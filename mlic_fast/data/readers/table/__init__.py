@@ -24,7 +24,6 @@ from mlic_fast.data.readers.table.schema import Schema
 from mlic_fast.data.readers.table.text import load_text
 from mlic_fast.data.readers.table.workbook import WORKBOOKS, load_workbook
 
-TAKES_COLUMNS = True
 _SUFFIXES = (".csv", ".tsv", ".tab", *WORKBOOKS)
 
 
