@@ -51,8 +51,7 @@ def compare(
         track=console.track,
     )
     result = on_readable(job, labelled, skip=skip_broken, track=console.track, note=console.note)
-    for text in result["notes"]:
-        console.note(text)
+    console.note(*result["notes"])
     if len({row["thresholds"] for row in result["runs"]}) > 1:
         console.note("Only some runs have tuned thresholds; --threshold 0.5 treats all alike.")
     if as_json:

@@ -1,4 +1,4 @@
-"""What ``audit``, ``thresholds`` and ``calibrate`` share: their labelled images."""
+"""What the commands that score a run on labelled images share."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -31,7 +31,7 @@ def on_labelled(
     run: "Run",
     read: Callable[..., "LabelSet"],
     *,
-    on_features: bool,
+    on_features: bool = False,
     skip_broken: bool,
 ) -> T:
     """Do ``job`` on what ``read`` gives, over the run's labels and without broken images."""

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mlic_fast.cli import console
+from mlic_fast.cli import console, labelled
 from mlic_fast.cli.label_options import LabelReader, with_label_options
 from mlic_fast.cli.run_options import BatchSize, EngineName, FeatureCache, RunFolder, SkipBroken
 
@@ -30,7 +30,6 @@ def report(
     if data is None and split is not None:
         raise ValueError("--split needs DATA: mlic-fast report RUN DATA --split S")
     from mlic_fast.cli.opening import open_run
-    from mlic_fast.inference.checking import on_readable
     from mlic_fast.report.page import checked_destination, write_report
 
     run = open_run(folder, engine=engine)
@@ -46,9 +45,8 @@ def report(
     if data is None:
         page = write()
     else:
-        run.check_takes_images()
-        labelled = read(data, split=split).aligned(run.labels)
-        console.note(*labelled.notes)
-        checking = {"skip": skip_broken, "track": console.track, "note": console.note}
-        page = on_readable(lambda kept: write(data=kept), labelled, **checking)
+        read_data = partial(read, data, split=split)
+        page = labelled.on_labelled(
+            lambda kept: write(data=kept), run, read_data, skip_broken=skip_broken
+        )
     console.result(str(page))
