@@ -1,4 +1,4 @@
-# Every target but gpu-check first makes .venv and builds the package in it.
+# Every target but gpu-check and gpu-packages first makes .venv and builds the package in it.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
@@ -12,7 +12,7 @@ PYTEST := PATH="$(BIN):$(TOOLS)/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m p
 # Nothing is compiled at install, so Python must keep the bytecode of what it does import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-install lint format bench gpu-check exiftool
+.PHONY: demo test test-full test-install lint format bench gpu-check gpu-packages exiftool
 
 demo: $(VENV)/.built
 	$(BIN)/mlic-fast demo
@@ -44,6 +44,16 @@ bench: $(VENV)/.dev
 # Uses the Python that is there, and downloads nothing.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check
+
+# Fetches, for the Python of a GPU machine that has no network, the packages that it may lack.
+GPU_PYTHON ?= 3.12
+GPU_PLATFORM ?= manylinux2014_x86_64
+# The machine's own typing-extensions comes first, and may be too old for the newest pydantic.
+GPU_PACKAGES ?= 'pydantic==2.10.*' platformdirs filelock
+gpu-packages:
+	rm -rf gpu-packages
+	$(PYTHON) -m pip install --quiet --no-compile --disable-pip-version-check --target gpu-packages \
+	    --only-binary :all: --python-version $(GPU_PYTHON) --platform $(GPU_PLATFORM) $(GPU_PACKAGES)
 
 # The tests of XMP compare with it. Where it cannot be installed, they are skipped.
 exiftool: $(VENV)/.dev

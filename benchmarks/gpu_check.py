@@ -6,6 +6,7 @@ the CPU, and the results file says so.
 
 import argparse
 import contextlib
+import importlib
 import json
 import os
 import shutil
@@ -23,6 +24,9 @@ from typing import Any
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
+CARRIED = ROOT / "gpu-packages"
+"""``make gpu-packages`` fills this folder, by default with the packages of `MAY_BE_MISSING`."""
+MAY_BE_MISSING = ("pydantic", "platformdirs", "filelock")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 RESULTS = "{results}"
 """In a command, the name of a JSON file that it writes, which joins the check's results."""
@@ -156,6 +160,27 @@ def _execute(command: list[str], variables: dict[str, str], limit: float, log: P
             os.killpg(process.pid, signal.SIGKILL)
 
 
+def use_packages(folder: Path, needed: tuple[str, ...]) -> None:
+    """Put ``folder`` last on the path, here and in each step. Exit if a package is missing."""
+    if folder.is_dir():
+        sys.path.append(str(folder))
+        # The variable comes before a process's own packages, so it must name those first.
+        os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    faults = []
+    for name in needed:
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            faults.append(f"{name} ({error})")
+    if faults:
+        version = "{}.{}".format(*sys.version_info)
+        sys.exit(
+            f"Cannot import {', '.join(faults)}. On a machine with a network, run "
+            f"`make gpu-packages GPU_PYTHON={version}`, and copy the folder {folder.name} "
+            "here with the tree."
+        )
+
+
 def main() -> int:
     gpu, cache = torch.cuda.is_available(), tempfile.TemporaryDirectory()
     plan = stages(gpu, cache.name)
@@ -166,6 +191,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=1200, help="the limit for all steps")
     parser.add_argument("--no-build", action="store_true", help="use the modules that are there")
     arguments = parser.parse_args()
+    use_packages(CARRIED, MAY_BE_MISSING)
     wanted = set(arguments.steps) - ({"build"} if arguments.no_build else set())
     facts = {
         "gpu": torch.cuda.get_device_name() if gpu else None,

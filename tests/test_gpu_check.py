@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks.gpu_check import ROOT, Check, Step
+from benchmarks.gpu_check import ROOT, Check, Step, use_packages
 from benchmarks.thresholds import table
 from mlic_fast.kernels.thresholds import Rule, read_rules
 
@@ -34,6 +34,22 @@ def test_a_step_that_fails_or_hangs_does_not_stop_the_next(tmp_path):
     steps = json.loads(check.path.read_text())["steps"]
     assert [s["outcome"] for s in steps.values()] == ["failed", "failed", "out of time", "passed"]
     assert steps["fails"]["output"] == ["no kernel image"]
+
+
+def test_a_carried_package_serves_each_step_unless_the_machine_has_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PYTHONPATH", "")
+    (tmp_path / "only_carried.py").touch()
+    (tmp_path / "iniconfig.py").write_text("raise SystemExit('the carried copy was taken')")
+    use_packages(tmp_path, ("only_carried",))
+    check = Check(tmp_path / "results.json", {}, 60)
+    check.run(Step("imports", [sys.executable, "-c", "import only_carried, iniconfig"], 30))
+    assert check.results["steps"]["imports"]["outcome"] == "passed"
+
+
+def test_missing_packages_are_named_in_one_message(tmp_path):
+    with pytest.raises(SystemExit, match=r"import no_such .*, nor_this .*make gpu-packages"):
+        use_packages(tmp_path / "gpu-packages", ("no_such", "json", "nor_this"))
 
 
 @pytest.mark.slow
