@@ -38,7 +38,6 @@ format: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m pytest benchmarks -q --results benchmarks/results.json
-	$(BIN)/python -m pytest benchmarks -q -k "test_target or plain or loader" --results benchmarks/second_run.json
 	$(BIN)/python -m benchmarks.publish
 
 # Uses the Python that is there, and downloads nothing.

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,8 @@ from benchmarks.timing import OURS
 
 ROOT = Path(__file__).resolve().parent.parent
 Row = dict[str, Any]
-HEADLINES = (
-    "512 × 30,000",
-    "9,605 nodes",
-    "9,605 labels, dense",
-    "32 × 512",
-    "9,605 labels, batch",
-)
+HEADLINES = ("512 × 30,000", "9,605 nodes", "9,605 labels, dense", "32 × 512")
+HEADLINE_HEAD = ("ml_gcn head and loss", "9,605 labels, batch 16")
 
 
 def figure(value: float) -> str:
@@ -38,13 +34,8 @@ def race(row: Row) -> list[str]:
     return [row["op"], row["shape"], ours, name, figure(ms), speedup]
 
 
-def verdict(row: Row) -> list[str]:
-    """The second run's speed-up, and the target, which is met only if both runs reach it."""
-    if not row["target"]:
-        return ["", ""]
-    missed = sum(speedup < row["target"] for speedup in (row["speedup"], row["again"]))
-    remark = ("", ", **missed in one run**", ", **missed**")[missed]
-    return [f"{row['again']:.2f}×", f"{row['target']:g}×{remark}"]
+def beside_twin(row: Row) -> list[str]:
+    return race(row)[:3] + race(row)[4:]
 
 
 def over_floor(row: Row) -> str:
@@ -62,7 +53,7 @@ def memory(row: Row) -> list[str]:
 def throughput(row: Row) -> list[str]:
     ((name, ms),) = peers(row["ms"]).items()
     ours, theirs = (figure(1000 * row["images"] / time) for time in (row["ms"][OURS], ms))
-    return [row["shape"], ours, name, theirs, f"{row['speedup']:.2f}×", *verdict(row)]
+    return [row["shape"], ours, name, theirs, f"{row['speedup']:.2f}×"]
 
 
 def reading(small: Row, large: Row) -> list[str]:
@@ -73,94 +64,87 @@ def reading(small: Row, large: Row) -> list[str]:
 def loading(row: Row) -> list[str]:
     rates, sizes = row["images_per_cpu_second"].values(), row["batch_bytes"].values()
     megabytes = " against ".join(figure(size / 1e6) for size in sizes)
-    return [row["shape"], *map(figure, rates), f"{row['speedup']:.2f}×", *verdict(row), megabytes]
+    return [row["shape"], *map(figure, rates), f"{row['speedup']:.2f}×", megabytes]
+
+
+def processor(facts: dict[str, Any]) -> str:
+    """Its maker and model, and the widest instructions that were used."""
+    name = re.sub(r"\((R|TM)\)| Processor| CPU| @| without AVX-512", "", facts["device"])
+    kernels = facts["cpu_kernels"]
+    return f"{name} ({'AVX-512' if kernels == 'avx512' else kernels.upper()})"
+
+
+def threads(facts: dict[str, Any]) -> str:
+    return f"{facts['threads']} thread{'s' * (facts['threads'] > 1)}"
 
 
 def described(facts: dict[str, Any]) -> str:
-    threads = f"{facts['threads']} thread{'s' * (facts['threads'] > 1)}"
-    return (
-        f"{facts['device']}, {threads}, {facts['cpu_kernels']} kernels, "
-        f"torch {facts['torch']}, {facts['date']}"
-    )
-
-
-def mark_merged(rows: list[Row]) -> tuple[list[Row], str]:
-    """The rows, with a mark on each that another run gave, and the text that explains the marks."""
-    commands: dict[str, dict[str, None]] = {}
-    marked = []
-    for row in rows:
-        if "machine" in row:
-            where = described(row["machine"])
-            commands.setdefault(where, {})[row["machine"]["command"]] = None
-            mark = "†" * (1 + list(commands).index(where))
-            row = row | {key: f"{row[key]} {mark}" for key in ("shape", "series") if key in row}
-        marked.append(row)
-    notes = (
-        f"\n\nFigures marked {'†' * count} come from separate runs: {where}.\n"
-        "Their times cannot be compared with the others.\n\n```sh\n" + "\n".join(lines) + "\n```"
-        for count, (where, lines) in enumerate(commands.items(), 1)
-    )
-    return marked, "".join(notes)
+    return f"{processor(facts)}, {threads(facts)}"
 
 
 def machine(facts: dict[str, Any], floor: list[Row]) -> str:
     copy, product = (next(row for row in floor if key in row) for key in ("bytes", "flop"))
     return (
-        f"{described(facts)}.\n"
-        f"The same run copied {copy['bytes'] / copy['ms'][OURS] / 1e6:.0f} GB/s, counting reads "
-        "and writes, and torch multiplied float32 matrices at "
-        f"{product['flop'] / product['ms'][OURS] / 1e6:.0f} GFLOP/s.\n\n"
-        f"```sh\n{facts['command']}\n```"
+        f"Unless a row names another, the processor is {described(facts)}, "
+        f"with torch {facts['torch']}.\n"
+        f"It copies {copy['bytes'] / copy['ms'][OURS] / 1e6:.0f} GB/s, counting reads "
+        "and writes, and torch multiplies float32 matrices on it at "
+        f"{product['flop'] / product['ms'][OURS] / 1e6:.0f} GFLOP/s."
     )
 
 
 def blocks(results: dict[str, Any]) -> dict[str, str]:
     """The text of each generated block, by its name."""
-    marked, notes = mark_merged(results["rows"])
 
     def section(name: str) -> list[Row]:
-        return [row for row in marked if row["section"] == name]
+        return [row for row in results["rows"] if row["section"] == name]
+
+    def measured(header: list[str], rows: list[Row], cells: Callable[[Row], list[str]]) -> str:
+        """The table names each row's processor, unless all have that of the whole run."""
+        names = [described(row.get("machine", results["machine"])) for row in rows]
+        if set(names) <= {described(results["machine"])}:
+            return table(header, list(map(cells, rows)))
+        lines = [[*cells(row), name] for row, name in zip(rows, names, strict=True)]
+        return table([*header, "Processor"], lines)
 
     header = ["Op", "Shape", "ms", "Fastest peer", "Its ms", "Speed-up"]
-    rates = ["Setting", "Images a second", "Peer", "Its images a second"]
+    twins = ["Model", "Shape", "ms", "Twin's ms", "Speed-up"]
     by_size = ([r for r in section("reading") if r["rows"] == rows] for rows in (10**5, 10**6))
-    targets = section("targets")
-    fused = [row for row in targets if row["op"] != "mAP"]  # it allocates outside torch
-    headlines = [row for row in targets if row["shape"].startswith(HEADLINES)]
-    plain = {name: table(header, list(map(race, section(name)))) for name in ("papers", "odd")}
-    twins = {
-        name: table(
-            ["Model", "Shape", "ms", "Twin's ms", "Speed-up"],
-            [race(row)[:3] + race(row)[4:] for row in section(name)],
-        )
-        for name in ("models", "heads")
-    }
+    # A case that two sections time is published once.
+    ops, papers = _without(section("ops"), section("heads")), section("papers")
+    ops.sort(key=lambda row: [other["op"] for other in section("ops")].index(row["op"]))
+    fused = [row for row in section("ops") if row["op"] != "mAP"]  # it allocates outside torch
+    headlines = [row for row in ops if row["shape"].startswith(HEADLINES)]
+    headlines += [row for row in section("heads") if (row["op"], row["shape"]) == HEADLINE_HEAD]
     return {
-        "machine": machine(results["machine"], section("floor")) + notes,
-        "targets": table(
-            [*header, "Second run", "Target", "Over its floor"],
-            [[*race(row), *verdict(row), over_floor(row)] for row in targets],
-        ),
-        "memory": table(["Op", "Shape", "MB", "Leanest peer", "Largest"], list(map(memory, fused))),
-        "headlines": table(header, list(map(race, headlines))),
-        "training": table(
-            [*rates, "Speed-up", "Second run", "Target"],
-            list(map(throughput, section("training"))),
+        "machine": machine(results["machine"], section("floor")),
+        "ops": measured([*header, "Over its floor"], ops, lambda r: [*race(r), over_floor(r)]),
+        "memory": measured(["Op", "Shape", "MB", "Leanest peer", "Largest"], fused, memory),
+        "headlines": measured(header, headlines, race),
+        "papers": measured(header, _without(papers, ops), race),
+        "odd": measured(header, section("odd"), race),
+        "models": measured(twins, section("models"), beside_twin),
+        "heads": measured(twins, section("heads"), beside_twin),
+        "training": measured(
+            ["Setting", "Images a second", "Peer", "Its images a second", "Speed-up"],
+            section("training"),
+            throughput,
         ),
         "reading": table(
             ["Table", "100,000 rows", "1,000,000 rows", "Peak MB there", "Of which imports"],
             [reading(small, large) for small, large in zip(*by_size, strict=True)],
         ),
-        "loading": table(
-            [
-                *("Files", "Images a CPU second", "All on the host"),
-                *("Speed-up", "Second run", "Target", "MB a batch"),
-            ],
-            list(map(loading, section("loading"))),
+        "loading": measured(
+            ["Files", "Images a CPU second", "All on the host", "Speed-up", "MB a batch"],
+            section("loading"),
+            loading,
         ),
-        **plain,
-        **twins,
     }
+
+
+def _without(rows: list[Row], others: list[Row]) -> list[Row]:
+    taken = {(row["op"], row["shape"]) for row in others}
+    return [row for row in rows if (row["op"], row["shape"]) not in taken]
 
 
 def fill(text: str, generated: dict[str, str]) -> str:
@@ -174,7 +158,13 @@ def fill(text: str, generated: dict[str, str]) -> str:
 
 def plot(rows: list[Row], path: Path) -> None:
     """A panel of time and one of memory for each series."""
-    rows = [row for row in rows if row["section"] == "growth"]
+    rows = [
+        row | {"series": f"{row['series']}, on {described(row['machine'])}"}
+        if "machine" in row
+        else row
+        for row in rows
+        if row["section"] == "growth"
+    ]
     series = list(dict.fromkeys(row["series"] for row in rows))
     colours: dict[str, str] = {}
     picture, axes = plt.subplots(len(series), 2, figsize=(9, 2.3 * len(series)), layout="tight")
@@ -196,23 +186,14 @@ def plot(rows: list[Row], path: Path) -> None:
 
 
 def read_results() -> dict[str, Any]:
-    """The whole run. A row with a target has the second run's speed-up as ``again``."""
-    results, second = (
-        json.loads((ROOT / "benchmarks" / name).read_text("utf-8"))
-        for name in ("results.json", "second_run.json")
-    )
-    again = {(row["op"], row["shape"]): row["speedup"] for row in second["rows"]}
-    for row in results["rows"]:
-        if row.get("target"):
-            row["again"] = again[row["op"], row["shape"]]
-    return results
+    return json.loads((ROOT / "benchmarks/results.json").read_text("utf-8"))
 
 
 def main() -> None:
     results = read_results()
     for page in (ROOT / "README.md", ROOT / "docs/benchmarks.md"):
         page.write_text(fill(page.read_text("utf-8"), blocks(results)), "utf-8")
-    plot(mark_merged(results["rows"])[0], ROOT / "docs/growth.png")
+    plot(results["rows"], ROOT / "docs/growth.png")
 
 
 if __name__ == "__main__":

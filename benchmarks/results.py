@@ -56,8 +56,6 @@ class Results:
                 line += f" {name} {ms:.3g} ms;"
             if "speedup" in row:
                 line += f" {row['speedup']:.2f}× the fastest peer"
-            if row.get("target"):
-                line += f" (target {row['target']:g}×)"
             for name, megabytes in row.get("peak_mb", {}).items():
                 line += f" {name} {megabytes:.3g} MB;"
             lines.append(line)

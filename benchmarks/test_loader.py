@@ -12,7 +12,6 @@ from mlic_fast.data import Preprocessing, load_image, split_transform, train_tra
 BATCH, ROUNDS = 16, 7
 PREPROCESSING = Preprocessing(224)
 SIZES = {"small": (500, 375), "full-size": (4000, 3000)}
-TARGETS = {"small": 1.5}
 
 
 def write_photograph(path, size, seed):
@@ -78,7 +77,6 @@ def test_loader(benchmark, results, quick, tmp_path, kind):
         "images_per_cpu_second": {name: round(rate, 1) for name, rate in rates.items()},
         "batch_bytes": sizes,
         "speedup": round(rates["split_transform"] / rates["train_transform"], 2),
-        "target": TARGETS.get(kind),
     }
     benchmark.extra_info.update(row)
     results.add(row)

@@ -4,7 +4,6 @@ import pytest
 
 from benchmarks.accuracy.plan import Variant
 from benchmarks.many_labels import accuracy, scale, speed
-from benchmarks.publish import ROOT
 from tests.fixtures import TINY, make_squares
 
 
@@ -24,7 +23,7 @@ def test_a_run_learns(labels, tmp_path):
 
 @pytest.mark.slow
 def test_a_command_takes_longer_than_its_epochs(labels, tmp_path):
-    row = speed.timed(ROOT, labels, tmp_path / "cache", *TINY, "--model", "linear")
+    row = speed.timed(labels, tmp_path / "cache", *TINY, "--model", "linear")
     assert row["seconds"] > row["epoch_seconds"] > 0
 
 

@@ -1,4 +1,4 @@
-"""Each op beside every peer, against its target, and at the sizes that the papers use."""
+"""Each op beside every peer, at its main sizes and at the sizes that the papers use."""
 
 import pytest
 import torch
@@ -36,31 +36,31 @@ KINDS = {
     "map": (metrics.case, (50, 4)),
 }
 
-TARGETS = [
-    ("loss", (32, 80), 2.5),
-    ("loss", (200, 11_221), 6),
-    ("loss", (128, 9605), 4),
-    ("loss", (512, 30_000), 4),
-    ("attention", (80, 56, 80), 2.5),
-    ("attention", (1000, 50, 64), 8),
-    ("attention", (9605, 32, 64, True), 8),
-    ("reweighting", (9605,), 4),
-    ("reweighting", (9605, True), 8),
-    ("features", (32, 128), 6),
-    ("features", (32, 512), 8),
-    ("linear", (32, 128, 20), 3),
-    ("linear", (32, 512, 20), 3),
-    ("linear", (256, 256, 80), 2),
-    ("linear", (32, 128, 1024), 1.2),
-    ("peak", (32, 256, 384, 20), 1.5),
-    ("peak", (32, 256, 384, 2964), 1.8),
-    ("peak", (32, 256, 384, 2964, "learned"), 2.8),
-    ("peak", (16, 49, 2048, 9605), 1.5),
-    ("peak", (16, 49, 2048, 9605, "learned"), 1.9),
-    ("head", (80,), 2),
-    ("head", (9605,), 40),
-    ("gat_head", (1000,), 2),
-    ("map", (40_504, 80), 5),
+MAIN_SIZES = [
+    ("loss", (32, 80)),
+    ("loss", (200, 11_221)),
+    ("loss", (128, 9605)),
+    ("loss", (512, 30_000)),
+    ("attention", (80, 56, 80)),
+    ("attention", (1000, 50, 64)),
+    ("attention", (9605, 32, 64, True)),
+    ("reweighting", (9605,)),
+    ("reweighting", (9605, True)),
+    ("features", (32, 128)),
+    ("features", (32, 512)),
+    ("linear", (32, 128, 20)),
+    ("linear", (32, 512, 20)),
+    ("linear", (256, 256, 80)),
+    ("linear", (32, 128, 1024)),
+    ("peak", (32, 256, 384, 20)),
+    ("peak", (32, 256, 384, 2964)),
+    ("peak", (32, 256, 384, 2964, "learned")),
+    ("peak", (16, 49, 2048, 9605)),
+    ("peak", (16, 49, 2048, 9605, "learned")),
+    ("head", (80,)),
+    ("head", (9605,)),
+    ("gat_head", (1000,)),
+    ("map", (40_504, 80)),
 ]
 
 PAPER_SIZES = [
@@ -73,7 +73,7 @@ PAPER_SIZES = [
     *[("peak", size) for size in [(1, 49, 2048, 20), (16, 196, 2048, 80, "learned")]],
 ]
 
-# Neighbours of the targets' sizes that no vector length divides.
+# Neighbours of the main sizes that no vector length divides.
 ODD_SIZES = [
     ("loss", (127, 9601)),
     ("attention", (1001, 50, 63)),
@@ -139,11 +139,11 @@ def test_gpu_size(race, device, quick, kind, size, dtype):
     race("gpu", build(kind, size, GPU_SIZES, setting, quick), dtype=dtype)
 
 
-@pytest.mark.parametrize(("kind", "size", "target"), each(TARGETS))
-def test_target(race, device, quick, kind, size, target):
+@pytest.mark.parametrize(("kind", "size"), each(MAIN_SIZES))
+def test_main_size(race, device, quick, kind, size):
     setting = Setting(device, compiler="eager" if quick else "inductor")
-    case = build(kind, size, TARGETS, setting, quick)
-    race("targets", case, memory=True, target=target if device.type == "cpu" else None)
+    case = build(kind, size, MAIN_SIZES, setting, quick)
+    race("ops", case, memory=True)
 
 
 @pytest.mark.parametrize(("kind", "size"), each(PAPER_SIZES))

@@ -48,10 +48,9 @@ def test_a_merged_row_is_published_with_its_own_machine(tmp_path):
     merged = json.loads(whole.read_text("utf-8"))
     assert len(merged["rows"]) == len(rows)
     blocks = publish.blocks(merged)
-    (line,) = (line for line in blocks["odd"].splitlines() if "†" in line)
-    assert f"{changed['shape']} †" in line and "77.00×" in line
-    assert blocks["machine"].startswith(results["machine"]["device"])
-    assert "† come from separate runs: Other, 1 thread," in blocks["machine"]
+    (line,) = (line for line in blocks["odd"].splitlines() if "| Other (" in line)
+    assert changed["shape"] in line and "77.00×" in line and "1 thread |" in line
+    assert "Other" not in blocks["machine"]
 
 
 def test_the_accuracy_tables_are_those_of_the_runs():

@@ -35,7 +35,7 @@ TUNED = {"freeze_backbone": False, "image_size": 112, "epochs": 3}
 
 TABLES = {
     "models": [
-        *(Variant(name, {}, TEST, 3) for name in ("ml_gcn", "linear", "ml_m_gat")),
+        *(Variant(name, {}, TEST, 3) for name in ("linear", "ml_gcn", "ml_m_gat")),
         *(Variant(name, {}, TEST) for name in ("csra", "dfa", "sk_fusion", "ml_decoder")),
         Variant("mlcnn_if", {"freeze_backbone": False, "image_size": 64, "epochs": 8}, TEST),
     ],
@@ -69,4 +69,8 @@ TABLES = {
     ],
 }
 
-TIMED = [*TABLES["backbones"], *TABLES["models"][1:], *TABLES["tuning"][2::2]]
+TIMED = [
+    *TABLES["backbones"],
+    *(variant for variant in TABLES["models"] if variant.model != "ml_gcn"),  # it is among those
+    *TABLES["tuning"][2::2],
+]

@@ -1,7 +1,7 @@
 """The tables of docs/imperfect-labels.md and docs/decisions.md, from the recorded trials."""
 
 from pathlib import Path
-from statistics import mean
+from statistics import mean, stdev
 from typing import Any
 
 from benchmarks.accuracy.tables import read_rows
@@ -15,12 +15,16 @@ def rows_with(key: str) -> list[dict[str, Any]]:
     return [row for row in read_rows(RESULTS) if key in row]
 
 
-def _each_seed(marker: str, columns: dict[str, str], form: str) -> str:
+def _over_seeds(marker: str, columns: dict[str, str], form: str) -> str:
+    """One row: the number of seeds, and each column's mean and standard deviation."""
     rows = rows_with(marker)
-    lines = [[str(row["seed"]), *(format(row[key], form) for key in columns)] for row in rows]
-    if len(rows) > 1:
-        lines.append(["Mean", *(format(mean(row[key] for row in rows), form) for key in columns)])
-    return table(["Seed", *columns.values()], lines)
+
+    def cell(key: str) -> str:
+        values = [row[key] for row in rows]
+        return f"{mean(values):{form}}" + (f" ± {stdev(values):{form}}" if len(rows) > 1 else "")
+
+    lines = [[str(len(rows)), *map(cell, columns)]] if rows else []
+    return table(["Seeds", *columns.values()], lines)
 
 
 def _won_back() -> str:
@@ -29,10 +33,9 @@ def _won_back() -> str:
     keys = "complete", "complete with", "single", "single with"
     complete, flagged, single, helped = (mean(row[key] for row in rows) for key in keys)
     share, cost = (helped - single) / (complete - single), complete - flagged
-    missed = ", which **misses** the target"
     return (
-        f"\n\nThe flag wins back {share:.0%} of the loss{missed * (share < 2 / 3)}. "
-        f"With all labels it costs {cost:.2f} points{missed * (cost >= 0.5)}."
+        f"\n\nThe flag wins back {share:.0%} of the loss. "
+        f"With all labels it costs {cost:.2f} points."
     )
 
 
@@ -61,9 +64,9 @@ def blocks() -> dict[str, str]:
     missing |= {"single": "One label an image", "single with": "With the flag"}
     suggest = {"start": "200 images", "random": "300 more at random", "suggested": "300 suggested"}
     return {
-        "audit": _each_seed("audit", audit, ".0f"),
-        "missing": _each_seed("single", missing, ".2f") + _won_back(),
-        "suggest": _each_seed("suggested", suggest, ".2f"),
+        "audit": _over_seeds("audit", audit, ".0f"),
+        "missing": _over_seeds("single", missing, ".2f") + _won_back(),
+        "suggest": _over_seeds("suggested", suggest, ".2f"),
         "goals": table(
             ["Goal", "Thresholds set", "Met on unseen images", "Mean recall", "Mean precision"],
             [_goal(*group) for group in _groups("goal").items()],

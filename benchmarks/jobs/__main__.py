@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.jobs import upkeep
 from benchmarks.jobs.commands import Commands
-from benchmarks.jobs.measures import DINO, RESNET, Jobs
+from benchmarks.jobs.measures import DINO, MODEL, RESNET, Jobs
 from benchmarks.jobs.tables import RESULTS, all_rows, publish
 from benchmarks.results import machine
 from mlic_fast.training import load_recipe
@@ -35,7 +35,7 @@ def main() -> None:
         "large": jobs.large(RESNET),
         "one_image": jobs.one_image(DINO),
         "to_accuracy": jobs.to_accuracy(DINO, (200, 400, 1000), 60 * given.tune_minutes),
-        "more_labels": upkeep.more_labels(jobs, load_recipe(freeze_backbone=True)),
+        "more_labels": upkeep.more_labels(jobs, load_recipe(model=MODEL, freeze_backbone=True)),
         "library": upkeep.library(jobs, jobs.commands.work / "runs" / f"{DINO}-quantized"),
         "reading": upkeep.reading(jobs.commands.work),
     }

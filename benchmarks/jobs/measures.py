@@ -16,9 +16,9 @@ from PIL import Image
 import mlic_fast as mf
 from benchmarks.jobs.commands import Commands, points
 from benchmarks.jobs.layer_times import profile
-from mlic_fast.inference.hardware import half_precision
 
 RESNET, DINO = "resnet50.a1_in1k", "vit_small_patch14_dinov2.lvd142m"
+MODEL = "ml_gcn"
 NAMES = {RESNET: "ResNet-50", DINO: "DINOv2-S"}
 Rows = Iterator[dict[str, Any]]
 
@@ -31,7 +31,7 @@ class Jobs:
     commands: Commands
     images: int = 1000
     rounds: int = 2
-    our_flags: Sequence[object] = ()
+    our_flags: Sequence[object] = ("--model", MODEL)
 
     @property
     def test(self) -> mf.LabelSet:
@@ -44,7 +44,7 @@ class Jobs:
         """Both sides train on all of ``train``, and ours starts with no converted graph."""
         data = mf.read_labels(self.data, split="train")
         flags = self.commands.fastest_peer(backbone, data)
-        ours = {"bfloat16" if _has_half() else "float32": self._train(backbone, backbone)}
+        ours = {"float32": self._train(backbone, backbone)}
         peer, _ = self.commands.peer("fit", backbone, data, *flags)
         if int8:
             ours["int8"] = self._train(backbone, f"{backbone}-int8", "--int8")
@@ -62,14 +62,15 @@ class Jobs:
             yield {"profile": f"{_name(backbone)}, {_kind(engine)}"} | profile(
                 run, engine, self.test
             )
-        yield from self._race(backbone, self.test, "", ["int8", "onnx", *["auto"] * _has_half()])
+        yield from self._race(backbone, self.test, "", ["int8", "onnx"])
 
     def large(self, backbone: str, size: tuple[int, int] = (4000, 3000)) -> Rows:
         data = enlarged(self.test.subset(range(self.images)), self.commands.work / "large", size)
         run, _ = self._quantized(backbone)
         yield {"profile": f"{_name(backbone)}, int8, 12 MP"} | profile(run, "int8", data)
-        yield from self._race(backbone, data, ", 12-megapixel JPEGs", ["int8"])
-        yield from self._race(backbone, data, ", the same, peer with `draft`", ["int8"], "--draft")
+        what = ", 12-megapixel JPEGs"
+        yield from self._race(backbone, data, what, ["int8"])
+        yield from self._race(backbone, data, f"{what}, script with `draft`", ["int8"], "--draft")
 
     def one_image(self, backbone: str) -> Rows:
         run, _ = self._quantized(backbone)
@@ -133,14 +134,11 @@ class Jobs:
     def _race(
         self, backbone: str, data: mf.LabelSet, what: str, engines: list[str], *more: object
     ) -> Rows:
-        """The sides take turns, on ``images`` at a time. The peer's scores are the float32 ones.
-
-        The engine ``auto`` gets the run as it was before ``quantize``, and so scores in bfloat16.
-        """
+        """The sides take turns, on ``images`` at a time. The peer's scores are the float32 ones."""
         run, _ = self._quantized(backbone)
         flags = self.commands.fastest_peer(backbone, data, *more)
         head, peers = self.commands.head_of(run), {"peer": flags}
-        if _has_half():
+        if torch.cpu.get_capabilities().get("avx512_bf16"):  # the peer then computes in bfloat16
             peers["float32 peer"] = [*flags, "--float32"]
         results: dict[str, list[Any]] = {name: [] for name in (*peers, *engines)}
         for start in range(0, len(data), self.images):
@@ -150,10 +148,7 @@ class Jobs:
                     self.commands.peer("predict", backbone, part, "--head", head, *own)
                 )
             for engine in engines:
-                used = run.with_name(backbone) if engine == "auto" else run
-                results[engine].append(
-                    self.commands.our_predictions(used, part, "--engine", engine)
-                )
+                results[engine].append(self.commands.our_predictions(run, part, "--engine", engine))
         seconds = {name: statistics.mean(r[0] for r in rows) for name, rows in results.items()}
         scores = {n: points(torch.cat([r[1] for r in rows]), data) for n, rows in results.items()}
         exact = list(peers)[-1]
@@ -169,11 +164,7 @@ def _name(backbone: str) -> str:
 
 
 def _kind(engine: str) -> str:
-    return {"int8": "int8", "onnx": "float32", "auto": "bfloat16"}[engine]
-
-
-def _has_half() -> bool:
-    return half_precision(torch.device("cpu")) is not None
+    return {"int8": "int8", "onnx": "float32"}[engine]
 
 
 def write_table(data: mf.LabelSet, path: Path) -> None:

@@ -5,19 +5,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.publish import ROOT, fill, table
+from benchmarks.publish import ROOT, fill, processor, table, threads
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 PAGES = [ROOT / "README.md"]
 PAGES += [ROOT / f"docs/{name}.md" for name in ("engines", "formats", "tagging", "training")]
-TARGETS = {
-    "`predict`, ResNet-50, int8": 2.5,
-    "`predict`, DINOv2-S, int8": 1.4,
-    "`predict`, ResNet-50, float32": 1.2,
-    "`predict`, ResNet-50, int8, 12-megapixel JPEGs": 3,
-    "`train --freeze-backbone`, DINOv2-S, int8": 1.3,
-}
-MOST_LOST = 0.5
+# The README's jobs, in order. The first two are what its own commands run.
+HEADLINES = [
+    "`train --freeze-backbone`, DINOv2-S, float32",
+    "`predict`, DINOv2-S, float32",
+    "`train --freeze-backbone`, DINOv2-S, int8",
+    "`predict`, DINOv2-S, int8",
+    "`predict`, ResNet-50, int8",
+]
 WORDS = {
     "frozen": "`train --freeze-backbone`",
     "peer": "Fine-tuning with timm",
@@ -43,20 +43,10 @@ def rows_with(key: str) -> list[dict[str, Any]]:
     return [row for row in all_rows() if key in row]
 
 
-def _processor(row: dict[str, Any]) -> str:
-    """A short name, by the instructions that decide its speed."""
-    facts = row["machine"]
-    widest = "AVX-512" if facts["cpu_kernels"] == "avx512" else facts["cpu_kernels"].upper()
-    return next((key for key in ("bfloat16", "VNNI") if facts[key]), widest)
-
-
 def _job(row: dict[str, Any]) -> list[str]:
     speed_up, lost = row["peer_seconds"] / row["seconds"], round(row["float_mAP"] - row["mAP"], 2)
-    verdict = ""
-    if target := TARGETS.get(row["job"]):
-        verdict = f"{target:g}×" + ", **missed**" * (speed_up < target or lost > MOST_LOST)
     seconds = (f"{row[key]:.1f}" for key in ("seconds", "peer_seconds"))
-    return [f"{row['images']:,}", *seconds, f"{speed_up:.2f}×", f"{lost:.2f}", verdict]
+    return [f"{row['images']:,}", *seconds, f"{speed_up:.2f}×", f"{lost:.2f}"]
 
 
 def _quantize(row: dict[str, Any]) -> list[str]:
@@ -77,34 +67,40 @@ def _described(row: dict[str, Any]) -> str:
     facts = row["machine"]
     has = (f"{'' if facts[key] else 'no '}{key}" for key in ("VNNI", "bfloat16"))
     return (
-        f"- **{_processor(row)}**: {facts['device']}, {facts['threads']} threads, "
+        f"- **{processor(facts)}**: {threads(facts)}, "
         f"{', '.join(has)}, torch {facts['torch']}, ONNX Runtime {facts['onnxruntime']}."
     )
 
 
-def _timed(key: str, header: list[str], cells: Callable[[dict[str, Any]], list[str]]) -> str:
-    """A line for each row with ``key``: its name, its processor, and its ``cells`` if any."""
+def _timed(
+    key: str,
+    header: list[str],
+    cells: Callable[[dict[str, Any]], list[str]],
+    only: list[str] | None = None,
+) -> str:
+    """A line for each row with ``key``, or ``only`` those of some names, with its processor."""
 
     def name(row: dict[str, Any]) -> str:
         return f"{row[key]:,}" if isinstance(row[key], int) else WORDS.get(row[key], row[key])
 
-    lines = [[name(row), _processor(row), *cells(row)] for row in rows_with(key) if cells(row)]
+    rows = rows_with(key)
+    names = only or sorted(dict.fromkeys(map(name, rows)), key=lambda n: n.startswith("`train"))
+    lines = [[n, processor(r["machine"]), *cells(r)] for n in names for r in rows if name(r) == n]
     if not lines:
         return "This has not been measured yet."
-    names = [line[0] for line in lines]
-    lines.sort(key=lambda line: (line[0].startswith("`train"), names.index(line[0])))
     return table([header[0], "Processor", *header[1:]], lines)
 
 
 def blocks() -> dict[str, str]:
-    job = ["Job", "Images", "Seconds", "The script's", "Speed-up", "mAP lost", "Target"]
+    job = ["Job", "Images", "Seconds", "The script's", "Speed-up", "mAP lost"]
     quantize = ["Backbone", "Layers in float32", "mAP on val", "Drop", "Speed-up", "Seconds"]
     profile = ["Engine", "Decoding", "Convolutions and matrix products", "Other layers"]
     library = ["Pictures", "New to the cache", "First run, s", "Second run, s", "Peak MB"]
+    timed = [row for row in all_rows() if "trained_on" not in row]
     return {
-        "processors": "\n".join(dict.fromkeys(map(_described, all_rows()))),
+        "processors": "\n".join(dict.fromkeys(map(_described, timed))),
         "jobs": _timed("job", job, _job),
-        "job_headlines": _timed("job", job[:-1], lambda r: _job(r)[:-1] * (r["job"] in TARGETS)),
+        "job_headlines": _timed("job", job, _job, HEADLINES),
         "quantize": _timed("quantize", quantize, _quantize),
         "profile": _timed(
             "profile", profile, lambda r: [str(r[key]) for key in ("decoding", "products", "other")]

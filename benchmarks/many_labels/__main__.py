@@ -11,7 +11,6 @@ import torch
 
 from benchmarks.many_labels import accuracy, scale, speed
 from benchmarks.many_labels.tables import RESULTS, publish, rows_with
-from benchmarks.publish import ROOT
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -21,7 +20,6 @@ def main() -> None:
     parser.add_argument("labels", type=Path, help="Flickr8k's label table, with a split column")
     parser.add_argument("--features", type=Path, required=True, help="a folder with 3 GB free")
     parser.add_argument("--vectors", default=MINI_LM, help="that model, or a .npy of its vectors")
-    parser.add_argument("--earlier", type=Path, nargs="*", default=[], help="checkouts to time")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one thread each")
     names = [*accuracy.TABLES, "speed", "scale"]
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="these tables")
@@ -38,10 +36,8 @@ def main() -> None:
         for run in as_completed([pool.submit(accuracy.measure, *each) for each in missing]):
             _record(run.result())
     if "speed" in given.only and not rows_with(table="speed"):
-        for name, code in {"this one": ROOT, **{path.name: path for path in given.earlier}}.items():
-            flags = "--backbone", accuracy.RESNET["backbone"]
-            row = speed.timed(code, given.labels, given.features, *flags)
-            _record({"table": "speed", "code": name} | row)
+        flags = "--backbone", accuracy.RESNET["backbone"]
+        _record({"table": "speed"} | speed.timed(given.labels, given.features, *flags))
     for images, labels in scale.SIZES if "scale" in given.only else []:
         if not rows_with(table="scale", images=images, labels=labels):
             _record({"table": "scale"} | scale.measure(images, labels))

@@ -11,19 +11,19 @@ RESNET = {"backbone": "resnet18.a1_in1k"}
 FIGURES = ("mAP", "P@5", "nDCG@5", "mAP_frequent", "mAP_middling", "mAP_rare")
 TABLES = {
     "resnet": [
-        Variant("ml_gcn", RESNET, seeds=3),
-        Variant("ml_gcn", RESNET | {"p": 0.0}, seeds=3),
-        Variant("ml_gcn", RESNET | {"embeddings": "MiniLM"}, seeds=3),
-        Variant("ml_m_gat", RESNET, seeds=3),
+        Variant("neighbours", RESNET, seeds=3),
+        Variant("neighbours", RESNET | {"p": 0.0}, seeds=3),
+        Variant("neighbours", RESNET | {"embeddings": "MiniLM"}, seeds=3),
+        Variant("neighbours", RESNET | {"heads": 8}, seeds=3),
         Variant("linear", RESNET, seeds=3),
-        Variant("ml_gcn", RESNET | {"closed_form": False}),
-        Variant("ml_gcn", RESNET | {"pooling": "peaks"}),
+        Variant("neighbours", RESNET | {"closed_form": False}),
+        Variant("neighbours", RESNET | {"pooling": "peaks"}),
         Variant("ml_decoder", RESNET),
         Variant("csra", RESNET | {"epochs": 2}),
     ],
     "default": [
-        Variant("ml_gcn", {}, seeds=3),
-        Variant("ml_gcn", {"p": 0.0}, seeds=3),
+        Variant("neighbours", {}, seeds=3),
+        Variant("neighbours", {"p": 0.0}, seeds=3),
     ],
 }
 

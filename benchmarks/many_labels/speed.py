@@ -1,4 +1,4 @@
-"""The whole ``train`` command on cached features, of this code beside that of another commit."""
+"""The whole ``train`` command on cached features."""
 
 import json
 import subprocess
@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 
-def timed(code: Path, labels: Path, cache: Path, *flags: str) -> dict[str, Any]:
-    """``code`` is a checkout whose extension is built in place. One epoch first fills the cache."""
+def timed(labels: Path, cache: Path, *flags: str) -> dict[str, Any]:
+    """A run of one epoch first fills the cache."""
     with tempfile.TemporaryDirectory() as name:
-        command = [sys.executable, "-m", "mlic_fast.cli", "train", str(labels.resolve()), *flags]
+        command = [sys.executable, "-m", "mlic_fast.cli", "train", str(labels), *flags]
         command += ["--split", "train", "--val-split", "val", "--freeze-backbone", "--no-report"]
-        command += ["--feature-cache", str(cache.resolve())]
-        subprocess.run([*command, "--out", f"{name}/first", "--epochs", "1"], cwd=code, check=True)
+        command += ["--feature-cache", str(cache)]
+        subprocess.run([*command, "--out", f"{name}/first", "--epochs", "1"], check=True)
         started = time.perf_counter()
-        subprocess.run([*command, "--out", f"{name}/run"], cwd=code, check=True)
+        subprocess.run([*command, "--out", f"{name}/run"], check=True)
         seconds = time.perf_counter() - started
         history = list(map(json.loads, Path(name, "run/metrics.jsonl").read_bytes().splitlines()))
     return {

@@ -39,12 +39,9 @@ def blocks() -> dict[str, str]:
     header = ["Run", *(key.replace("mAP_", "mAP, ") for key in FIGURES)]
     return {name: table(header, list(map(_scores, runs))) for name, runs in TABLES.items()} | {
         "speed": table(
-            ["Code", "The command, s", "Its epochs, s", "mAP on `val`"],
+            ["The command, s", "Its epochs, s", "mAP on `val`"],
             [
-                [
-                    row["code"],
-                    *map(figure, (row["seconds"], row["epoch_seconds"], 100 * row["mAP"])),
-                ]
+                list(map(figure, (row["seconds"], row["epoch_seconds"], 100 * row["mAP"])))
                 for row in rows_with(table="speed")
             ],
         ),
