@@ -23,8 +23,8 @@ def split_labels(
         data: At least two images.
         fraction: The validation part's share, between 0 and 1. Neither part is ever empty.
         seed: The same seed gives the same split.
-        stable: Draw each image's lot from its file's name and size, and not from its row. Hardly
-            any then changes sides when rows are added or sorted. ``train`` splits in this way.
+        stable: Order the images by a hash of each file's name and size, and not by their rows.
+            Hardly any then changes sides when rows are added or sorted. ``train`` does this.
     """
     held = held_out(data, fraction, seed, stable=stable)
     return data.subset(~held), data.subset(held)
