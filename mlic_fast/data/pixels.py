@@ -14,8 +14,8 @@ from PIL.ExifTags import Base as Tag
 Levels = str | tuple[float, float]
 """Which values of an image of more than 8 bits become black and white.
 
-A pair names the two. ``"file"`` takes the range of the bits that the file declares. ``"full"`` takes
-the range of 16 bits and heeds no TIFF's tags. A stored run that names no levels has it.
+A pair names the two. ``"file"`` takes the range of the bits that the file declares. ``"full"``
+takes the range of 16 bits and heeds no TIFF's tags. A stored run that names no levels has it.
 """
 
 _NO_DATA_TAG = 42113  # GDAL's
