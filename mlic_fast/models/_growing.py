@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlic_fast.models._affine import AffineHead
-from mlic_fast.models._carried import Kept
+from mlic_fast.models._readout import Readout
+from mlic_fast.models._wrappers import Anchored, Kept
 from mlic_fast.models.backbones import copied, evaluating
 from mlic_fast.models.base import Head, Model
 from mlic_fast.models.registry import assemble_like
@@ -27,28 +27,27 @@ def grown(
     module = old.backbone if old.own_backbone else None
     model = assemble_like(old.config, labels, module, counts, vectors)
     model.backbone.load_state_dict(old.backbone.state_dict())
-    head: Any = model.head
-    if isinstance(head, AffineHead):
-        head.add_anchor().learns.copy_(learns)
+    if isinstance(model.head, Readout) and model.head.is_matrix:
+        model.head = Anchored(model.head, learns)
     elif model.can_freeze and not learns.all():
         config = {"labels": len(old.labels), "in_features": old.in_features or _widths(old, size)}
         config |= {key: value for key, value in old.config.items() if key == "kept"}
-        Kept(copied(old.head), len(labels), config).attach_to(head)
-        head.kept.learns.copy_(learns)
-    carry_over(old.head, head)
+        model.head = Kept(model.head, copied(old.head), learns, config)
+    carry_over(old.head, model.head)
     return model
 
 
 @torch.no_grad()
 def carry_over(old: Head, head: Head) -> None:
     """Give the earlier labels their classifiers again, and leave the new ones as they start."""
-    if isinstance(head, AffineHead) and isinstance(old, AffineHead):
+    if isinstance(head, Anchored) and isinstance(old, Readout | Anchored):
         head.anchor_at(old)
         return
+    old, head = (each.wrapped if isinstance(each, Kept) else each for each in (old, head))
     graphs = tuple(f"{name}." for name, m in old.named_modules() if isinstance(m, GraphBuffer))
     own = head.state_dict()
     for name, tensor in old.state_dict().items():
-        if name in own and not name.startswith(("kept.", *graphs)):
+        if name in own and not name.startswith(graphs):
             shared = tuple(
                 slice(min(pair)) for pair in zip(tensor.shape, own[name].shape, strict=True)
             )

@@ -6,9 +6,21 @@ import torch
 from torch import Tensor
 
 from mlic_fast._checks import check_flag
-from mlic_fast.models.base import Spec
+from mlic_fast.graph import Graph
+from mlic_fast.models.base import Model, Spec
+from mlic_fast.nn import GraphBuffer
 
 MAX_ONE_HOT_LABELS = 10_000
+
+
+class GraphModel(Model):
+    """A model whose head holds one graph of the labels."""
+
+    uses_graph = True
+
+    @property
+    def label_graph(self) -> Graph:
+        return next(part.graph for part in self.head.modules() if isinstance(part, GraphBuffer))
 
 
 def pair_counts(spec: Spec) -> Tensor:

@@ -18,19 +18,20 @@ class Precomputed(nn.Module):
             check_count("in_features", width, 1)
         self.widths = [int(width) for width in widths]
 
-    def checked(self, features: Any) -> list[Tensor]:
-        """The features of each stage, once their types and shapes are known to fit."""
-        if len(self.widths) == 1:
-            return [_checked(features, self.widths[0], (2, 3, 4))]
-        if not isinstance(features, list | tuple) or len(features) != len(self.widths):
-            raise ValueError(
-                f"features must be a list of {len(self.widths)} maps [B, D, h, w], one for each "
-                f"stage, with D = {', '.join(map(str, self.widths))}"
-            )
-        return [_checked(*pair, (4,)) for pair in zip(features, self.widths, strict=True)]
-
     def extra_repr(self) -> str:
         return ", ".join(map(str, self.widths))
+
+
+def checked_stages(features: Any, widths: list[int]) -> list[Tensor]:
+    """The features of each stage, once their types and shapes are known to fit."""
+    if len(widths) == 1:
+        return [_checked(features, widths[0], (2, 3, 4))]
+    if not isinstance(features, list | tuple) or len(features) != len(widths):
+        raise ValueError(
+            f"features must be a list of {len(widths)} maps [B, D, h, w], one for each "
+            f"stage, with D = {', '.join(map(str, widths))}"
+        )
+    return [_checked(*pair, (4,)) for pair in zip(features, widths, strict=True)]
 
 
 def _checked(features: Tensor, width: int, ranks: tuple[int, ...]) -> Tensor:

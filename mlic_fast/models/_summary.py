@@ -1,11 +1,13 @@
-"""What a head is told about its training set before the first step."""
+"""What a head is told about its training set before the first step, and standardising by it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+_SPREAD, _WIDTH = 30.0, 384  # the features at which the default rates were chosen
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,37 @@ class Summary:
         squares = sum(n * (within + (m - mean).square().sum().item()) for n, m, within in parts)
         spread = (squares / total) ** 0.5
         return cls(mean.float(), spread, log_odds(positives, known), batches[0].ndim == 2)
+
+
+class Standardizer(nn.Module):
+    """x ↦ gain · (x − centre), with the training set's statistics. Until `fit`, it changes nothing.
+
+    Without the centre, a classifier spends its first steps on what all images share. Without the
+    gain, each backbone would need a learning rate of its own.
+    """
+
+    centre: Tensor
+    gain: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("gain", torch.ones(()))
+
+    def fit(self, summary: Summary) -> None:
+        self.centre.copy_(summary.mean)
+        # Adam moves every weight alike, so a step moves the logit of a wider vector further.
+        spread = _SPREAD * min(_WIDTH / len(self.centre), 1) ** 0.5
+        self.gain.fill_(1.0 if summary.alike else spread / summary.spread)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.centre) * self.gain
+
+    def absorbed(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The classifier that gives for raw features what this one gives for standardised ones."""
+        weight = weight * self.gain
+        shift = (weight * self.centre).sum(1)  # a matrix product would be rounded under autocast
+        return weight, -shift if bias is None else bias - shift
 
 
 def log_odds(positives: Tensor, known: Tensor) -> Tensor:

@@ -8,19 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from mlic_fast._autocast import without_autocast
+from mlic_fast import _upgrade
 from mlic_fast._checks import check_choice, check_count
 from mlic_fast.graph import Graph
 from mlic_fast.models import backbones
-from mlic_fast.models._carried import Anchor, Kept
-from mlic_fast.models._pooling import (
-    PEAK_SHARE,
-    POOLINGS,
-    coarsened,
-    merge_regions,
-    pool,
-)
-from mlic_fast.models._precomputed import Precomputed
+from mlic_fast.models._pooling import PEAK_SHARE, POOLINGS, coarsened, merge_regions, pool
+from mlic_fast.models._precomputed import Precomputed, checked_stages
 from mlic_fast.models._published import Published
 from mlic_fast.models._summary import Summary, as_tokens
 
@@ -40,6 +33,11 @@ class Spec:
     options: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class OptionGroup:
+    """Options that several models share. As a model's argument, each field is an option."""
+
+
 def hidden_widths(hidden: int | Sequence[int]) -> list[int]:
     """The option ``hidden`` as one width per layer. A single number is one layer."""
     widths: list[Any] = list(hidden) if isinstance(hidden, list | tuple) else [hidden]
@@ -53,6 +51,19 @@ class Head(nn.Module):
 
     form: ClassVar[str]
     """The name of the plain PyTorch version of this head in ``reference.twins``, if it has one."""
+    _input_widths: list[int] | None = None  # of the precomputed features that it is built for
+    _carried: Mapping[str, Any] = {}  # what the config says of an earlier model that it carries
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A head that was built for precomputed features first checks and adapts them."""
+        if self._input_widths is None:
+            return super().__call__(*args, **kwargs)
+        return super().__call__(adapted(self._input_widths, self, *args, *kwargs.values()))
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether `fold` gives pooling and one matrix."""
+        return False
 
     @property
     def signature(self) -> str:
@@ -78,8 +89,8 @@ class Head(nn.Module):
     def locate(self, features: Features) -> Tensor:
         """Where each label scores highest, [B, C, 2], as x and y from 0 to 1."""
         raise ValueError(
-            "this model cannot say where it saw a label: that needs linear, ml_gcn or ml_m_gat "
-            "with pooling=peaks, or dfa or sk_fusion with that and shortcut=true"
+            "this model cannot say where it saw a label: that needs linear, neighbours, ml_gcn or "
+            "ml_m_gat with pooling=peaks, or dfa or sk_fusion with that and shortcut=true"
         )
 
     def summarized(self, cached: Tensor) -> Tensor:
@@ -112,11 +123,12 @@ class Head(nn.Module):
 
     def fold(self) -> "Head":
         """A new head of one matrix with the same logits, or this head if it does not fold."""
-        with backbones.evaluating(self), without_autocast(next(self.parameters())):
-            return self._folded()
-
-    def _folded(self) -> "Head":
         return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for old, new in _upgrade.renamed_keys(state_dict, self.state_dict(), prefix).items():
+            state_dict[new] = state_dict.pop(old)  # torch has made a copy of the caller's dict
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 class PooledHead(Head):
@@ -181,7 +193,6 @@ class Model(nn.Module):
     """Empty for a model that is its own network."""
     uses_graph: ClassVar[bool] = False
     """Whether the model reads ``cooccurrence`` and ``embeddings``."""
-    max_labels: ClassVar[int | None] = None
 
     backbone: nn.Module
     head: Head
@@ -197,7 +208,12 @@ class Model(nn.Module):
     @classmethod
     def label_limit(cls, options: Mapping[str, Any]) -> int | None:
         """The most labels that the model takes with these options, or None for no limit."""
-        return cls.max_labels
+        return None
+
+    @classmethod
+    def _maps_read(cls, options: Mapping[str, Any]) -> str:
+        """Which of its backbone's maps a built-in model reads with these options."""
+        return "last"
 
     def forward(self, images: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(images))
@@ -205,7 +221,7 @@ class Model(nn.Module):
     def forward_features(self, images: Tensor) -> Features:
         """The backbone's map [B, D, h, w], or a list of maps if the head taps several."""
         if isinstance(self.backbone, Precomputed):
-            return adapted(self.backbone, self.head, images)
+            return adapted(self.backbone.widths, self.head, images)
         if images.ndim != 4 or images.shape[1] != 3:
             raise ValueError(f"images must have shape [B, 3, H, W], got {list(images.shape)}")
         self._check_sides(*images.shape[2:])
@@ -259,8 +275,10 @@ class Model(nn.Module):
 
     def set_grid(self, grid: int) -> None:
         """Change the option ``grid`` of a model that has it. No weight depends on it."""
-        assert isinstance(self.head, PooledHead)
-        self.head.grid = self._options["grid"] = grid
+        self._options["grid"] = grid
+        for part in self.head.modules():
+            if isinstance(part, PooledHead):
+                part.grid = grid
 
     def check_image_size(self, size: int) -> None:
         """Raise ValueError unless the model can take square images of this side."""
@@ -289,13 +307,6 @@ class Model(nn.Module):
                 f"images of {height} × {width} are too small for this {self.name}: "
                 f"the smallest image size that works is {self.min_image_size}"
             )
-
-    @property
-    def frozen_signature(self) -> str:
-        """Models with equal backbones and equal signatures can share `frozen_features`."""
-        share = backbones.added_class_token(self.backbone)
-        patches = " of patches" * backbones.reads_patches(self.backbone)
-        return self.head.signature + patches + (f" with {share:g} class token" if share else "")
 
     @property
     def in_features(self) -> int | list[int] | None:
@@ -345,15 +356,13 @@ class Model(nn.Module):
             config["patches"] = True
         if self.in_features:
             config["in_features"] = self.in_features
-        if isinstance(getattr(self.head, "anchor", None), Anchor):
-            config["anchored"] = True
-        if isinstance(kept := getattr(self.head, "kept", None), Kept):
-            config["kept"] = copy.deepcopy(kept.config)
-        return config
+        return config | copy.deepcopy(dict(self.head._carried))
 
 
-def adapted(source: Precomputed, head: Head, features: Features) -> Features:
+def adapted(widths: list[int], head: Head, features: Features) -> Features:
     """Check precomputed features, and give them the form and the dtype that ``head`` takes."""
+    if len(widths) > 1 and isinstance(features, Tensor) and features.ndim == 3:
+        return features  # `compact` has packed the stages
     weight = next(head.parameters())
-    stages = [head.adapt(stage).to(weight.dtype) for stage in source.checked(features)]
+    stages = [head.adapt(stage).to(weight.dtype) for stage in checked_stages(features, widths)]
     return stages[0] if len(stages) == 1 else stages

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast import ops
+from mlic_fast._autocast import under_autocast
 from mlic_fast._checks import check_amount, check_count, check_flag
 from mlic_fast.models._summary import Summary, as_tokens
 from mlic_fast.models.backbones import create_backbone
@@ -55,11 +56,15 @@ class ResidualAttentionHead(Head):
 
     def forward(self, features: Tensor) -> Tensor:
         tokens, weights = as_tokens(features), self._weights()
-        mean, bias = tokens.mean(1), None
-        if self.affine:
+        shift: Tensor | float = 0.0
+        if self.affine and under_autocast(tokens):  # rounding must come after the centring
+            tokens = tokens - self.centre
+        elif self.affine:
             # Centring shifts all of a label's scores alike, which leaves its softmax as it is.
-            mean, bias = mean - (1 + self.lam) * self.centre, self.bias
-        logits = F.linear(mean, weights.sum(0), bias)
+            shift = (1 + self.lam) * self.centre
+        logits = F.linear(
+            tokens.mean(1) - shift, weights.sum(0), self.bias if self.affine else None
+        )
         for weight, temperature in zip(weights.unbind(), self.temperatures, strict=True):
             logits = logits + self.lam * attended_scores(tokens, weight, temperature)
         return logits

@@ -4,7 +4,9 @@ Qiu and Feng's dual feature attention.
 """
 
 import math
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +14,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mlic_fast._checks import check_count, check_number
-from mlic_fast.models._pooling import PEAK_SHARE
-from mlic_fast.models._shortcut import ShortcutHead, check_shortcut
 from mlic_fast.models._summary import as_tokens
+from mlic_fast.models._wrappers import NO_SHORTCUT, ShortcutOptions
 from mlic_fast.models.backbones import create_backbone
-from mlic_fast.models.base import Model, Spec
+from mlic_fast.models.base import Head, Model, Spec
 from mlic_fast.models.registry import register
 
 _MOST_SCORES = 1 << 24
@@ -85,24 +86,20 @@ class EncoderLayer(nn.Module):
         return self.feed_forward_norm(x + F.dropout(self.feed_forward(x), dropout))
 
 
-class DualAttentionHead(ShortcutHead):
+class DualAttentionHead(Head):
     form = "dfa"
 
     def __init__(
         self,
         labels: int,
         channels: int,
-        *,
         dim: int | None,
         heads: int,
         image_layers: int,
         joint_layers: int,
         dropout: float,
-        shortcut: bool,
-        pooling: str = "regions",
-        peak_share: float = PEAK_SHARE,
     ) -> None:
-        super().__init__(labels, channels, shortcut, pooling, peak_share)
+        super().__init__()
         self.projection = nn.Identity() if dim is None else nn.Linear(channels, dim)
         dim = dim or channels
         self.image_layers = nn.Sequential(
@@ -116,18 +113,25 @@ class DualAttentionHead(ShortcutHead):
         self.weight = nn.Parameter(torch.empty(labels, dim).uniform_(-(dim**-0.5), dim**-0.5))
         self.bias = nn.Parameter(torch.zeros(labels))
 
-    def forward(self, features: Tensor) -> Tensor:
-        image = self._image_tokens(features)
+    def forward(self, features: Tensor, *, embed: bool = False) -> Tensor:
+        """The logits [B, C] of a map [B, D, h, w] or, with ``embed``, the mean of F."""
+        # F = encoder(flatten(map + positions))
+        image, (height, width) = self.projection(as_tokens(features)), features.shape[2:]
+        image = self.image_layers(image + sine_positions(height, width, image.shape[2], image))
+        if embed:
+            return image.mean(1)
+
+        # L = the label tokens of encoder(LayerNorm([F, label tokens]))
         labels = self.label_tokens.expand(image.shape[0], -1, -1)
         tokens = self.joint_norm(torch.cat([image, labels], dim=1))
         *inner, last = self.joint_layers
         for layer in inner:
             tokens = layer(tokens)
-        logits = (last(tokens, image.shape[1]) * self.weight).sum(2) + self.bias
-        return self._with_shortcut(logits, features)
+        labels = last(tokens, image.shape[1])
+        return (labels * self.weight).sum(2) + self.bias  # logits[c] = w[c]·L[c] + b[c]
 
     def embed(self, features: Tensor) -> Tensor:
-        return self._image_tokens(features).mean(1)
+        return self.forward(features, embed=True)
 
     def classifiers(self) -> Tensor:
         return self.weight
@@ -135,17 +139,14 @@ class DualAttentionHead(ShortcutHead):
     def start_biases(self, values: Tensor, *, pooled: bool = False) -> None:
         self.bias.copy_(values)
 
-    def _image_tokens(self, features: Tensor) -> Tensor:
-        """[B, D, h, w] to [B, h·w, dim]."""
-        tokens = self.projection(as_tokens(features))
-        height, width = features.shape[2:]
-        return self.image_layers(tokens + sine_positions(height, width, tokens.shape[2], tokens))
-
 
 @register
 class DFA(Model):
     name = "dfa"
-    max_labels = 10_000  # every label is a token, and attention is quadratic in tokens
+
+    @classmethod
+    def label_limit(cls, options: Mapping[str, Any]) -> int:
+        return 10_000  # every label is a token, and attention is quadratic in tokens
 
     def __init__(
         self,
@@ -157,12 +158,9 @@ class DFA(Model):
         heads: int = 4,
         dropout: float = 0.1,
         stage: int = -1,
-        shortcut: bool = False,
-        pooling: str = "regions",
-        peak_share: float = PEAK_SHARE,
+        shortcut: ShortcutOptions = NO_SHORTCUT,
     ) -> None:
         super().__init__(spec)
-        check_shortcut(shortcut, pooling, peak_share)
         check_count("image_layers", image_layers)
         check_count("joint_layers", joint_layers, 1)
         check_count("heads", heads, 1)
@@ -182,20 +180,10 @@ class DFA(Model):
                 f"the {channels} channels of the features do not split into {heads} heads; "
                 "set dim to a multiple of heads"
             )
-        self.head = DualAttentionHead(
-            len(spec.labels),
-            channels,
-            dim=dim,
-            heads=heads,
-            image_layers=image_layers,
-            joint_layers=joint_layers,
-            dropout=dropout,
-            shortcut=shortcut,
-            pooling=pooling,
-            peak_share=peak_share,
-        )
+        labels = len(spec.labels)
+        head = DualAttentionHead(labels, channels, dim, heads, image_layers, joint_layers, dropout)
+        self.head = shortcut.around(head, labels, channels)
 
-    @property
-    def frozen_signature(self) -> str:
-        stage = self._options["stage"]
-        return "map" if stage == -1 else f"map of stage {stage}"
+    @classmethod
+    def _maps_read(cls, options: Mapping[str, Any]) -> str:
+        return "last" if options["stage"] == -1 else f"stage {options['stage']}"

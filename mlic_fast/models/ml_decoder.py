@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast._checks import check_amount, check_count, check_flag
-from mlic_fast.models._standardizer import Standardizer
-from mlic_fast.models._summary import Summary, as_tokens
+from mlic_fast.models._summary import Standardizer, Summary, as_tokens
 from mlic_fast.models.backbones import create_backbone
 from mlic_fast.models.base import Head, Model, Spec
 from mlic_fast.models.registry import register

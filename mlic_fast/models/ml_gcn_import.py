@@ -47,8 +47,9 @@ def import_ml_gcn(
 
     options = {"pooling": "max", "hidden": [hidden]}
     model = assemble_model("ml_gcn", names, "resnet101.tv_in1k", False, None, embeddings, options)
+    vectors = "head.wrapped.embeddings"
     try:
-        model.load_state_dict(_renamed(state) | {"head.embeddings": model.head.embeddings})
+        model.load_state_dict(_renamed(state) | {vectors: model.get_buffer(vectors)})
     except (RuntimeError, ValueError) as error:
         raise ValueError(f"{path} is not an ML-GCN on ResNet-101: {error}") from error
     return model.eval()
@@ -72,9 +73,9 @@ def _read_state(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
-    renamed = GraphBuffer(_normalised(state["A"])).state_dict(prefix="head.adjacency.")
-    renamed["head.layers.0.weight"] = state["gc1.weight"].T
-    renamed["head.layers.1.weight"] = state["gc2.weight"].T
+    renamed = GraphBuffer(_normalised(state["A"])).state_dict(prefix="head.wrapped.adjacency.")
+    renamed["head.wrapped.layers.0.weight"] = state["gc1.weight"].T
+    renamed["head.wrapped.layers.1.weight"] = state["gc2.weight"].T
     for key, value in state.items():
         if key.startswith("features."):
             index, _, rest = key.removeprefix("features.").partition(".")

@@ -9,13 +9,10 @@ from torch import Tensor, nn
 
 from mlic_fast._checks import check_count, check_flag
 from mlic_fast.graph import Graph
-from mlic_fast.models._affine import AS_THEY_ARE, AffineHead, Reading
-from mlic_fast.models._label_inputs import node_vectors, pair_counts
-from mlic_fast.models._neighbours import AttendedHead, checked_link
-from mlic_fast.models._pooling import PEAK_SHARE
-from mlic_fast.models.backbones import create_backbone
-from mlic_fast.models.base import Model, Spec
-from mlic_fast.models.registry import model_options, register
+from mlic_fast.models._label_inputs import GraphModel, node_vectors, pair_counts
+from mlic_fast.models._readout import AVERAGED, Affine, Classifier, Reading, Readout
+from mlic_fast.models.base import Spec
+from mlic_fast.models.registry import register
 from mlic_fast.nn import GraphAttention, GraphBuffer
 from mlic_fast.reference.reweight_adjacency import BAD_COUNT, NO_DIAGONAL
 
@@ -31,7 +28,7 @@ def conditional_graph(counts: Tensor) -> Graph:
     return Graph.from_dense(torch.where(pairs > 0, pairs / own, 0).fill_diagonal_(1))
 
 
-class GATHead(AffineHead):
+class GAT(Classifier):
     """logits = classifier(Z·x), for an image's C scores x and Z = ELU(attention over the labels).
 
     With ``residual``, I + Z takes the place of Z. With ``edge_prior``, the log of each edge's
@@ -46,16 +43,13 @@ class GATHead(AffineHead):
         graph: Graph,
         embeddings: Tensor,
         channels: int,
-        *,
         hidden: int,
         label_dim: int,
         heads: int,
         residual: bool,
         edge_prior: bool,
-        pooling: str,
-        reading: Reading = AS_THEY_ARE,
     ) -> None:
-        super().__init__(pooling, channels, reading)
+        super().__init__()
         labels = len(embeddings)
         self.residual = residual
         self.edge_prior = edge_prior
@@ -70,41 +64,40 @@ class GATHead(AffineHead):
             nn.init.eye_(self.classifier.weight)
             nn.init.zeros_(self.classifier.bias)
 
-    def score(self, x: Tensor) -> Tensor:
-        scores = self.scores(self.hidden(x))
-        return self.classifier(self._mix(scores, self._relations()))
-
-    def _set_biases(self, values: Tensor) -> None:
-        self.classifier.bias.copy_(values)
-
-    def _relations(self) -> Tensor:
-        """Z, [C, C]."""
+    def forward(self, x: Tensor) -> Tensor:
+        """The logits [B, C] of pooled images [B, D]. The numbers are the paper's equations."""
         graph = self.adjacency.graph
-        edge_bias = graph.weight.log() if self.edge_prior else None
-        return F.elu(self.attention(self.projection(self.embeddings), graph, edge_bias))
+        scores = self.scores(self.hidden(x))  # (1), (2)
+        nodes = self.projection(self.embeddings)  # (3)
+        prior = graph.weight.log() if self.edge_prior else None
+        z = F.elu(self.attention(nodes, graph, prior))  # (5) to (8)
+        mixed = F.linear(scores, z)
+        return self.classifier(scores + mixed if self.residual else mixed)  # (10)
 
-    def _mix(self, scores: Tensor, relations: Tensor) -> Tensor:
-        mixed = F.linear(scores, relations)
-        return scores + mixed if self.residual else mixed
+    def matrix(self) -> Affine:
+        """The same layers, multiplied out: they are affine in the image."""
+        graph = self.adjacency.graph
+        prior = graph.weight.log() if self.edge_prior else None
+        z = F.elu(self.attention(self.projection(self.embeddings), graph, prior))
 
-    def _affine(self) -> tuple[Tensor, Tensor]:
-        """The weight [C, D] and bias [C] of the whole head, which is affine in the image."""
-        relations = self._relations()
-        columns = self._mix((self.scores.weight @ self.hidden.weight).T, relations)
-        bias = self.classifier(self._mix(self.scores(self.hidden.bias), relations))
+        def mix(scores: Tensor) -> Tensor:
+            return scores + F.linear(scores, z) if self.residual else F.linear(scores, z)
+
+        columns = mix((self.scores.weight @ self.hidden.weight).T)
+        bias = self.classifier(mix(self.scores(self.hidden.bias)))
         return F.linear(self.classifier.weight, columns), bias
+
+    def start_biases(self, values: Tensor) -> None:
+        self.classifier.bias.copy_(values)
 
 
 @register
-class MLMGAT(Model):
+class MLMGAT(GraphModel):
     name = "ml_m_gat"
-    uses_graph = True
-    max_labels = 4096  # the attention values, [C, heads, C], take 512 MiB at this many
-    head: GATHead | AttendedHead
 
     @classmethod
-    def label_limit(cls, options: Mapping[str, Any]) -> int | None:
-        return None if options.get("neighbours") else cls.max_labels
+    def label_limit(cls, options: Mapping[str, Any]) -> int:
+        return 4096  # the attention values, [C, heads, C], take 512 MiB at this many
 
     def __init__(
         self,
@@ -115,54 +108,18 @@ class MLMGAT(Model):
         heads: int = 8,
         hidden: int | None = None,
         label_dim: int = 256,
-        pooling: str = "avg",
         one_hot: bool = False,
-        standardize: bool = False,
-        grid: int | None = None,
-        peak_share: float = PEAK_SHARE,
-        class_token: float = 0.0,
-        neighbours: int = 0,
-        p: float = 0.2,
+        reading: Reading = AVERAGED,
     ) -> None:
         super().__init__(spec)
         check_flag("residual", residual)
         check_flag("edge_prior", edge_prior)
         check_count("heads", heads, 1)
         check_count("label_dim", label_dim, 1)
-        reading = Reading(standardize, grid, peak_share).checked(pooling)
-        check_count("neighbours", neighbours)
-        if neighbours:
-            link, counts = (
-                checked_link(spec, model_options(self.name), neighbours, p),
-                pair_counts(spec),
-            )
-            self.backbone, (width,) = create_backbone(
-                spec.backbone, spec.pretrained, class_token=class_token
-            )
-            self.head = AttendedHead(link, counts, width, pooling, reading, heads)
-            return
-        if p != model_options(self.name)["p"]:
-            raise ValueError("p is the share of a label's neighbours, and needs neighbours above 0")
         if hidden is not None:
             check_count("hidden", hidden, 1)
         embeddings = node_vectors(spec, one_hot, width=1024, length=6.0)
         graph = conditional_graph(pair_counts(spec))
-        self.backbone, (channels,) = create_backbone(
-            spec.backbone, spec.pretrained, class_token=class_token
-        )
-        self.head = GATHead(
-            graph,
-            embeddings,
-            channels,
-            hidden=hidden or channels,
-            label_dim=label_dim,
-            heads=heads,
-            residual=residual,
-            edge_prior=edge_prior,
-            pooling=pooling,
-            reading=reading,
-        )
-
-    @property
-    def label_graph(self) -> Graph | None:
-        return self.head.adjacency.graph
+        self.backbone, (width,) = reading.backbone(spec)
+        gat = GAT(graph, embeddings, width, hidden or width, label_dim, heads, residual, edge_prior)
+        self.head = Readout(gat, width, reading)

@@ -3,14 +3,16 @@
 Wang and Zhu's CNN with interaction features.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast._checks import check_count, check_flag
+from mlic_fast.models._readout import Affine, Classifier, Reading, Readout
 from mlic_fast.models.backbones import create_backbone
-from mlic_fast.models.base import Model, PooledHead, Spec
+from mlic_fast.models.base import Model, Spec
 from mlic_fast.models.registry import register
 from mlic_fast.nn import InteractionLinear
 
@@ -32,30 +34,33 @@ def _network(stages: int) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-class InteractionHead(PooledHead):
+class Interactions(Classifier):
+    """logits = fc(dropout(ReLU(W·[x, x_i·x_j for i ≤ j] + b))), for an image's maxima x."""
+
     form = "mlcnn_if"
+    is_affine = False
 
     def __init__(
         self, labels: int, channels: int, hidden: int, interactions: bool, normalize: bool
     ) -> None:
-        super().__init__("max")
+        super().__init__()
         self.interactions, self.normalize = interactions, normalize
         self.hidden = (InteractionLinear if interactions else nn.Linear)(channels, hidden)
         self.dropout = nn.Dropout(0.5)
         self.classifier = nn.Linear(hidden, labels)
 
-    def score(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if self.normalize:
             # Maxima are all large and positive, and so are their thousands of products. One step of
             # Adam then moves a hidden unit so far that most never fire again.
             x = F.layer_norm(x, x.shape[-1:])
         return self.classifier(self.dropout(self.hidden(x).relu()))
 
-    def start_biases(self, values: Tensor, *, pooled: bool = False) -> None:
+    def start_biases(self, values: Tensor) -> None:
         self.classifier.bias.copy_(values)
 
-    def classifiers(self) -> Tensor:
-        return self.classifier.weight
+    def matrix(self) -> Affine:
+        return self.classifier.weight, self.classifier.bias
 
 
 @register
@@ -84,7 +89,12 @@ class MLCNNIF(Model):
             stages = STAGE_COUNTS[blocks]
             self.min_image_size = 2 ** (stages - 1)
             self.backbone, channels = _network(stages), STAGES[stages - 1][-1]
-        self.head = InteractionHead(len(spec.labels), channels, hidden, interactions, normalize)
+        classifier = Interactions(len(spec.labels), channels, hidden, interactions, normalize)
+        self.head = Readout(classifier, channels, Reading("max"))
+
+    @classmethod
+    def _maps_read(cls, options: Mapping[str, Any]) -> str:
+        return f"block {options['blocks']}"
 
     @staticmethod
     def run_backbone(backbone: nn.Module, images: Tensor) -> Tensor:

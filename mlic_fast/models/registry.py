@@ -5,22 +5,23 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from dataclasses import asdict
 from numbers import Integral
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from mlic_fast import _upgrade
 from mlic_fast._checks import check_flag
 from mlic_fast._json import plain
-from mlic_fast.models._affine import AffineHead
 from mlic_fast.models._budget import Budget
-from mlic_fast.models._carried import Kept
 from mlic_fast.models._precomputed import Precomputed
 from mlic_fast.models._published import FOLDER, HUB, Published
+from mlic_fast.models._readout import Readout
+from mlic_fast.models._wrappers import Anchored, Kept
 from mlic_fast.models.backbones import OWN_MODULE, Source, copied, source_name
-from mlic_fast.models.base import Head, Model, Spec, adapted
+from mlic_fast.models.base import Head, Model, OptionGroup, Spec
 
 _MODELS: dict[str, type[Model]] = {}
 _M = TypeVar("_M", bound=type[Model])
@@ -58,7 +59,14 @@ def list_models() -> list[str]:
 
 def model_options(name: str) -> dict[str, Any]:
     """A model's options, with their defaults."""
-    parameters = inspect.signature(_model_class(name).__init__).parameters.values()
+    options: dict[str, Any] = {}
+    for key, default in _keywords(_model_class(name)).items():
+        options |= asdict(default) if isinstance(default, OptionGroup) else {key: default}
+    return options
+
+
+def _keywords(model_class: type[Model]) -> dict[str, Any]:
+    parameters = inspect.signature(model_class.__init__).parameters.values()
     return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
@@ -144,7 +152,8 @@ def restore_model(
         MissingCode: The model needs ``backbone``, or its class has not been registered.
     """
     try:
-        name, labels, _, _ = (config[key] for key in ("name", "labels", "options", "backbone"))
+        config = _upgrade.model_config(config)
+        name, labels, _ = (config[key] for key in ("name", "labels", "backbone"))
     except KeyError as error:
         raise ValueError(f"config has no {error}") from None
     if not isinstance(labels, list | tuple):
@@ -175,18 +184,39 @@ def _as_stored(
     config: Mapping[str, Any], state_dict: Mapping[str, Tensor], module: nn.Module | None, head: str
 ) -> Model:
     """With the parts that a warm start added. ``head`` begins the keys of the head's weights."""
-    vectors = (
-        None if dict(config["options"]).get("one_hot") else state_dict.get(f"{head}embeddings")
-    )
+    wanted = _upgrade.flat_key(f"{head}embeddings")
+    found = (tensor for key, tensor in state_dict.items() if _upgrade.flat_key(key) == wanted)
+    vectors = None if dict(config["options"]).get("one_hot") else next(found, None)
     model = assemble_like(config, labels := config["labels"], module, None, vectors)
-    if config.get("anchored") and isinstance(model.head, AffineHead):
-        model.head.add_anchor()
+    if config.get("anchored") and isinstance(model.head, Readout):
+        model.head = Anchored(model.head, torch.ones(len(labels)))
     if kept := dict(config.get("kept", {})):
         earlier = {key: config[key] for key in ("name", "options")} | kept
         earlier |= {"backbone": None, "labels": labels[: kept["labels"]]}
-        old = _as_stored(earlier, state_dict, None, f"{head}kept.head.")
-        Kept(old.head, len(labels), kept).attach_to(model.head)
+        old = _as_stored(earlier, state_dict, None, f"{head}kept_head.")
+        model.head = Kept(model.head, old.head, torch.ones(len(labels)), kept)
     return model
+
+
+def backbone_description(config: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON values that say which function of the backbone's weights ``forward_features`` is.
+
+    Nothing is built. So a ``class_token`` counts even on a timm network that has no such token.
+    """
+    config = _upgrade.model_config(config)
+    name, backbone, model_class = config["name"], config["backbone"], _MODELS.get(config["name"])
+    options = plain((model_options(name) if model_class else {}) | config["options"])
+    found = {
+        "backbone": backbone,
+        "timm": config.get("timm"),
+        "patches": bool(config.get("patches")),
+    }
+    if model_class is None or not _is_built_in(model_class):
+        return found | {"name": name, "options": {k: v for k, v in options.items() if k != "grid"}}
+    if "in_features" in config:
+        return found | {"in_features": Precomputed(config["in_features"]).widths}
+    token = 0 if str(backbone).startswith(OWN_MODULE) else options.get("class_token", 0)
+    return found | {"class_token": float(token), "maps": model_class._maps_read(options)}
 
 
 def assemble_like(
@@ -199,7 +229,7 @@ def assemble_like(
     """An untrained model of this config for ``labels``. It downloads nothing."""
     source, options = _stored_backbone(config, module), dict(config["options"])
     model = assemble_model(config["name"], labels, source, False, cooccurrence, embeddings, options)
-    if not config.get("patches"):  # such a model on PiT was trained on its class token
+    if not config.get("patches"):  # a model on PiT then reads the class token
         vars(model.backbone).pop("reads_patches", None)
     return model
 
@@ -216,17 +246,24 @@ def assemble_model(
     """`create_model` without its warning, for callers that go on to load a graph."""
     model_class, defaults = _model_class(name), model_options(name)
     if unknown := sorted(options.keys() - defaults.keys()):
+        others = [other for other in list_models() if unknown[0] in model_options(other)]
         raise ValueError(
             f"{name} has no option {', '.join(map(repr, unknown))}; "
             + (f"its options are {', '.join(defaults)}" if defaults else "it has none")
+            + (f". {unknown[0]} is an option of the model {' or '.join(others)}" if others else "")
         )
     check_flag("pretrained", pretrained)
     names = label_names(labels, model_class, options)
     options = {key: _option_value(key, value) for key, value in (defaults | options).items()}
     source = _source(model_class, backbone)
-    model = model_class(
-        Spec(names, source, pretrained, cooccurrence, embeddings, options), **options
-    )
+    arguments = {
+        key: type(default)(**{field: options[field] for field in asdict(default)})
+        if isinstance(default, OptionGroup)
+        else options[key]
+        for key, default in _keywords(model_class).items()
+    }
+    spec = Spec(names, source, pretrained, cooccurrence, embeddings, options)
+    model = model_class(spec, **arguments)
 
     title = model_class.__name__
     if not isinstance(getattr(model, "head", None), Head) or not hasattr(model, "backbone"):
@@ -234,7 +271,7 @@ def assemble_model(
     if isinstance(source, nn.Module) and model.backbone is not source:
         raise ValueError(f"{title} builds its own backbone, so it takes no module and no features")
     if isinstance(source, Precomputed):
-        model.head.register_forward_pre_hook(partial(_adapt_input, source), with_kwargs=True)
+        model.head._input_widths = source.widths
     return model
 
 
@@ -273,10 +310,6 @@ def _stored_backbone(config: Mapping[str, Any], module: nn.Module | None) -> Sou
     if str(name).startswith((HUB, FOLDER)):
         return Published.from_config(name, config["timm"])
     return name
-
-
-def _adapt_input(source: Precomputed, head: Head, args: Any, kwargs: Any) -> Any:
-    return (adapted(source, head, *args, *kwargs.values()),), {}
 
 
 def _warned_of_an_empty_graph(model: Model, cooccurrence: Any) -> Model:
@@ -337,6 +370,6 @@ def label_names(
     if (limit := model_class.label_limit(options or {})) is not None and len(names) > limit:
         raise ValueError(
             f"{model_class.name} takes at most {limit:,} labels, got {len(names):,}; "
-            "ml_gcn and linear have no limit, and nor has ml_m_gat with neighbours above 0"
+            "linear, neighbours and ml_gcn have no limit"
         )
     return [str(name) for name in names]

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast.models._pooling import holding_scale
-from mlic_fast.models._standardizer import Standardizer
+from mlic_fast.models._summary import Standardizer
 from mlic_fast.models.backbones import added_class_token, covered_share
+from mlic_fast.models.base import PooledHead
 from mlic_fast.models.csra import ResidualAttentionHead
 
 
@@ -51,8 +52,9 @@ def heat_map(model: Any, image: Tensor, label: int) -> Tensor:
 
 def _centre(head: nn.Module) -> Tensor | float:
     """The patch that is evidence for nothing: the mean one, if the head takes that off its map."""
-    if getattr(head, "pooling", None) not in ("max", "regions"):
-        for layer in head.modules():
-            if isinstance(layer, Standardizer | ResidualAttentionHead) and hasattr(layer, "centre"):
-                return layer.centre[:, None, None]
+    for layer in head.modules():
+        if isinstance(layer, PooledHead) and layer.pooling in ("max", "regions"):
+            break
+        if isinstance(layer, Standardizer | ResidualAttentionHead) and hasattr(layer, "centre"):
+            return layer.centre[:, None, None]
     return 0.0

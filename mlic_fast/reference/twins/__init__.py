@@ -8,20 +8,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mlic_fast.reference.twins.base import TwinHead
+from mlic_fast.reference.twins.base import PackedTwin, ReadoutTwin, ShortcutTwin, TwinHead
 from mlic_fast.reference.twins.csra import CSRATwin
 from mlic_fast.reference.twins.dfa import DFATwin
 from mlic_fast.reference.twins.linear import LinearTwin
 from mlic_fast.reference.twins.ml_decoder import MLDecoderTwin
-from mlic_fast.reference.twins.ml_gcn import MLGCNTwin
+from mlic_fast.reference.twins.ml_gcn import MLGCNTwin, ResidualTwin
 from mlic_fast.reference.twins.ml_m_gat import MLMGATTwin
 from mlic_fast.reference.twins.mlcnn_if import MLCNNIFTwin
-from mlic_fast.reference.twins.neighbours import AttendedTwin, ConvolvedTwin
+from mlic_fast.reference.twins.neighbours import NeighboursTwin
 from mlic_fast.reference.twins.sk_fusion import SKFusionTwin
 
 _HEADS: dict[str, type[TwinHead]] = {
-    "attended": AttendedTwin,
-    "convolved": ConvolvedTwin,
     "csra": CSRATwin,
     "dfa": DFATwin,
     "linear": LinearTwin,
@@ -29,6 +27,11 @@ _HEADS: dict[str, type[TwinHead]] = {
     "ml_gcn": MLGCNTwin,
     "ml_m_gat": MLMGATTwin,
     "mlcnn_if": MLCNNIFTwin,
+    "neighbours": NeighboursTwin,
+    "packed": PackedTwin,
+    "readout": ReadoutTwin,
+    "residual": ResidualTwin,
+    "shortcut": ShortcutTwin,
     "sk_fusion": SKFusionTwin,
 }
 
@@ -38,13 +41,11 @@ class Twin(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        if model.config.keys() & {"anchored", "kept"}:
-            raise ValueError("a model that was trained on from an earlier run has no twin")
         self.training = model.training
         self.name = model.name
         self.labels = list(model.labels)
         self.backbone = copy.deepcopy(model.backbone)
-        self.head = _HEADS[model.head.form](copy.deepcopy(model.head))
+        self.head = _twin_of(copy.deepcopy(model.head))
         self._run_backbone = None if model.in_features else model.run_backbone
 
     def forward(self, images: Tensor) -> Tensor:
@@ -59,12 +60,21 @@ class Twin(nn.Module):
         return self.head(features)
 
 
+def _twin_of(part: Any) -> TwinHead:
+    head = _HEADS[part.form](part)
+    if hasattr(part, "wrapped"):
+        head.wrapped = _twin_of(part.wrapped)
+    return head
+
+
 def twin(model: nn.Module) -> Twin:
     """The same model in plain PyTorch, computed the way its paper writes it.
 
     The twin has its own copy of the weights, under the same names and in the same order, and
     starts in the model's mode.
     """
+    if getattr(getattr(model, "head", None), "_carried", None):
+        raise ValueError("a model that was trained on from an earlier run has no twin")
     if getattr(getattr(model, "head", None), "form", None) not in _HEADS:
         raise TypeError(
             f"model must be a built-in one from create_model, got {type(model).__name__}"

@@ -1,6 +1,5 @@
-"""What the twins' heads share."""
+"""What the twins' heads share, and the twins of our additions to the papers' heads."""
 
-from collections.abc import Callable
 from itertools import product
 from typing import Any
 
@@ -12,11 +11,14 @@ from torch import Tensor, nn
 class TwinHead(nn.Module):
     """Holds a head's layers and tensors, for a subclass that computes with them in its own way."""
 
+    options: tuple[str, ...] = ()
+    """The head's plain attributes that the subclass reads."""
+
     def __init__(self, head: Any) -> None:
         super().__init__()
         self.training = head.training
-        for option in ("pooling", "grid", "peak_share"):
-            setattr(self, option, getattr(head, option, None))
+        for option in self.options:
+            setattr(self, option, getattr(head, option))
         for name, layer in head.named_children():
             self.add_module(name, layer)
         for name, parameter in head.named_parameters(recurse=False):
@@ -43,7 +45,7 @@ def _densify(head: GraphTwinHead, _incompatible_keys: object = None) -> None:
     head.register_buffer("matrix", matrix, persistent=False)
 
 
-def global_pool(features: Tensor, pooling: str) -> Tensor:
+def _global_pool(features: Tensor, pooling: str) -> Tensor:
     """A map [B, D, h, w] or tokens [B, P, D] to [B, D]. Vectors are returned as they are."""
     if features.ndim == 2:
         return features
@@ -53,21 +55,33 @@ def global_pool(features: Tensor, pooling: str) -> Tensor:
     return pool(features, 1).flatten(1)
 
 
-def pooled_logits(head: TwinHead, features: Tensor, score: Callable[[Tensor], Tensor]) -> Tensor:
-    """``score``, from [..., D] to [..., C], of the pooled image, or of each region or patch."""
-    if head.pooling in ("avg", "max") or features.ndim == 2:
-        return score(standardized(head, global_pool(features, head.pooling)))
-    if features.ndim == 4:
-        features = _regions(features) if head.pooling == "regions" else _patches(head, features)
-    return _merged(head, score(standardized(head, features)), peaks=head.pooling == "peaks")
+class ReadoutTwin(TwinHead):
+    """The classifier's scores of the pooled image, or of each region or patch."""
+
+    options = ("pooling", "grid", "peak_share")
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.pooling in ("avg", "max") or features.ndim == 2:
+            return self.wrapped(standardized(self, _global_pool(features, self.pooling)))
+        peaks = self.pooling == "peaks"
+        if features.ndim == 4:
+            features = _patches(features, self.grid) if peaks else _regions(features)
+        return _merged(self, self.wrapped(standardized(self, features)), peaks=peaks)
 
 
-def with_shortcut(logits: Tensor, head: TwinHead, features: Tensor) -> Tensor:
-    if not hasattr(head, "shortcut"):
-        return logits
-    peaks = hasattr(head, "standardizer")
-    parts = _patches(head, features) if peaks else _regions(features)
-    return logits + 10 * _merged(head, standardized(head, parts) @ head.shortcut.T, peaks=peaks)
+class ShortcutTwin(TwinHead):
+    options = ("peak_share",)
+
+    def forward(self, features: Any) -> Tensor:
+        last = features if isinstance(features, Tensor) else features[-1]
+        peaks = hasattr(self, "standardizer")
+        parts = standardized(self, _patches(last, None) if peaks else _regions(last))
+        return self.wrapped(features) + 10 * _merged(self, parts @ self.shortcut.T, peaks=peaks)
+
+
+class PackedTwin(TwinHead):
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return self.wrapped(maps)
 
 
 def _merged(head: TwinHead, logits: Tensor, *, peaks: bool) -> Tensor:
@@ -93,8 +107,8 @@ def _window_means(features: Tensor, grid: int) -> Tensor:
     return torch.stack([features[:, :, rows, columns].mean((2, 3)) for rows, columns in windows], 1)
 
 
-def _patches(head: TwinHead, features: Tensor) -> Tensor:
-    return features.flatten(2).mT if head.grid is None else _window_means(features, head.grid)
+def _patches(features: Tensor, grid: int | None) -> Tensor:
+    return features.flatten(2).mT if grid is None else _window_means(features, grid)
 
 
 def _regions(features: Tensor) -> Tensor:

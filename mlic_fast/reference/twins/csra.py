@@ -1,7 +1,6 @@
 """CSRA, with the score of every patch formed for every head."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +9,7 @@ from mlic_fast.reference.twins.base import TwinHead
 
 
 class CSRATwin(TwinHead):
-    def __init__(self, head: Any) -> None:
-        super().__init__(head)
-        self.temperatures, self.lam, self.affine = head.temperatures, head.lam, head.affine
+    options = ("temperatures", "lam", "affine")
 
     def forward(self, features: Tensor) -> Tensor:
         x = features.flatten(2).mT  # [B, P, D]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlic_fast.reference.twins.base import TwinHead, with_shortcut
+from mlic_fast.reference.twins.base import TwinHead
 
 
 class DFATwin(TwinHead):
@@ -21,8 +21,7 @@ class DFATwin(TwinHead):
         tokens = self.joint_norm(torch.cat([tokens, labels], dim=1))
         for layer in self.joint_layers:
             tokens = self._encode(layer, tokens)
-        logits = (tokens[:, -len(self.weight) :] * self.weight).sum(2) + self.bias
-        return with_shortcut(logits, self, features)
+        return (tokens[:, -len(self.weight) :] * self.weight).sum(2) + self.bias
 
     def _encode(self, layer: Any, x: Tensor) -> Tensor:
         def drop(values: Tensor) -> Tensor:

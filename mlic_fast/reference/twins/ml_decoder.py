@@ -1,7 +1,6 @@
 """ML-Decoder, with each image's own copy of the queries, and a key and a value for each patch."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +9,7 @@ from mlic_fast.reference.twins.base import TwinHead, standardized
 
 
 class MLDecoderTwin(TwinHead):
-    def __init__(self, head: Any) -> None:
-        super().__init__(head)
-        self.group = head.group
+    options = ("group",)
 
     def forward(self, features: Tensor) -> Tensor:
         m = self.projection(standardized(self, features.flatten(2).mT)).relu()

@@ -3,16 +3,22 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlic_fast.reference.twins.base import GraphTwinHead, pooled_logits
+from mlic_fast.reference.twins.base import GraphTwinHead, TwinHead
 
 
 class MLGCNTwin(GraphTwinHead):
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         nodes = self.embeddings
         for depth, layer in enumerate(self.layers):
             if depth:
                 nodes = F.leaky_relu(nodes, 0.2)
             nodes = self.matrix @ (nodes @ layer.weight.T)
-        classifiers = 30 * self.weight + 0.3 * nodes if hasattr(self, "weight") else nodes
-        bias = 30 * getattr(self, "bias", 0)
-        return pooled_logits(self, features, lambda x: x @ classifiers.T + bias)
+        return x @ nodes.T
+
+
+class ResidualTwin(TwinHead):
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.wrapped(x)
+        if hasattr(self, "weight"):
+            logits = 30 * x @ self.weight.T + 0.3 * logits
+        return logits + 30 * self.bias

@@ -1,25 +1,18 @@
 """ML-M-GAT, by the numbered equations of its paper."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlic_fast.reference.twins.base import GraphTwinHead, pooled_logits
+from mlic_fast.reference.twins.base import GraphTwinHead
 
 
 class MLMGATTwin(GraphTwinHead):
-    def __init__(self, head: Any) -> None:
-        super().__init__(head)
-        self.residual = head.residual
-        self.edge_prior = head.edge_prior
+    options = ("residual", "edge_prior")
 
-    def forward(self, features: Tensor) -> Tensor:
-        return pooled_logits(self, features, self._score)
-
-    def _score(self, pooled: Tensor) -> Tensor:
+    def forward(self, pooled: Tensor) -> Tensor:
         x = self.scores(self.hidden(pooled))  # (1), (2)
         nodes = self.projection(self.embeddings)  # (3)
         layer = self.attention

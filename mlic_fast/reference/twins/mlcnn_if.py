@@ -1,21 +1,16 @@
 """MLCNN-IF, with the whole set of interaction features formed."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlic_fast.reference.twins.base import TwinHead, global_pool
+from mlic_fast.reference.twins.base import TwinHead
 
 
 class MLCNNIFTwin(TwinHead):
-    def __init__(self, head: Any) -> None:
-        super().__init__(head)
-        self.interactions, self.normalize = head.interactions, head.normalize
+    options = ("interactions", "normalize")
 
-    def forward(self, features: Tensor) -> Tensor:
-        x = global_pool(features, "max")
+    def forward(self, x: Tensor) -> Tensor:
         if self.normalize:
             x = (x - x.mean(1, keepdim=True)) / (x.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
         if self.interactions:

@@ -1,23 +1,19 @@
-"""The graph models' forms with ``neighbours``, over the dense matrix of their graph."""
+"""The model for many labels, over the dense matrix of its graph."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlic_fast.reference.twins.base import GraphTwinHead, pooled_logits
+from mlic_fast.reference.twins.base import GraphTwinHead
 
 
-class ConvolvedTwin(GraphTwinHead):
-    def forward(self, features: Tensor) -> Tensor:
-        classifiers = self._mixed(10 * self.weight)
-        return pooled_logits(self, features, lambda x: x @ classifiers.T + 10 * self.bias)
+class NeighboursTwin(GraphTwinHead):
+    def forward(self, x: Tensor) -> Tensor:
+        own = 10 * self.weight
+        classifiers = self._attended(own) if hasattr(self, "attention") else self.matrix @ own
+        return x @ classifiers.T + 10 * self.bias
 
-    def _mixed(self, own: Tensor) -> Tensor:
-        return self.matrix @ own
-
-
-class AttendedTwin(ConvolvedTwin):
-    def _mixed(self, own: Tensor) -> Tensor:
+    def _attended(self, own: Tensor) -> Tensor:
         sources, targets = 10 * self.attention
         heads = []
         for z, source, target in zip(own.chunk(len(sources), 1), sources, targets, strict=True):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlic_fast.reference.twins.base import TwinHead, with_shortcut
+from mlic_fast.reference.twins.base import TwinHead
 
 
 class SKFusionTwin(TwinHead):
@@ -22,8 +22,7 @@ class SKFusionTwin(TwinHead):
             scores = torch.stack([F.linear(z, weight, bias) for weight, bias in layers])
             a, b, e = scores.softmax(0)[..., None, None]  # (14)
             parts.append(scale * (a * f1 + b * f2 + e * f3).flatten(1))  # (15)
-        logits = self.classifier(self.hidden(torch.cat(parts, dim=1)))
-        return with_shortcut(logits, self, features[-1])
+        return self.classifier(self.hidden(torch.cat(parts, dim=1)))
 
 
 def _pool(tap: Tensor, size: int) -> Tensor:
