@@ -40,7 +40,7 @@ def grown(
 @torch.no_grad()
 def carry_over(old: Head, head: Head) -> None:
     """Give the earlier labels their classifiers again, and leave the new ones as they start."""
-    if isinstance(head, Anchored) and isinstance(old, Readout | Anchored):
+    if isinstance(head, Anchored) and isinstance(old, Readout):
         head.anchor_at(old)
         return
     old, head = (each.wrapped if isinstance(each, Kept) else each for each in (old, head))

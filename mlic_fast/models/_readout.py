@@ -1,6 +1,5 @@
 """The readout: pooling, standardising, folding and the start, around any classifier of vectors."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -24,6 +23,8 @@ class Classifier(nn.Module):
     form: ClassVar[str]
     """The name of its plain PyTorch version in ``reference.twins``."""
     is_affine: ClassVar[bool] = True
+    gain: ClassVar[float] = 1.0
+    """The factor on its own ``weight`` [C, D] and ``bias`` [C], where it has them."""
 
     def matrix(self) -> Affine:
         """The W and b that give the same logits or, if it is not affine, its last layer's."""
@@ -31,9 +32,13 @@ class Classifier(nn.Module):
 
     def start_biases(self, values: Tensor) -> None:
         """Add these values [C] last, if there is a bias."""
+        if (bias := getattr(self, "bias", None)) is not None:
+            bias.copy_(values / self.gain)
 
     def start_classifiers(self, weights: Tensor) -> None:
         """Make these [C, D] the labels' own classifiers, if they have any."""
+        if (weight := getattr(self, "weight", None)) is not None:
+            weight.copy_(weights / self.gain)
 
 
 class Matrix(Classifier):
@@ -51,13 +56,6 @@ class Matrix(Classifier):
 
     def matrix(self) -> Affine:
         return self.weight, self.bias
-
-    def start_biases(self, values: Tensor) -> None:
-        if self.bias is not None:
-            self.bias.copy_(values)
-
-    def start_classifiers(self, weights: Tensor) -> None:
-        self.weight.copy_(weights)
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,7 @@ class Readout(PooledHead):
 
     def forward(self, features: Tensor) -> Tensor:
         if self.is_matrix and self.pooling == "peaks" and features.ndim > 2:
-            return self.read(features, *self.matrix())
+            return peak_logits(self.compact(features), *self.matrix(), self.peak_share)
         return super().forward(features)
 
     def score(self, x: Tensor) -> Tensor:
@@ -113,26 +111,16 @@ class Readout(PooledHead):
         affine = self.wrapped.matrix()
         return affine if self.standardizer is None else self.standardizer.absorbed(*affine)
 
-    def read(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The logits that such a W and b give. Like `peak_logits`, it ignores mixed precision."""
-        x = self.compact(features)
-        if self.pooling == "peaks" and x.ndim > 2:
-            return peak_logits(x, weight, bias, self.peak_share)
-        with without_autocast(weight):
-            return self._merged(lambda rows: F.linear(rows.to(weight.dtype), weight, bias), x)
-
     @property
     def is_matrix(self) -> bool:
         return self.wrapped.is_affine
 
     def fold(self) -> "Readout":
-        is_folded = isinstance(self.wrapped, Matrix) and self.standardizer is None
-        return self.folded(self.matrix) if self.is_matrix and not is_folded else self
-
-    def folded(self, matrix: Callable[[], Affine]) -> "Readout":
-        """A head that pools as this one does, over what ``matrix`` gives in full precision."""
+        bare = self.standardizer is None and not self._carried
+        if not self.is_matrix or (bare and isinstance(self.wrapped, Matrix)):
+            return self
         with evaluating(self), without_autocast(next(self.parameters())):
-            weight, bias = matrix()
+            weight, bias = self.matrix()
         reading = Reading(self.pooling, grid=self.grid, peak_share=self.peak_share)
         return Readout(Matrix(weight, bias), weight.shape[1], reading)
 

@@ -9,16 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mlic_fast._autocast import without_autocast
 from mlic_fast._checks import check_choice, check_flag, check_number
 from mlic_fast.models._pooling import PEAK_SHARE, merge_regions, peak_logits, peak_places, pool
-from mlic_fast.models._readout import Affine, Classifier, Readout
+from mlic_fast.models._readout import Affine, Classifier, Reading, Readout
 from mlic_fast.models._summary import Standardizer, Summary
 from mlic_fast.models.backbones import evaluating
 from mlic_fast.models.base import Features, Head, OptionGroup
 
-# The graph's layers learn far faster than one matrix. These gains let the paper's form and the
-# residual one train at the same rate. Stored runs depend on them.
-_OWN_GAIN, _GRAPH_GAIN = 30.0, 0.3
 _SHORTCUT_GAIN = 10.0  # a linear classifier wants ten times the learning rate of a deep head
 
 
@@ -26,6 +24,9 @@ class Residual(Classifier):
     """Gives each label of a GCN a bias and, with ``own``, a classifier to which the GCN's adds."""
 
     form = "residual"
+    # The graph's layers learn far faster than one matrix. These gains let the paper's form and the
+    # residual one train at the same rate. Stored runs depend on them.
+    gain, graph_gain = 30.0, 0.3
 
     def __init__(self, gcn: Any, labels: int, width: int, own: bool) -> None:
         super().__init__()
@@ -38,21 +39,14 @@ class Residual(Classifier):
             return F.linear(x, *self.matrix())
         scores = self.wrapped(x)
         if self.weight is not None:
-            scores = _OWN_GAIN * F.linear(x, self.weight) + _GRAPH_GAIN * scores
-        return scores + _OWN_GAIN * self.bias
+            scores = self.gain * F.linear(x, self.weight) + self.graph_gain * scores
+        return scores + self.gain * self.bias
 
     def matrix(self) -> Affine:
         weight, _ = self.wrapped.matrix()
         if self.weight is not None:
-            weight = _OWN_GAIN * self.weight + _GRAPH_GAIN * weight
-        return weight, _OWN_GAIN * self.bias
-
-    def start_biases(self, values: Tensor) -> None:
-        self.bias.copy_(values / _OWN_GAIN)
-
-    def start_classifiers(self, weights: Tensor) -> None:
-        if self.weight is not None:
-            self.weight.copy_(weights / _OWN_GAIN)
+            weight = self.gain * self.weight + self.graph_gain * weight
+        return weight, self.gain * self.bias
 
 
 def _passed_on(name: str) -> Any:
@@ -201,50 +195,45 @@ class Packed(Wrapper):
         ]
 
 
-class Anchored(Wrapper):
+class Anchored(Readout):
     """Makes a readout's classifiers ``learns`` · its own + an offset, to carry an earlier model on.
 
     A graph head cannot be given classifiers, as its layers make them. The offset closes the gap to
     the earlier ones, whatever the new graph is. A label that does not learn keeps them exactly.
     """
 
-    is_matrix = True
     anchor_weight: Tensor
     anchor_bias: Tensor
     anchor_learns: Tensor
 
     def __init__(self, readout: Readout, learns: Tensor) -> None:
-        super().__init__(readout)
-        self._carried = {"anchored": True}
         with evaluating(readout):
-            self.register_buffer("anchor_weight", torch.zeros(readout.classifiers().shape))
-        self.register_buffer("anchor_bias", torch.zeros(len(learns)))
+            labels, width = readout.classifiers().shape
+        reading = Reading(readout.pooling, grid=readout.grid, peak_share=readout.peak_share)
+        super().__init__(readout.wrapped, width, reading)
+        self.standardizer, self._input_widths = readout.standardizer, readout._input_widths
+        self._carried = {"anchored": True}
+        self.register_buffer("anchor_weight", torch.zeros(labels, width))
+        self.register_buffer("anchor_bias", torch.zeros(labels))
         self.register_buffer("anchor_learns", learns.to(self.anchor_bias, copy=True))
 
-    def forward(self, features: Tensor) -> Tensor:
-        return self.wrapped.read(features, *self.matrix())
+    def score(self, x: Tensor) -> Tensor:
+        weight, bias = self.matrix()
+        with without_autocast(weight):  # the bias cancels most of each score, as in `peak_logits`
+            return F.linear(x.to(weight.dtype), weight, bias)
 
     def matrix(self) -> tuple[Tensor, Tensor]:
-        weight, bias = self.wrapped.matrix()
+        weight, bias = super().matrix()
         bias = self.anchor_bias if bias is None else self.anchor_bias + self.anchor_learns * bias
         return self.anchor_weight + self.anchor_learns[:, None] * weight, bias
 
-    def anchor_at(self, old: "Readout | Anchored") -> None:
+    def anchor_at(self, old: Readout) -> None:
         """Let the first labels score as those of ``old`` do."""
         with evaluating(self), evaluating(old):
             offsets, wanted = (self.anchor_weight.zero_(), self.anchor_bias.zero_()), old.matrix()
             count = len(wanted[0])
             for offset, now, target in zip(offsets, self.matrix(), wanted, strict=True):
                 offset[:count] = (0 if target is None else target.to(offset)) - now[:count]
-
-    def fold(self) -> Readout:
-        return self.wrapped.folded(self.matrix)
-
-    def classifiers(self) -> Tensor:
-        return self.matrix()[0]
-
-    def locate(self, features: Tensor) -> Tensor:
-        return self.fold().locate(features)
 
 
 class Kept(Wrapper):

@@ -153,19 +153,16 @@ def restore_model(
     """
     try:
         config = _upgrade.model_config(config)
-        name, labels, _ = (config[key] for key in ("name", "labels", "backbone"))
+        name, labels = config["name"], config["labels"]
+        if not isinstance(labels, list | tuple):
+            raise TypeError(f"config must list the labels' names, got {type(labels).__name__}")
+        if name not in list_models():
+            raise MissingCode(_unknown_model(name))
+        # Building draws initial weights, which must not change the caller's random numbers.
+        with torch.random.fork_rng(devices=[]), Budget(state_dict):
+            model = _as_stored(config, state_dict, backbone, "head.")
     except KeyError as error:
         raise ValueError(f"config has no {error}") from None
-    if not isinstance(labels, list | tuple):
-        raise TypeError(f"config must list the labels' names, got {type(labels).__name__}")
-    if name not in list_models():
-        raise MissingCode(_unknown_model(name))
-    # Building draws initial weights, which must not change the caller's random numbers.
-    with torch.random.fork_rng(devices=[]), Budget(state_dict):
-        try:
-            model = _as_stored(config, state_dict, backbone, "head.")
-        except KeyError as error:
-            raise ValueError(f"config has no {error}") from None
     try:
         model.load_state_dict(state_dict)
     except RuntimeError as error:
