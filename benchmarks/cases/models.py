@@ -51,7 +51,7 @@ def head_case(
         maps = model.forward_features(torch.randn(1, 3, size, size, device=setting.device))
 
     def like(one: Tensor) -> Tensor:
-        pooled = name in ("ml_gcn", "ml_m_gat", "mlcnn_if")  # pooling is the same on both sides
+        pooled = isinstance(model.head, mf.models.PooledHead)  # pooling is the same on both sides
         return setting.leaf(batch, one.shape[1], *((1, 1) if pooled else one.shape[2:]))
 
     features = [like(one) for one in maps] if isinstance(maps, list | tuple) else like(maps)

@@ -3,7 +3,7 @@
 import torch
 
 import mlic_fast as mf
-from mlic_fast.models._standardizer import Standardizer
+from mlic_fast.models._summary import Standardizer
 
 LABELS = ["cat", "dog", "sofa", "person", "never seen"]
 TARGETS = torch.tensor(
@@ -25,6 +25,7 @@ SMALL = {
     "ml_gcn": {"hidden": [24]},
     "ml_m_gat": {"hidden": 24, "label_dim": 8, "heads": 2},
     "mlcnn_if": {"hidden": 16, "blocks": 3},
+    "neighbours": {"neighbours": 2},
     "sk_fusion": {"width": 8, "reduction_dim": 8, "hidden": [16, 16]},
 }
 MODELS = list(SMALL)
@@ -34,8 +35,7 @@ def small_model(name, labels=LABELS, targets=TARGETS, *, seed=0, **options):
     torch.manual_seed(seed)
     backbone = {} if name == "mlcnn_if" else {"backbone": "test_resnet"}
     counts = mf.ops.cooccurrence(targets)
-    small = {} if options.get("neighbours") else SMALL[name]
-    options = {"cooccurrence": counts, **backbone, **small, **options}
+    options = {"cooccurrence": counts, **backbone, **SMALL[name], **options}
     return mf.create_model(name, labels, pretrained=False, **options)
 
 

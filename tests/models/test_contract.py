@@ -48,11 +48,10 @@ ABLATIONS = [
     ("csra", {"heads": 4, "lam": 0.5, "affine": True}),
     ("ml_decoder", {"queries": 100, "heads": 8}),
     ("ml_decoder", {"standardize": True}),
-    ("ml_gcn", {"neighbours": 2}),
-    ("ml_gcn", {"neighbours": 1, "embeddings": torch.eye(5)[[0, 0, 1, 1, 2]], "p": 0.01}),
-    ("ml_gcn", {"neighbours": 9, "pooling": "peaks", "standardize": True}),
-    ("ml_m_gat", {"neighbours": 2}),
-    ("ml_m_gat", {"neighbours": 3, "heads": 7, "pooling": "peaks", "standardize": True}),
+    ("neighbours", {"neighbours": 1, "embeddings": torch.eye(5)[[0, 0, 1, 1, 2]], "p": 0.01}),
+    ("neighbours", {"neighbours": 9, "pooling": "peaks", "standardize": True}),
+    ("neighbours", {"heads": 8}),
+    ("neighbours", {"neighbours": 3, "heads": 7, "pooling": "peaks", "standardize": True}),
     ("linear", {"backbone": "test_vit", "pooling": "peaks", "class_token": 0.5}),
     ("sk_fusion", {"hidden": []}),
     ("sk_fusion", {"shortcut": True}),
@@ -190,9 +189,6 @@ def test_sk_fusion_looks_up_the_sides_of_its_cached_features():
     cached = [model.frozen_features(images) for images in (wide, wide.mT)]
     for images, features in zip((wide, wide.mT), cached, strict=True):
         assert_close(model.forward_head(features), model(images))
-        assert_close(
-            model.forward_head(features.flatten(1)), model(images)
-        )  # the form of older caches
         assert_close(small_model("sk_fusion").eval().forward_head(features), model(images))
     # A meta tensor has no values, so any attempt to read one raises.
     assert model.to("meta").forward_head(cached[0].to("meta")).shape == (2, len(LABELS))
@@ -215,13 +211,20 @@ def test_a_folded_head_follows_further_training(name):
     assert torch.equal(early(images), before)
 
 
-@pytest.mark.parametrize("name", ["linear", "ml_gcn", "ml_m_gat"])
+@pytest.mark.parametrize("name", ["linear", "ml_gcn", "ml_m_gat", "neighbours"])
 def test_these_heads_fold_into_their_classifiers(name):
     model = perturbed(small_model(name))
     head = model.for_inference().head
-    assert {key for key, _ in head.named_parameters()} <= {"weight", "bias"}
-    assert_close(head.weight, model.classifiers())
-    assert model.frozen_signature == "avg" != small_model(name, pooling="max").frozen_signature
+    assert {key for key, _ in head.named_parameters()} <= {"wrapped.weight", "wrapped.bias"}
+    assert_close(head.wrapped.weight, model.classifiers())
+    assert model.head.signature == "avg" != small_model(name, pooling="max").head.signature
+
+
+@every_model
+def test_only_they_are_a_matrix_and_no_head_has_a_forward_hook(name):
+    head = small_model(name).head
+    assert head.is_matrix == (name in ("linear", "ml_gcn", "ml_m_gat", "neighbours"))
+    assert not any(part._forward_hooks or part._forward_pre_hooks for part in head.modules())
 
 
 @every_model

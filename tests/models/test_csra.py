@@ -61,3 +61,11 @@ def test_features_that_never_vary_give_a_finite_start():
     maps = torch.ones(4, 8, 3, 2)
     model, summary = started(maps)
     assert_close(model(maps)[0], summary.log_odds)
+
+
+def test_mixed_precision_rounds_the_features_only_once_they_are_centred():
+    maps = torch.randn(4, 8, 3, 2) + 100 * torch.randn(8, 1, 1)
+    model, _ = started(maps)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = model(maps)
+    assert_close(rounded.float(), model(maps), rtol=0, atol=0.2)

@@ -11,7 +11,7 @@ import mlic_fast as mf
 from mlic_fast.models import create_feature_model, create_head, restore_model
 from tests.models.common import LABELS, MODELS, SMALL, TARGETS, make_images, perturbed, small_model
 
-POOLED = ["linear", "ml_gcn", "ml_m_gat", "mlcnn_if"]
+POOLED = ["linear", "ml_gcn", "ml_m_gat", "mlcnn_if", "neighbours"]
 
 
 def small(create, name, in_features=12, **options):
@@ -27,6 +27,18 @@ def test_a_head_alone_is_the_models_head(name):
     head = small(create_head, name, widths)
     head.load_state_dict(model.head.state_dict())
     assert torch.equal(pickle.loads(pickle.dumps(head))(features), model.forward_head(features))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_head_restores_without_its_backbone(name):
+    model = perturbed(small_model(name)).eval()
+    maps = model.forward_features(make_images(name))
+    widths = [each.shape[1] for each in (maps if name == "sk_fusion" else [maps])]
+    weights = model.head.state_dict(prefix="head.")
+    head = restore_model(model.config | {"backbone": None, "in_features": widths}, weights).head
+    assert head.signature == model.head.signature
+    assert torch.equal(head(maps), model.head(maps))
+    assert_close(head(model.head.compact(maps)), model.head(maps))
 
 
 @pytest.mark.parametrize("name", POOLED)
@@ -66,6 +78,7 @@ def test_a_feature_model_restores_folds_and_equals_its_twin(name):
     [
         ("sk_fusion", 12, None, "needs the maps of 3 stages"),
         ("sk_fusion", [4, 4, 4], torch.ones(2, 4), "a list of 3 maps"),
+        ("sk_fusion", [4, 4, 4], torch.ones(2, 16, 4), "a list of 3 maps"),
         ("sk_fusion", [4, 4, 4], [torch.ones(2, 4, 3, 3)] * 3, "at least 4 × 4"),
         ("dfa", 12, torch.ones(2, 12), "needs a map"),
         ("csra", 12, torch.ones(2, 12), "needs a map"),

@@ -1,15 +1,13 @@
-"""The graph of each label's nearest others, and the two heads over it."""
+"""The graph of each label's nearest others, and the model over it."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import mlic_fast as mf
-from mlic_fast.models import _neighbour_graph
-from mlic_fast.models._neighbour_graph import neighbour_graph
+from mlic_fast.models import neighbours
+from mlic_fast.models.neighbours import Neighbours, neighbour_graph
 from tests.models.common import gradients, make_images, perturbed, small_model
-
-GRAPH_MODELS = pytest.mark.parametrize("name", ["ml_gcn", "ml_m_gat"])
 
 
 def pair_counts(images=300, labels=30):
@@ -39,7 +37,7 @@ def plain_graph(counts, vectors, k, p):
 @pytest.mark.parametrize("k", [1, 4, 50])
 @pytest.mark.parametrize("with_vectors", [False, True])
 def test_the_graph_equals_its_dense_definition(monkeypatch, at_once, k, with_vectors):
-    monkeypatch.setattr(_neighbour_graph, "_AT_ONCE", at_once)
+    monkeypatch.setattr(neighbours, "_AT_ONCE", at_once)
     counts = pair_counts()
     vectors = torch.randn(30, 6, generator=torch.Generator().manual_seed(1))
     vectors = vectors if with_vectors else None
@@ -57,30 +55,38 @@ def test_a_share_of_zero_or_labels_that_never_meet_give_no_edges():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"neighbours": -1}, "neighbours"),
+        ({"neighbours": 0}, "neighbours"),
         ({"p": 1.5}, "p must"),
-        ({"hidden": 8}, "hidden belongs to the paper's layers"),
-        ({"one_hot": True}, "needs neighbours=0"),
+        ({"heads": -1}, "heads"),
+        ({"hidden": 8}, "no option 'hidden'"),
         ({"cooccurrence": -torch.ones(5, 5)}, "counts"),
         ({"cooccurrence": 1 - torch.eye(5)}, "diagonal"),
     ],
 )
-@GRAPH_MODELS
-def test_bad_options_are_named(name, options, message):
+def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
-        mf.create_head(name, 5, 8, **{"cooccurrence": torch.eye(5), "neighbours": 2} | options)
+        mf.create_head("neighbours", 5, 8, **{"cooccurrence": torch.eye(5)} | options)
+
+
+@pytest.mark.parametrize(
+    ("name", "option"), [("ml_gcn", "neighbours"), ("ml_m_gat", "neighbours"), ("ml_m_gat", "p")]
+)
+def test_the_papers_models_point_to_it(name, option):
+    with pytest.raises(ValueError, match=f"{option} is an option of the model .*neighbours"):
+        mf.create_head(name, 5, 8, **{option: 1})
 
 
 def test_attention_starts_as_the_convolution():
     heads = [
-        mf.create_head(name, 30, 16, cooccurrence=pair_counts(), neighbours=4)
-        for name in ("ml_gcn", "ml_m_gat")
+        mf.create_head("neighbours", 30, 16, cooccurrence=pair_counts(), neighbours=4, heads=count)
+        for count in (0, 8)
     ]
+    (graph,) = (part.adjacency.graph for part in heads[0].modules() if isinstance(part, Neighbours))
     weights, x = torch.randn(30, 16), torch.randn(3, 16)
     with torch.no_grad():
         for head in heads:
             head.start_classifiers(weights)
-    assert_close(heads[0](x), x @ (heads[0].adjacency.graph @ weights).T)
+    assert_close(heads[0](x), x @ (graph @ weights).T)
     assert_close(heads[1](x), heads[0](x))
 
 
@@ -88,17 +94,16 @@ def test_attention_passes_the_limit_of_the_papers_form_with_nothing_of_its_size(
     counts = pair_counts(20, 5000)
     with pytest.raises(ValueError, match=r"at most 4,096 labels.*neighbours"):
         mf.create_head("ml_m_gat", 5000, 16, cooccurrence=counts)
-    head = mf.create_head("ml_m_gat", 5000, 16, cooccurrence=counts, neighbours=8)
+    head = mf.create_head("neighbours", 5000, 16, cooccurrence=counts, neighbours=8, heads=8)
     head(torch.randn(2, 16)).sum().backward()
-    assert head.weight.grad.any()
+    assert head.wrapped.weight.grad.any()
     assert max(tensor.numel() for tensor in head.state_dict().values()) <= 2 * 9 * 5000
 
 
 @pytest.mark.slow
-@GRAPH_MODELS
-def test_they_compile_and_run_under_autocast(name):
+def test_attention_compiles_and_runs_under_autocast():
     torch.compiler.reset()
-    model, images = perturbed(small_model(name, neighbours=2)).eval(), make_images(name)
+    model, images = perturbed(small_model("neighbours", heads=8)).eval(), make_images("neighbours")
     expected = model(images)
     with torch.autocast("cpu", torch.bfloat16):
         logits, found = gradients(model, images)
@@ -108,10 +113,8 @@ def test_they_compile_and_run_under_autocast(name):
     assert_close(model(images), expected)
 
 
-def test_the_class_token_is_added_to_every_patch_and_keys_the_cache():
+def test_the_class_token_is_added_to_every_patch():
     plain, added = (small_model("linear", backbone="test_vit", class_token=s) for s in (0, 0.5))
     images = make_images("linear")
     token = plain.backbone.forward_features(images)[:, 0, :, None, None]
     assert_close(added.forward_features(images), plain.forward_features(images) + 0.5 * token)
-    assert added.frozen_signature != plain.frozen_signature
-    assert small_model("linear", class_token=0.5).frozen_signature == plain.frozen_signature

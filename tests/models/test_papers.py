@@ -29,7 +29,7 @@ def flops(function, *arguments):
 @pytest.mark.parametrize("hidden", [[], [24], [24, 8]])
 def test_ml_gcn_gives_the_twins_result_in_either_order(batch, hidden):
     model, features = small_model("ml_gcn", hidden=hidden), torch.randn(batch, 96)
-    assert model.head._images_first(batch) == (batch == 1)
+    assert model.head.wrapped.images_first(batch) == (batch == 1)
     assert_close(model.forward_head(features), mf.reference.twin(model).forward_head(features))
 
 
@@ -50,7 +50,7 @@ def test_ml_gcn_holds_the_reweighted_graph():
 @pytest.mark.parametrize("count", [1, 20, 400])
 def test_default_label_vectors_are_distinct_and_do_not_depend_on_the_seed(count):
     first, second = (
-        small_model("ml_gcn", count, torch.ones(1, count), seed=seed).head.embeddings
+        small_model("ml_gcn", count, torch.ones(1, count), seed=seed).head.wrapped.embeddings
         for seed in (0, 1)
     )
     assert first.shape == (count, 300) and torch.equal(first, second)
@@ -70,8 +70,8 @@ def test_ml_m_gat_has_conditional_probabilities_on_its_edges():
 
 
 def test_ml_m_gat_starts_its_classifier_as_the_identity_only_in_the_residual_form():
-    assert torch.equal(small_model("ml_m_gat").head.classifier.weight, torch.eye(5))
-    assert small_model("ml_m_gat", residual=False).head.classifier.weight.all()
+    assert torch.equal(small_model("ml_m_gat").head.wrapped.classifier.weight, torch.eye(5))
+    assert small_model("ml_m_gat", residual=False).head.wrapped.classifier.weight.all()
 
 
 def test_dfa_layer_equals_torchs_encoder_layer():

@@ -3,9 +3,13 @@ import torch
 from torch.testing import assert_close
 
 from mlic_fast.models import Summary, create_head
-from mlic_fast.models._affine import LinearHead, Reading
 from mlic_fast.models._pooling import peak_logits, pool
+from mlic_fast.models._readout import Matrix, Reading, Readout
 from mlic_fast.models.base import PooledHead
+
+
+def linear(pooling, weight, bias=None, **options):
+    return Readout(Matrix(weight, bias), weight.shape[1], Reading(pooling, **options))
 
 
 def test_regions_by_hand():
@@ -13,7 +17,7 @@ def test_regions_by_hand():
     features = torch.zeros(1, 2, 3, 3)
     features[0, 0, 0, 0], features[0, 1] = 2, -1
     scale = 6 / (1 + (2 / 9) ** 2) ** 0.5
-    logits = LinearHead("regions", torch.eye(2))(features)
+    logits = linear("regions", torch.eye(2))(features)
     assert_close(logits, scale * torch.tensor([[2 / 9 + 0.5 * 2, -1.5]]))
 
 
@@ -36,8 +40,8 @@ def test_blank_and_huge_half_precision_maps_stay_finite(value):
 def test_peaks_by_hand():
     features = torch.zeros(1, 2, 2, 4)
     features[0, 0, 1, 2], features[0, 1, 0, 3] = 8, -8
-    head = LinearHead(
-        "peaks", torch.tensor([[1.0, 0], [0, -2]]), torch.tensor([2.0, 0]), Reading(peak_share=0.75)
+    head = linear(
+        "peaks", torch.tensor([[1.0, 0], [0, -2]]), torch.tensor([2.0, 0]), peak_share=0.75
     )
     assert head(features).tolist() == [[0.75 * 8 + 1 / 4 + 2, 0.75 * 16 + 2 / 4]]
     assert head(features.half()).tolist() == head(features).tolist()
@@ -47,7 +51,7 @@ def test_peaks_by_hand():
 def test_a_coarser_grid_averages_the_patches_and_places_a_label_in_its_window():
     features = torch.zeros(1, 1, 4, 4)
     features[0, 0, 3, 0] = 16
-    head = LinearHead("peaks", torch.ones(1, 1), None, Reading(grid=2, peak_share=0.5))
+    head = linear("peaks", torch.ones(1, 1), grid=2, peak_share=0.5)
     assert head.compact(features).flatten().tolist() == [0, 0, 4, 0]
     assert head(features).item() == (4 + 1) / 2
     assert head.locate(features).tolist() == [[[0.25, 0.75]]]

@@ -1,5 +1,9 @@
 """Creating models, and what is refused."""
 
+import json
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import timm
@@ -8,13 +12,14 @@ from torch.testing import assert_close
 
 import mlic_fast as mf
 from mlic_fast.models import model_options, restore_model
-from tests.models.common import LABELS, MODELS, TARGETS, small_model
+from mlic_fast.models.registry import backbone_description
+from tests.models.common import LABELS, MODELS, SMALL, TARGETS, small_model
 
 COUNTS = mf.ops.cooccurrence(TARGETS).to_dense()
 NO_OWN_COUNTS = COUNTS - COUNTS.diagonal().diag()
 
 REFUSED = [
-    ("ml_gnc", {}, "the models are csra, dfa, linear, ml_decoder, ml_gcn, ml_m_gat, mlcnn_if, sk"),
+    ("ml_gnc", {}, "the models are csra, dfa, linear, ml_decoder, ml_gcn, ml_m_gat, mlcnn_if, ne"),
     ("ml_gcn", {"taus": 0.3}, "no option 'taus'; its options are tau, p, scheme"),
     ("linear", {"labels": []}, "at least one label"),
     ("linear", {"labels": -3}, "at least one label"),
@@ -121,3 +126,52 @@ def test_weights_of_another_model_are_refused():
 def test_only_a_model_has_a_twin():
     with pytest.raises(TypeError, match="create_model"):
         mf.reference.twin(torch.nn.Linear(2, 2))
+
+
+def described(name, **options):
+    return backbone_description(small_model(name, **options).config)
+
+
+def test_models_that_read_the_last_map_describe_one_backbone():
+    found = [described(name) for name in MODELS if name not in ("mlcnn_if", "sk_fusion")]
+    found += [described("linear", pooling="peaks", grid=2, class_token=0)]
+    assert {json.dumps(each) for each in found} == {json.dumps(found[0])}
+
+
+def test_whatever_changes_the_features_changes_the_description():
+    linear = small_model("linear").config
+    found = [
+        described("linear"),
+        described("linear", backbone="test_vit"),
+        described("linear", backbone="test_vit", class_token=0.5),
+        described("dfa", stage=-2),
+        described("sk_fusion"),
+        described("mlcnn_if", blocks=1),
+        described("mlcnn_if", blocks=3),
+        backbone_description(linear | {"patches": True}),
+        backbone_description(linear | {"timm": {"architecture": "test_vit"}}),
+    ]
+    assert len({json.dumps(each) for each in found}) == len(found)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_config_without_its_defaults_describes_the_same_backbone(name):
+    config = small_model(name).config
+    bare = config | {"options": SMALL[name]}
+    assert json.dumps(backbone_description(bare)) == json.dumps(backbone_description(config))
+
+
+def test_a_users_model_is_described_by_its_name_and_options():
+    config = {"name": "mine", "backbone": "resnet18", "options": {"width": 3, "grid": 2}}
+    found = backbone_description(config)
+    assert (found["name"], found["options"]) == ("mine", {"width": 3})
+
+
+def test_describing_a_backbone_imports_no_timm():
+    script = """
+import sys
+from mlic_fast.models.registry import backbone_description
+backbone_description({"name": "sk_fusion", "backbone": "vgg16", "options": {}})
+assert "timm" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
