@@ -49,7 +49,9 @@ class Commands:
     def head_of(self, run: Path) -> Path:
         """A file with the run's folded head, for the peer."""
         head, path = mf.load(run, "cpu").model.head.fold(), self.work / "head.pt"
-        torch.save((head.weight.detach(), head.bias.detach(), head.peak_share), path)
+        torch.save(
+            (head.wrapped.weight.detach(), head.wrapped.bias.detach(), head.peak_share), path
+        )
         return path
 
     def _timed(self, arguments: list[object], cache: Path) -> tuple[float, str]:

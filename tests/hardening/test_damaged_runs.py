@@ -57,7 +57,9 @@ def test_a_backbone_that_drops_most_of_its_layers_is_not_too_large(name, backbon
 @pytest.mark.parametrize("model", ["ml_gcn", "ml_m_gat"])
 def test_a_graph_of_other_labels(tmp_path, model):
     path = write_run(tmp_path, model) / "model.safetensors"
-    other = GraphBuffer(mf.Graph.from_dense(torch.eye(3))).state_dict(prefix="head.adjacency.")
+    other = GraphBuffer(mf.Graph.from_dense(torch.eye(3))).state_dict(
+        prefix="head.wrapped.adjacency."
+    )
     weights = safetensors.torch.load(path.read_bytes())
     assert other.keys() <= weights.keys()
     safetensors.torch.save_file(weights | other, path)

@@ -13,6 +13,7 @@ import torch
 import mlic_fast as mf
 from mlic_fast.inference import exporting, hardware
 from mlic_fast.models import dfa
+from mlic_fast.models.registry import backbone_description
 from tests.fixtures import TINY
 from tests.inference.common import small_run
 
@@ -159,7 +160,7 @@ def test_the_recipe_alone_decides_the_steps(squares, tmp_path, monkeypatch):
     plain = mf.load(small_run(squares, tmp_path / "plain", optimizer="sgd"))
     monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
     other = mf.load(small_run(squares, tmp_path / "other", optimizer="sgd"))
-    assert torch.equal(other.model.head.weight, plain.model.head.weight)
+    assert torch.equal(other.model.head.wrapped.weight, plain.model.head.wrapped.weight)
 
 
 def test_torch_func_sees_through_a_graph_its_head_and_the_loss():
@@ -218,7 +219,9 @@ def test_pit_gives_its_map_unless_it_was_stored_without(backbone):
     older = mf.models.restore_model(config, weights)
     token = model.backbone.forward_features(images)[:, -1]
     assert torch.equal(older.forward_features(images).flatten(1), token)
-    assert older.config == config and older.frozen_signature != model.frozen_signature
+    assert older.config == config and backbone_description(config) != backbone_description(
+        model.config
+    )
 
 
 @pytest.mark.parametrize("distributed", [False, True])

@@ -48,9 +48,9 @@ def test_a_linear_heads_heat_map_is_its_class_activation_map():
     model = create_model("linear", 3, backbone="test_resnet", pretrained=False).eval()
     image = torch.randn(3, 96, 128)
     with torch.inference_mode():
-        model.head.weight[1].abs_()
+        model.head.wrapped.weight[1].abs_()
         activation = F.conv2d(
-            model.forward_features(image[None]), model.head.weight[..., None, None]
+            model.forward_features(image[None]), model.head.wrapped.weight[..., None, None]
         )
         heat = heat_map(model, image, 1)
     expected = F.interpolate(activation, (96, 128), mode="bicubic")[0, 1].clamp(min=0)
@@ -64,20 +64,22 @@ def test_a_linear_heads_heat_map_is_its_class_activation_map():
 def test_a_head_that_centres_its_patches_shows_the_object_at_any_offset(offset):
     options = {"pooling": "peaks", "standardize": True}
     model = create_model("linear", 1, backbone="test_resnet", pretrained=False, **options)
-    features = torch.zeros(1, model.head.weight.shape[1], 7, 7)
+    features = torch.zeros(1, model.head.wrapped.weight.shape[1], 7, 7)
     features[0, 0, 2:4, :3] = 1
     model.forward_features = lambda images: features + offset
-    model.head.weight.data[0, 0] = 1
+    model.head.wrapped.weight.data[0, 0] = 1
     model.head.standardizer.centre.fill_(offset)
     torch.testing.assert_close(heat_map(model.eval(), torch.zeros(3, 7, 7), 0), features[0, 0])
 
 
 def test_a_patch_shows_where_it_lies_in_an_image_that_was_padded():
     model = create_model("linear", 1, backbone="test_vit", pretrained=False).eval()
-    features = torch.zeros(1, model.head.weight.shape[1], 3, 3)  # 33 px make three patches of 16
+    features = torch.zeros(
+        1, model.head.wrapped.weight.shape[1], 3, 3
+    )  # 33 px make three patches of 16
     features[0, 0, 1, 1] = 1
     model.forward_features = lambda images: features
-    model.head.weight.data[0, 0] = 1
+    model.head.wrapped.weight.data[0, 0] = 1
     heat = heat_map(model, torch.zeros(3, 33, 33), 0)
     assert heat.shape == (33, 33) and heat[23:25, 23:25].min() > 0.999
 
@@ -85,10 +87,10 @@ def test_a_patch_shows_where_it_lies_in_an_image_that_was_padded():
 @pytest.mark.parametrize("side", [2, 4])
 def test_pooling_by_regions_shows_the_object(side):
     model = create_model("linear", 1, backbone="test_resnet", pretrained=False, pooling="regions")
-    features = torch.zeros(1, model.head.weight.shape[1], 7, 7)
+    features = torch.zeros(1, model.head.wrapped.weight.shape[1], 7, 7)
     features[0, 0, :side, :side] = 1
     model.forward_features = lambda images: features
-    model.head.weight.data[0, 0] = 1
+    model.head.wrapped.weight.data[0, 0] = 1
     heat = heat_map(model.eval(), torch.zeros(3, 7, 7), 0)
     torch.testing.assert_close(heat, features[0, 0])
 
@@ -96,8 +98,8 @@ def test_pooling_by_regions_shows_the_object(side):
 def test_an_unlikely_label_shows_its_lead_over_the_others():
     torch.manual_seed(0)
     model = create_model("linear", 2, backbone="test_resnet", pretrained=False).eval()
-    image, weight = torch.randn(3, 96, 96), model.head.weight.data
-    model.head.bias.data.zero_()
+    image, weight = torch.randn(3, 96, 96), model.head.wrapped.weight.data
+    model.head.wrapped.bias.data.zero_()
     weight.abs_()[1] = 0
     expected = heat_map(model, image, 0)
     weight -= 1
