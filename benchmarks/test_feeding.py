@@ -10,8 +10,8 @@ import mlic_fast as mf
 from benchmarks.test_loader import SIZES, write_photograph
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference import hardware
-from mlic_fast.inference.batching import ImageBatcher
-from mlic_fast.inference.scoring import logits_function
+from mlic_fast.inference.engines.in_torch import TorchExtractor
+from mlic_fast.inference.scoring import image_logits
 from mlic_fast.training import load_recipe
 from mlic_fast.training.batches import Batches, FeatureBatches, PixelBatches
 from mlic_fast.training.feeding import workers_that_fit
@@ -136,12 +136,14 @@ def test_scoring(job, record, device, half):
     make_data, backbone, size = job
     data, autocast = make_data(2048), hardware.half_precision(device) if half else None
     model = make_model("linear", data, backbone, device)
-    batcher = ImageBatcher(model, Preprocessing(size), autocast=autocast)
-    function, images = logits_function(model), noise(min(len(data), 32), size, device)
+    extractor = TorchExtractor(
+        model=model, head=model.head, preprocessing=Preprocessing(size), autocast=autocast
+    )
+    function, images = model.head.fold(), noise(min(len(data), 32), size, device)
     starts = range(0, len(data), len(images))
 
     runs = {
-        "from files": lambda: batcher.outputs(function, data.paths),
-        "on the card": lambda: [batcher.apply(function, images) for _ in starts],
+        "from files": lambda: image_logits(extractor, data.paths, len(data.names)),
+        "on the card": lambda: [extractor.apply(function, images) for _ in starts],
     }
     record("scoring", f"{backbone}, {'half precision' if half else 'float32'}", len(data), runs)

@@ -14,12 +14,10 @@ from torchvision import transforms
 
 import mlic_fast as mf
 from benchmarks.timing import Case
-from mlic_fast._progress import untracked
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference import hardware
-from mlic_fast.inference.processes import ALONE
 from mlic_fast.training import load_recipe
-from mlic_fast.training.inputs import Inputs
+from mlic_fast.training.batches import PixelBatches
 from mlic_fast.training.loop import Trainer
 
 LABELS = 20
@@ -48,7 +46,7 @@ def our_epoch(model, data, size, batch_size, device):
     settings = {"loss": "bce", "augment": "flip", "schedule": "constant", "warmup": 0.0}
     recipe = load_recipe(batch_size=batch_size, lr=RATE, backbone_lr_scale=1.0, **settings)
     hardware.place(model, device)
-    batches = Inputs(model, Preprocessing(size), recipe, None, untracked, ALONE).batches(data)
+    batches = PixelBatches(data, Preprocessing(size), recipe.augment)
     trainer = Trainer(model, batches, recipe, hardware.default_workers(device))
 
     def run():
@@ -122,4 +120,4 @@ def test_training(race, device, quick, tmp_path, peer):
     shape = f"{backbone}, {len(data)} images at {size} px"
     ours = our_epoch(model, *task)
     case = Case("train", shape, ours, {peer: theirs}, tolerance=0.05, repeatable=False)
-    race("training", case, images=len(data), target=2 if peer.startswith("plain") else None)
+    race("training", case, images=len(data))

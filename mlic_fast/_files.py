@@ -33,7 +33,4 @@ def staged(
 def remove_partial(folder: Path) -> None:
     """Delete what a killed process was writing in ``folder``."""
     for path in folder.glob(f".*{PARTIAL}"):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:  # earlier releases staged single files
-            path.unlink()
+        shutil.rmtree(path, ignore_errors=True)

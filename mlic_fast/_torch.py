@@ -3,7 +3,6 @@
 ``tests/test_torch_names.py`` checks what each does. Run it under the oldest and the newest torch.
 """
 
-import copy
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -16,7 +15,6 @@ from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves
 __all__ = ["BatchNorm", "GetAttrKey", "register_pytree_node", "tree_leaves"]
 
 _F = TypeVar("_F", bound=Callable[..., object])
-_M = TypeVar("_M", bound=torch.nn.Module)
 
 dispatch_modes = torch._C._len_torch_dispatch_stack
 """How many dispatch modes are watching this thread."""
@@ -46,13 +44,6 @@ def check_csr(ptr: Tensor, index: Tensor, values: Tensor, shape: tuple[int, ...]
 def forward_hooks(module: torch.nn.Module) -> list[int]:
     """The handles of the hooks that run around this module's forward pass."""
     return [*module._forward_pre_hooks, *module._forward_hooks]
-
-
-def with_child(module: _M, name: str, child: torch.nn.Module) -> _M:
-    """A copy of ``module`` that shares all with it but this child."""
-    other = copy.copy(module)
-    other._modules = {**module._modules, name: child}
-    return other
 
 
 def constant_when_compiled(function: _F) -> _F:

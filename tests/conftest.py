@@ -8,9 +8,6 @@ if not HAS_GPU:  # Triton reads this when a kernel is defined
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-# Most tests compare scores with float32's, but a new run is scored in bfloat16 where it can be.
-if torch.cpu.get_capabilities().get("avx512_bf16"):
-    os.environ.setdefault("MLIC_FAST_ENGINE", "torch")
 
 pytest.register_assert_rewrite("tests.backends", "tests.ops.common")
 
@@ -26,10 +23,9 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture
 def auto(monkeypatch, tmp_path):
-    """The engine `auto` as on a processor without bfloat16. Gives its cache, which starts empty."""
+    """The engine `auto` on a CPU. Gives its cache, which starts empty."""
     monkeypatch.delenv("MLIC_FAST_ENGINE", raising=False)
     monkeypatch.setenv("MLIC_FAST_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("mlic_fast.inference.hardware.half_precision", lambda device: None)
     monkeypatch.setattr("mlic_fast.inference.hardware.default_device", lambda: torch.device("cpu"))
     return tmp_path / "cache"
 

@@ -38,8 +38,6 @@ def test_hooks_are_listed_and_a_copy_takes_another_child():
     module = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh())
     hooks = module.register_forward_pre_hook(print), module.register_forward_hook(print)
     assert _torch.forward_hooks(module) == [hook.id for hook in hooks]
-    other = _torch.with_child(module, "0", torch.nn.Identity())
-    assert other[1] is module[1] and type(other[0]) is not type(module[0])
 
 
 @pytest.mark.parametrize("keep", [False, True])

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 import mlic_fast as mf
 from mlic_fast.data import LabelSet
-from mlic_fast.inference.batching import ImageBatcher
-from mlic_fast.inference.extraction import extract_features
+from mlic_fast.inference.engines.in_torch import TorchExtractor
 from mlic_fast.inference.scoring import preprocessing_for
+from mlic_fast.inference.store import Store
 from mlic_fast.models.backbones import data_config
 from mlic_fast.training import Recipe
 
@@ -39,8 +39,11 @@ def best_logits(train: LabelSet, scored: LabelSet, recipe: Recipe, cache: Path) 
     The choice is made on the scored images themselves, which favours this peer.
     """
     model = mf.create_model("linear", 1, backbone=Pooled(recipe))
-    batcher = ImageBatcher(model, preprocessing_for(model, recipe.image_size))
-    seen, unseen = (extract_features(batcher, s.paths, cache).numpy() for s in (train, scored))
+    steps = preprocessing_for(model, recipe.image_size)
+    extractor = TorchExtractor(
+        model=model, head=model.head, preprocessing=steps, cache=Store(cache)
+    )
+    seen, unseen = (extractor.features(data.paths).numpy() for data in (train, scored))
     half = seen.shape[1] // 2
     trials = (
         _logits(seen[:, part], train.targets.numpy(), unseen[:, part], strength)

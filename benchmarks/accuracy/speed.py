@@ -1,6 +1,5 @@
 """How many images a second a model trains on, and labels from their files."""
 
-import dataclasses
 import statistics
 import tempfile
 import time
@@ -19,10 +18,7 @@ IMAGES, REPEATS = 32, 3
 
 def speed(voc: Voc, variant: Variant) -> dict[str, Any]:
     """The median step after the first epoch, and the median of a few passes over the files."""
-    recipe = recipe_of(variant)
-    recipe = dataclasses.replace(
-        recipe, epochs=1 + REPEATS, min_steps=0, val_fraction=0.0, head_first=False
-    )
+    recipe = recipe_of(variant, epochs=1 + REPEATS, val_fraction=0.0, head_first=False)
     data, _ = voc.sets(Data(images=IMAGES), 0)
     steps: list[float] = []
 

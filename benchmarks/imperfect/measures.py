@@ -1,6 +1,5 @@
 """What ``audit``, ``--missing-labels``, ``thresholds``, ``calibrate`` and ``suggest`` achieve."""
 
-import dataclasses
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -116,8 +115,8 @@ class Trials:
 
     def _train(self, data: mf.LabelSet, **settings: Any) -> mf.inference.Run:
         shutil.rmtree(folder := self.work / "run", ignore_errors=True)
-        recipe = mf.training.load_recipe(freeze_backbone=True, **{**self.settings, **settings})
-        recipe = dataclasses.replace(recipe, val_fraction=0.0)
+        chosen = {"freeze_backbone": True, **self.settings, **settings, "val_fraction": 0.0}
+        recipe = mf.training.load_recipe(**chosen)
         return mf.training.train(data, folder, recipe, feature_cache=self._cache)
 
     def _logits(self, run: mf.inference.Run, data: mf.LabelSet) -> Tensor:

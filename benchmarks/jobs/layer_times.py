@@ -18,7 +18,7 @@ def profile(folder: Path, engine: str, data: mf.LabelSet) -> dict[str, Any]:
     import onnxruntime
 
     run = mf.load(folder, engine=engine)
-    graph, paths = run.batcher().converted.graph, list(data.paths)[:_IMAGES]
+    graph, paths = run.extractor(_IMAGES).converted.graph, list(data.paths)[:_IMAGES]
     started = time.perf_counter()
     inputs = graph_inputs(paths, run.preprocessing)
     spent = Counter(decoding=1000 * (time.perf_counter() - started))

@@ -60,7 +60,7 @@ def audit(
     if inputs is None:
         embedded = run.embed(data.paths, track=track)
     else:
-        embedded = vectors.embedded(run.model.head, inputs)
+        embedded = vectors.embedded(run.engine.model().head, inputs)
     sides = _training_side(run, data, seen, note)
     pairs = _duplicates(run, data, sides, vectors.directions(embedded), similarity)
     return {

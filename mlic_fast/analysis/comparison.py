@@ -89,7 +89,7 @@ def compare_runs(
 
     rows, paired = [], []
     for run, own in zip(runs, columns, strict=True):
-        cache = feature_cache if feature_cache and run.model.can_freeze else None
+        cache = feature_cache if feature_cache and run.engine.outline().can_freeze else None
         logits = run.lazy_logits(
             data.paths, batch_size=batch_size, feature_cache=cache, track=track
         )
@@ -99,7 +99,14 @@ def compare_runs(
         scores = {key: value for key, value in scores.items() if key not in UNSCORED}
         notes += overlap_warnings(run, run.trained_on(data.paths))
         used = thresholds_used(run, threshold)
-        rows.append({"run": str(run.folder), "model": run.model.name, "thresholds": used, **scores})
+        rows.append(
+            {
+                "run": str(run.folder),
+                "model": run.engine.outline().name,
+                "thresholds": used,
+                **scores,
+            }
+        )
         paired.append(_paired(counted))
 
     pairs = list(combinations(range(len(runs)), 2))

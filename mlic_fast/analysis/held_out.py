@@ -17,12 +17,10 @@ from mlic_fast.analysis import vectors
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import counted
 from mlic_fast.inference import Run
-from mlic_fast.inference.extraction import extract_features
-from mlic_fast.inference.features import Features, FeatureSource, open_features
-from mlic_fast.inference.scoring import check_fit, over_features
+from mlic_fast.inference.batching import on_features
+from mlic_fast.inference.features import Features, FeatureSource
 from mlic_fast.metrics.calibration import Calibration, calibrated
 from mlic_fast.metrics.matrices import LazyMatrix, Rows, held_if_small
-from mlic_fast.models import Head
 from mlic_fast.runs import training_images
 from mlic_fast.runs.evaluation import matrices_of
 
@@ -148,15 +146,10 @@ def head_inputs(
 ) -> Tensor | Features | None:
     """What the head is given for each image, or None for a model that is one network."""
     if features is not None:
-        if cache is not None:
-            raise ValueError("give either features or a feature cache")
-        check_fit(run.model, opened := open_features(features).of(data))
-        return opened
-    batcher = run.batcher(track=track, count=len(data))
-    if not batcher.model.can_freeze:
+        return run.open_features(features, cache=cache).of(data)
+    if not run.engine.outline().can_freeze:
         return None
-    half_maps = run.recipe.get("half_maps", False)
-    return extract_features(batcher, data.paths, cache, half_maps=half_maps)
+    return run.extractor(len(data), feature_cache=cache, track=track).features(data.paths)
 
 
 def cross_validated(
@@ -179,19 +172,20 @@ def cross_validated(
         return _own_scores(run, data, None, track)
     fold, heads, basis = np.full(len(data), -1), [], _own_basis(data)
     if seen.any():
-        units = vectors.directions(vectors.embedded(run.model.head, inputs))
+        units = vectors.directions(vectors.embedded(run.engine.model().head, inputs))
         fold[seen] = fold_numbers(units[seen], folds)
         heads = fold_heads(run, data, inputs, fold, track, like_the_run=like_the_run)
         basis = f"{counted(int(seen.sum()), 'image')} got scores from {len(heads)} folds"
         basis += "." if seen.all() else f", and {int((~seen).sum()):,} others from the run itself."
-    heads.append(run.model.head.fold())
+    heads.append(run.engine.model().head.fold())
 
     def read(rows: slice) -> Tensor:
         block = torch.empty(rows.stop - rows.start, len(run.labels))
         for number in np.unique(fold[rows]).tolist():
             own = np.flatnonzero(fold[rows] == number)
             for part in np.split(own, range(_BATCH, len(own), _BATCH)):
-                block[part] = _logits(heads[number], inputs[rows.start + part])
+                head = heads[number]
+                block[part] = on_features(head, head, inputs[rows.start + part]).float().cpu()
         return block
 
     logits = held_if_small(LazyMatrix((len(data), len(run.labels)), read))
@@ -208,11 +202,6 @@ def _own_scores(
 
 def _own_basis(data: LabelSet) -> str:
     return f"The scores are the run's own, on {counted(len(data), 'image')}."
-
-
-def _logits(head: Head, features: Tensor) -> Tensor:
-    ((_, logits),) = over_features(head, head, features, len(features))
-    return logits.float()
 
 
 def fold_numbers(units: Tensor, count: int) -> np.ndarray:

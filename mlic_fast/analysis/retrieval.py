@@ -1,19 +1,18 @@
 """Image retrieval by nearest features."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mlic_fast._checks import check_count
 from mlic_fast._progress import Track, untracked
 from mlic_fast.inference import Run
-from mlic_fast.inference.batching import ImageBatcher
-from mlic_fast.inference.extraction import extract_features
+from mlic_fast.inference.batching import collect
+from mlic_fast.inference.hardware import send
 from mlic_fast.inference.pictures import Picture, open_picture
-from mlic_fast.inference.scoring import over_features
 
 
 def similar_images(
@@ -37,24 +36,14 @@ def similar_images(
     wanted = run.embed(open_picture(query, run.preprocessing))
     if not len(images):
         return []
-    batcher = run.batcher(batch_size, track, count=len(images))
-    batches = _embeddings(batcher, images, feature_cache, run.recipe.get("half_maps", False))
-    similarity = torch.cat([F.cosine_similarity(batch, wanted) for batch in batches]).clamp(-1, 1)
+    extractor = run.extractor(len(images), batch_size, feature_cache, track)
+    head = extractor.head
+
+    def cosines(features: Any) -> Tensor:
+        """A large collection's vectors would not fit in memory, so only these are kept."""
+        vectors = head.embed(features.float() if isinstance(features, Tensor) else features)
+        return F.cosine_similarity(vectors.float(), send(wanted, vectors.device)).clamp(-1, 1)
+
+    similarity = collect(extractor.outputs(cosines, images, range(len(images))), len(images))
     best = similarity.argsort(descending=True, stable=True)[:top_k]
     return list(zip(best.tolist(), similarity[best].tolist(), strict=True))
-
-
-def _embeddings(
-    batcher: ImageBatcher,
-    images: Sequence[Picture],
-    cache: str | os.PathLike[str] | None,
-    half_maps: bool,
-) -> Iterator[Tensor]:
-    """Batch by batch, since a large collection's vectors would not fit in memory."""
-    model = batcher.model
-    if cache is None:
-        yield from (rows for _, rows in batcher.batches(model.embed, images, range(len(images))))
-        return
-    features, head = extract_features(batcher, images, cache, half_maps=half_maps), model.head
-    batches = over_features(head, lambda x: head.embed(x.float()), features, batcher.batch_size)
-    yield from (rows for _, rows in batches)

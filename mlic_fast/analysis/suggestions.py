@@ -16,8 +16,6 @@ from mlic_fast.data.images import StrPath
 from mlic_fast.data.names import counted
 from mlic_fast.inference import Run
 from mlic_fast.inference.batching import Rows
-from mlic_fast.inference.extraction import FeatureCache
-from mlic_fast.inference.scoring import over_features
 from mlic_fast.metrics.matrices import row_slices
 from mlic_fast.runs import training_images
 
@@ -104,27 +102,17 @@ def _summaries(
     track: Track,
 ) -> Iterator[Rows]:
     """Batches [n, 2K + D] of each image's highest entropies, their labels, and its vector."""
-    batcher = run.batcher(track=track, count=len(paths))
-    model, indices = batcher.model, range(len(paths))
-    head = model.head.fold()
+    extractor = run.extractor(len(paths), feature_cache=cache, track=track)
+    head = extractor.head.fold()
 
     def summary(features: Tensor) -> Tensor:
         logits = head(features).float()
         logits = logits if run.calibration is None else run.calibration(logits)
-        vectors = model.head.embed(features.float() if isinstance(features, Tensor) else features)
+        wide = features.float() if isinstance(features, Tensor) else features
+        vectors = extractor.head.embed(wide)
         less = -logits.abs()  # on this side the two terms do not cancel
         entropies = F.softplus(less) - less * less.sigmoid() + 1e-12
         highest, labels = entropies.topk(min(_DOUBTFUL_LABELS, logits.shape[1]))
         return torch.cat([highest, labels.float(), vectors.float()], 1)
 
-    if cache is None:
-        yield from batcher.batches(
-            lambda images: summary(model.forward_features(images)),
-            paths,
-            indices,
-            on_error=on_error,
-        )
-        return
-    stored = FeatureCache(batcher, Path(cache), run.recipe.get("half_maps", False))
-    for done, features in stored.rows(paths, indices, on_error):
-        yield from ((done, rows) for _, rows in over_features(head, summary, features, len(done)))
+    return extractor.outputs(summary, paths, range(len(paths)), on_error)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mlic_fast.inference.features import Features
-from mlic_fast.inference.scoring import over_features
+from mlic_fast.inference.scoring import joined, over_features
 from mlic_fast.metrics.matrices import row_slices
 from mlic_fast.models import Head
 
@@ -15,8 +14,7 @@ _MOST_TWINS = 5  # of one image; a thousand copies of a blank page would otherwi
 
 
 def embedded(head: Head, features: Tensor | Features) -> Tensor:
-    batches = over_features(head, lambda x: head.embed(x.float()), features, 64)
-    return torch.cat([rows for _, rows in batches])
+    return joined(over_features(head, lambda x: head.embed(x.float()), features, 64))
 
 
 def directions(vectors: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mlic_fast.cli import console
 from mlic_fast.inference import Run
-from mlic_fast.inference.loading import read_int8, read_run, restore_run
+from mlic_fast.inference.loading import read_run, restore_run
 from mlic_fast.inference.processes import ALONE, Processes, join
 
 
@@ -25,12 +25,9 @@ def open_run(
     processes: Processes = ALONE,
 ) -> Run:
     """The first process reads ``folder`` for all, since other machines may not have it."""
-    stored = processes.on_main(lambda: read_run(folder))
-    int8 = processes.on_main(lambda: read_int8(folder, engine, console.note))
+    stored = processes.on_main(lambda: read_run(folder, engine, console.note))
     with processes.together():
-        run = restore_run(
-            folder, *stored, half_precision=half, engine=engine, int8=int8, note=console.note
-        )
+        run = restore_run(stored, half_precision=half, engine=engine, note=console.note)
     if run.uses_int8 and not on_features:
         console.note(f"Using the int8 backbone of {folder}; --engine onnx uses float32.")
     if half and on_features:

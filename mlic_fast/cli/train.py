@@ -26,8 +26,8 @@ def train(
     model: Annotated[
         str | None,
         Option(
-            help="ml_gcn (the default), ml_m_gat, dfa, mlcnn_if, sk_fusion, csra, ml_decoder "
-            "or linear."
+            help="linear (the default), neighbours (the default from 200 labels), ml_gcn, "
+            "ml_m_gat, dfa, mlcnn_if, sk_fusion, csra or ml_decoder."
         ),
     ] = None,
     backbone: Annotated[
@@ -121,9 +121,7 @@ def train(
     from mlic_fast import training
     from mlic_fast._progress import Stopped
     from mlic_fast.cli.opening import joined
-    from mlic_fast.runs.folder import read_description
-    from mlic_fast.training.splits import read_sets, yield_to_named_sets
-    from mlic_fast.training.warm_start import inherited_settings
+    from mlic_fast.training.sources import read_sets, recipe_for_named_sets
 
     processes = joined()
     flags = {
@@ -148,15 +146,9 @@ def train(
         if chosen.keys() & {"backbone", "image_size"} or chosen.get("freeze_backbone") is False:
             raise ValueError("with --features there is no backbone to choose or tune, and no image")
         chosen["freeze_backbone"], read = True, functools.partial(read, locate=False)
-    if init is not None:
-        earlier = processes.on_main(lambda: read_description(init)).get("recipe", {})
-        if chosen.get("model", earlier.get("model")) != earlier.get("model"):
-            raise ValueError(f"--init takes the model from {init}: it is {earlier.get('model')}")
-        tuned = {"freeze_backbone": False} if "tune_stages" in chosen else {}
-        chosen = inherited_settings(earlier) | tuned | chosen
     with processes.together():
-        resolved = yield_to_named_sets(
-            training.load_recipe(recipe, **chosen),
+        resolved = recipe_for_named_sets(
+            recipe,
             chosen,
             split=split is not None,
             validation=val is not None or val_split is not None,

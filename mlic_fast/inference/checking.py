@@ -1,6 +1,5 @@
 """Finding the images of a label set that cannot be read, before any work is spent on it."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mlic_fast._fingerprint import Part, fingerprint
 from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet, check_images
 from mlic_fast.data.images import CHECK_BATCH, UnreadableImage
@@ -78,18 +78,21 @@ def naming_every_fault(*sets: LabelSet, **options: Any) -> Iterator[None]:
 def check_same_images(paths: Iterable[Path], processes: Processes) -> None:
     """Processes share images out by their place in a list. Only the folders may differ."""
     if processes.count > 1:
-        names = ascii([path.name for path in paths]).encode()
-        processes.check_same("images", hashlib.sha256(names).digest())
+        processes.check_same("images", fingerprint(ascii([path.name for path in paths])))
 
 
 def check_same_labels(data: LabelSet, processes: Processes) -> None:
     """Refuse a label file of which some machine has another version."""
     if processes.count > 1:
         check_same_images(data.paths, processes)
-        digest = hashlib.sha256(ascii(data.names).encode())
-        for start in range(0, len(data), CHECK_BATCH):
-            digest.update(data.rows(range(len(data))[start : start + CHECK_BATCH]).numpy().data)
-        processes.check_same("labels", digest.digest())
+        processes.check_same("labels", labels_digest(data))
+
+
+def labels_digest(data: LabelSet, files: Iterable[Part] = ()) -> str:
+    """Of the label names, anything that is known of the image ``files``, and the targets."""
+    rows = range(len(data))
+    targets = (data.rows(rows[start : start + CHECK_BATCH]) for start in rows[::CHECK_BATCH])
+    return fingerprint(ascii(data.names), files, targets)
 
 
 def _checks(data: LabelSet, rows: range, quick: bool, track: Track) -> Iterator[dict[int, str]]:

@@ -8,14 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mlic_fast import __version__
 from mlic_fast._files import staged
 from mlic_fast._json import to_json
-from mlic_fast.inference.engines.batching import behind_backbone
 from mlic_fast.inference.engines.converted import INPUT, Converted
 from mlic_fast.inference.engines.converting import (
     TOLERANCE,
@@ -24,7 +22,8 @@ from mlic_fast.inference.engines.converting import (
     to_onnx,
     trial_images,
 )
-from mlic_fast.inference.loading import read_int8, stored_source
+from mlic_fast.inference.engines.in_onnx import as_features, stacked
+from mlic_fast.inference.loading import read_unchanged
 from mlic_fast.inference.run import Run
 from mlic_fast.metrics.calibration import Calibration
 
@@ -68,8 +67,7 @@ class _FromMaps(_Probabilities):
     """Takes the maps [B, h, w, D] of a converted backbone."""
 
     def forward(self, *maps: Tensor) -> Tensor:
-        stages = [stage.permute(0, 3, 1, 2) for stage in maps]
-        return self._of(self.model(stages if len(stages) > 1 else stages[0]))
+        return self._of(self.model(as_features(maps)))
 
 
 def export(
@@ -95,12 +93,12 @@ def export(
             raise ValueError(f"{target} already exists: name a new file, or give --overwrite")
     path.parent.mkdir(parents=True, exist_ok=True)
 
-    folded, images = run.model.for_inference(), _trial_inputs(run)
+    folded, images = run.engine.model().for_inference(), _trial_inputs(run)
     if backbone is None:
         model, inputs = _Probabilities(folded, run.calibration), tuple[Tensor, ...]([images])
     else:
-        model = _FromMaps(behind_backbone(folded, backbone.facts.widths), run.calibration)
-        inputs = _int8_maps(backbone, images)
+        model = _FromMaps(folded.head, run.calibration)
+        inputs = stacked([backbone.maps(image[None].numpy()) for image in images])
     model.eval().to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     description = to_json(_description(run) | ({"int8": True} if int8 else {}), indent=2) + "\n"
 
@@ -121,7 +119,7 @@ def export(
                 raise OSError(f"cannot write {path}: {error.strerror or error}") from error
             except Exception as error:  # a backbone may use what an exporter lacks
                 reason = first_line(error)
-                if run.model.own_backbone:
+                if folded.own_backbone:
                     reason += " (if your module calls len(x) on a batch, write x.shape[0])"
                 raise ValueError(
                     f"cannot export {run.folder} as {path.suffix}: {reason}"
@@ -147,22 +145,11 @@ def _trial_inputs(run: Run) -> Tensor:
     return 0.1 * torch.randn(3, *run.feature_shape, generator=torch.Generator().manual_seed(0))
 
 
-def _stored_int8(run: Run, path: Path) -> Converted:
+def _stored_int8(run: Run, path: Path) -> Converted | None:
     if path.suffix != ".onnx":
         raise ValueError(f"int8 is written only as ONNX, so {path} must end in .onnx")
     run.check_takes_images()
-    backbone = read_int8(run.folder, "int8")
-    if backbone is None or backbone.facts.source != stored_source(run):
-        raise ValueError(
-            f"the int8 backbone of {run.folder} was made from other weights: "
-            "mlic-fast quantize makes a new one"
-        )
-    return backbone
-
-
-def _int8_maps(backbone: Converted, images: Tensor) -> tuple[Tensor, ...]:
-    each = (backbone.maps(image[None].numpy()) for image in images)
-    return tuple(torch.from_numpy(np.concatenate(stage)) for stage in zip(*each, strict=True))
+    return read_unchanged(run, "int8").int8
 
 
 def _description(run: Run) -> dict[str, Any]:
@@ -175,7 +162,7 @@ def _description(run: Run) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "mlic_fast_version": __version__,
-        "model": run.model.name,
+        "model": run.engine.config["name"],
         "input": INPUT if run.feature_shape is None else FEATURE_INPUT,
         "output": OUTPUT,
         **takes,

@@ -1,7 +1,6 @@
 """Precomputed features, which stand in for the images and the backbone."""
 
 import copy
-import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlic_fast._fingerprint import fingerprint
 from mlic_fast.data import LabelSet
 
 _BLOCK = 1 << 22  # numbers that are read at a time in a pass over all of them
@@ -71,11 +71,9 @@ class Features:
 
     def digest(self) -> str:
         """A SHA-256 of all the rows. Reading them also shows that all are finite."""
-        digest = hashlib.sha256(repr(self.row_shape).encode())
         step = max(_BLOCK // self[:1].numel(), 1)
-        for start in range(0, len(self), step):
-            digest.update(self[start : start + step].contiguous().numpy().data)
-        return digest.hexdigest()
+        blocks = (self[start : start + step] for start in range(0, len(self), step))
+        return fingerprint(repr(self.row_shape), blocks)
 
 
 FeatureSource = str | os.PathLike[str] | np.ndarray | Tensor | Features

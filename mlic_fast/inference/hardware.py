@@ -49,6 +49,10 @@ def default_workers(device: torch.device) -> int:
     return 0 if device.type == "cpu" else min(max((cores or 1) // sharing - 1, 1), _MAX_WORKERS)
 
 
+def card_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
 def has_room(device: torch.device, size: int) -> bool:
     """Whether ``device`` is a GPU that can keep ``size`` bytes, and as much again for its work."""
     return device.type == "cuda" and 2 * size <= torch.cuda.mem_get_info(device)[0]

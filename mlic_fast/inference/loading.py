@@ -1,27 +1,28 @@
 """From a run folder to a `Run`. Nothing in the folder is ever run as code."""
 
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlic_fast import __version__
+from mlic_fast import __version__, _upgrade
 from mlic_fast._checks import check_count
 from mlic_fast._json import plain
 from mlic_fast._progress import Note
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference import hardware
 from mlic_fast.inference.decisions import stored_decisions
-from mlic_fast.inference.engines import cache
-from mlic_fast.inference.engines.choice import engine_named, scoring_type
+from mlic_fast.inference.engines import graph_cache
+from mlic_fast.inference.engines.choice import engine_named
 from mlic_fast.inference.engines.converted import Converted
-from mlic_fast.inference.engines.converting import BACKBONE, source_digest
-from mlic_fast.inference.engines.engine import Engine, warn
+from mlic_fast.inference.engines.engine import BACKBONE, Engine, backbone_key, warn
 from mlic_fast.inference.run import Run
 from mlic_fast.inference.whole_network import WholeNetwork
 from mlic_fast.metrics.tallying import band_of
@@ -59,96 +60,87 @@ def load(
             raise TypeError(f"{name} must be a torch.nn.Module, got {type(module).__name__}")
     if backbone is not None and model is not None:
         raise ValueError("give either backbone or model")
-    folder = Path(run_folder)
+    stored = read_run(Path(run_folder), engine)
     return restore_run(
-        folder,
-        *read_run(folder),
-        device,
-        backbone=backbone,
-        model=model,
-        half_precision=half_precision,
-        engine=engine,
-        int8=read_int8(folder, engine),
+        stored, device, backbone=backbone, model=model, half_precision=half_precision, engine=engine
     )
 
 
-def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The description and the weights."""
-    return files.read_description(folder), files.read_tensors(folder / files.WEIGHTS)
+class Stored(NamedTuple):
+    """What a run folder holds. One process can read it for others, which may not see the folder."""
+
+    folder: Path
+    description: dict[str, Any]
+    weights: dict[str, Tensor]
+    int8: Converted | None
 
 
-def read_int8(folder: Path, engine: str = "auto", note: Note = warn) -> Converted | None:
-    """The run's int8 backbone, if it has one and ``engine`` would use it."""
+def read_run(folder: Path, engine: str = "auto", note: Note = warn) -> Stored:
+    """The int8 backbone is left out if ``engine`` would not use it, or with a note if it is bad."""
+    description, weights = (
+        files.read_description(folder),
+        files.read_tensors(folder / files.WEIGHTS),
+    )
     path, engine = folder / files.INT8, engine_named(engine)
     if engine == "int8" and not path.exists():
         raise ValueError(f"{folder} has no int8 backbone: mlic-fast quantize makes one")
     if engine not in ("auto", "int8") or not path.exists():
-        return None
+        return Stored(folder, description, weights, None)
+    with _blaming(folder, description):
+        key = backbone_key(description["model"], weights)
     try:
-        return Converted.read(path)
-    except ValueError as error:
-        _without_int8(str(error), engine, note)
-        return None
+        int8 = Converted.read(path)
+        source = int8.facts.source
+        if source != key and source != _upgrade.int8_source(description, weights):
+            raise ValueError(f"{path} was made from other weights")
+    except ValueError as fault:
+        if engine == "int8":
+            raise ValueError(f"{fault}. mlic-fast quantize makes a new one") from fault
+        note(f"{fault}. The float weights are used until mlic-fast quantize makes a new one.")
+        return Stored(folder, description, weights, None)
+    int8 = Converted(int8.graph, dataclasses.replace(int8.facts, source=key))
+    return Stored(folder, description, weights, int8)
 
 
-def stored_source(run: Run) -> str:
-    """The `source_digest` of the run's folder, whose backbone must still be that of ``run``."""
-    description, state_dict = read_run(run.folder)
-    source = source_digest(description["model"], state_dict)
-    if source != source_digest(description["model"], run.model.state_dict()):
+def read_unchanged(run: Run, engine: str, note: Note = warn) -> Stored:
+    """What the run's folder holds now, whose backbone must still be that of ``run``."""
+    stored = read_run(run.folder, engine, note)
+    config, now = stored.description["model"], run.engine.model().state_dict()
+    if backbone_key(config, stored.weights) != backbone_key(config, now):
         raise ValueError(f"the backbone is no longer the one in {run.folder}: load the run again")
-    return source
-
-
-def _without_int8(fault: str, engine: str, note: Note) -> None:
-    if engine == "int8":
-        raise ValueError(f"{fault}. mlic-fast quantize makes a new one")
-    note(f"{fault}. The float weights are used until mlic-fast quantize makes a new one.")
+    return stored
 
 
 def restore_run(
-    folder: Path,
-    description: dict[str, Any],
-    state_dict: dict[str, Tensor],
+    stored: Stored,
     device: torch.device | str | None = None,
     *,
     backbone: nn.Module | None = None,
     model: nn.Module | None = None,
     half_precision: bool = False,
     engine: str = "auto",
-    int8: Converted | None = None,
     note: Note = warn,
 ) -> Run:
     """``load``, once the files have been read."""
+    folder, description, weights, int8 = stored
     name, place = _engine_and_device(engine, device, half_precision)
-    try:
-        config, recipe = description["model"], dict(description["recipe"])
-        steps = Preprocessing(**{"levels": "full", **description["preprocessing"]})
-        on_cpu = place.type == "cpu" and name != "torch" and "in_features" not in config
-        source = source_digest(config, state_dict) if on_cpu else ""
-        stale = on_cpu and int8 is not None and int8.facts.source != source
-        converted = int8 if on_cpu and not stale else None
-        half_scoring = on_cpu and converted is None and recipe.get("half_scoring", False)
-        autocast = scoring_type(name, place, half_scoring)
-        if half_precision:
-            autocast = hardware.half_precision(place)
-        given_code = backbone is not None or model is not None
-        if on_cpu and converted is None and autocast is None and not given_code:
-            converted = cache.cached(source, steps.size)
-        build = partial(_placed_model, config, state_dict, backbone, model, device=place)
-        rest = None if converted is None or given_code else _rest(config, state_dict, converted)
-        used = name if on_cpu else "torch"
-        runner = Engine(used, config, source, build, given_code, converted, rest, note)
-        restored = runner.outline()
+    autocast = hardware.half_precision(place) if half_precision else None
+    given_code = backbone is not None or model is not None
+    with _blaming(folder, description, given_code=given_code):
+        config, steps = description["model"], Preprocessing(**description["preprocessing"])
+        build = partial(_placed_model, config, weights, backbone, model, device=place)
+        runner = Engine("torch", config, build, given_code, note=note)
+        if name != "torch" and place.type == "cpu" and not (autocast or "in_features" in config):
+            runner.name, runner.converted = name, int8
+            _find_graph(runner, weights, steps.size)
         run = Run(
             folder,
-            restored,
+            runner,
             steps,
-            recipe=recipe,
+            recipe=dict(description["recipe"]),
             summary=dict(description["summary"]),
             feature_shape=tuple(description["feature_shape"]) if "in_features" in config else None,
             autocast=autocast,
-            engine=runner,
             **stored_decisions(description),
         )
         run.decision_rule()
@@ -157,22 +149,28 @@ def restore_run(
             band_of(run.label_counts, len(run.labels))
         for size in run.feature_shape or ():
             check_count("feature_shape", size, 1)
-        if run.preprocessing.size < restored.min_image_size:
-            raise ValueError(f"size {run.preprocessing.size} is too small for its model")
+        if steps.size < runner.outline().min_image_size:
+            raise ValueError(f"size {steps.size} is too small for its model")
+    return run
+
+
+@contextmanager
+def _blaming(
+    folder: Path, description: Mapping[str, Any], *, given_code: bool = False
+) -> Iterator[None]:
+    """Turn whatever a wrong description leads to into one error that names its file."""
+    try:
+        yield
     except MissingCode as error:
         raise MissingCode(f"{folder}: {error}") from error
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         why = f"it has no {error}" if isinstance(error, KeyError) else error
         fault, writer = "is damaged", description.get("mlic_fast_version", __version__)
-        if backbone is not None or model is not None:
+        if given_code:
             fault = "does not describe the module that was given"
         elif writer != __version__:
             fault += f", or needs mlic_fast {writer}, which wrote it, in place of {__version__}"
         raise ValueError(f"{folder / files.DESCRIPTION} {fault}: {why}") from error
-    if stale:
-        _without_int8(f"{folder / files.INT8} was made from other weights", name, note)
-    del run.model  # the engine holds it, and knows it to be unchanged until the user asks for it
-    return run
 
 
 def _engine_and_device(
@@ -188,21 +186,18 @@ def _engine_and_device(
     return name, torch.device("cpu")
 
 
-def _rest(
-    config: Mapping[str, Any], state_dict: Mapping[str, Tensor], converted: Converted
-) -> Model | None:
-    """The model behind its backbone, if it can be built alone."""
-    if str(config["backbone"]).startswith(OWN_MODULE):
-        return None
-    alone = {**config, "backbone": None, "in_features": converted.facts.widths}
-    try:
-        rest = restore_model(
-            alone, {k: v for k, v in state_dict.items() if not k.startswith(BACKBONE)}
-        )
-    except (ValueError, TypeError):  # building the whole model will name any real fault
-        return None
-    hardware.place(rest, torch.device("cpu"))
-    return rest
+def _find_graph(engine: Engine, weights: Mapping[str, Tensor], size: int) -> None:
+    """With the run's int8 graph or a cached one at hand, build the model behind it alone."""
+    config, int8 = engine.config, engine.converted
+    engine.key = backbone_key(config, weights) if int8 is None else int8.facts.source
+    if engine.given_code or str(config["backbone"]).startswith(OWN_MODULE):
+        return
+    engine.converted = int8 or graph_cache.cached(engine.key, size)
+    if engine.converted is not None and config["backbone"]:
+        alone = {**config, "backbone": None, "in_features": engine.converted.facts.widths}
+        head = {name: tensor for name, tensor in weights.items() if not name.startswith(BACKBONE)}
+        with suppress(ValueError, TypeError):  # building the whole model will name any real fault
+            engine.headless = _placed_model(alone, head, None, None, device=torch.device("cpu"))
 
 
 def _placed_model(*stored: Any, device: torch.device) -> Model:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mlic_fast.data import Preprocessing, find_images, load_image
 from mlic_fast.data.images import UnreadableImage, decoded, open_image, upright_rgb
+from mlic_fast.data.loading import HostTransform
 
 Picture = str | os.PathLike[str] | Image.Image | bytes | np.ndarray | Tensor
 """A file's name or content, a Pillow image, an array [H, W, 3] or a tensor [3, H, W]."""
@@ -46,6 +47,13 @@ def open_picture(picture: Picture, steps: Preprocessing | None = None) -> Image.
         raise ValueError(f"{len(picture):,} bytes are not an image that Pillow can read") from None
     except Exception as error:  # Pillow's decoders raise many types
         raise ValueError(f"{len(picture):,} bytes hold a broken image: {error}") from error
+
+
+def resized(host: HostTransform, picture: Picture) -> tuple[Tensor, Tensor]:
+    """What ``host`` makes of a picture in any form."""
+    if not isinstance(picture, str | os.PathLike):
+        picture = open_picture(picture, host.preprocessing)
+    return host.picture(picture)
 
 
 def _each(item: Any) -> Iterator[Any]:

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mlic_fast import metrics
-from mlic_fast._checks import check_count
 from mlic_fast._progress import Track, untracked
 from mlic_fast.data import Preprocessing
-from mlic_fast.inference.batching import ImageBatcher, Rows
+from mlic_fast.inference.batching import OnError, Rows, collect
+from mlic_fast.inference.engines.choice import choose_extractor
 from mlic_fast.inference.engines.engine import Engine
-from mlic_fast.inference.extraction import extract_features
+from mlic_fast.inference.engines.extractor import Extractor
 from mlic_fast.inference.features import Features, FeatureSource, open_features
 from mlic_fast.inference.hardware import device_of
 from mlic_fast.inference.pictures import Picture, Pictures, list_pictures
@@ -26,12 +26,13 @@ from mlic_fast.inference.processes import ALONE, Processes
 from mlic_fast.inference.score_cache import cached_logits
 from mlic_fast.inference.scoring import (
     check_fit,
-    lazy_feature_logits,
-    lazy_image_logits,
-    logits_function,
+    feature_logits,
+    image_logits,
+    joined,
     over_features,
     sightings_function,
 )
+from mlic_fast.inference.store import Store
 from mlic_fast.metrics.calibration import Calibration, calibrated
 from mlic_fast.metrics.matrices import whole
 from mlic_fast.models import Model
@@ -61,7 +62,7 @@ class Run:
 
     Attributes:
         folder: Where the run is.
-        model: The kept checkpoint, in eval mode.
+        engine: Runs the backbone.
         preprocessing: How an image becomes the model's input.
         thresholds: [C] probabilities, above which a label is predicted.
         thresholds_tuned: Whether they were set from held-out scores; if not, none was.
@@ -69,16 +70,14 @@ class Run:
         summary: How training went.
         feature_shape: That of one image's features, if the run has no backbone.
         autocast: The 16-bit type in which images are scored, or None for float32.
-        label_counts: [C], each label's number of training images, or None if the run is of
-            format 1, which does not record them.
-        engine: Runs the backbone. Without one, ``model`` itself does.
+        label_counts: [C], each label's number of training images, or None if they are not recorded.
         calibration: What ``calibrate`` stored. Every logit, probability and threshold here has
             passed through it, and the outputs of ``model`` itself have not.
         threshold_goals: For each label that ``thresholds`` has set, the goal and its confidence.
     """
 
     folder: Path
-    model: Model
+    engine: Engine
     preprocessing: Preprocessing
     thresholds: Tensor
     thresholds_tuned: bool
@@ -87,21 +86,11 @@ class Run:
     feature_shape: tuple[int, ...] | None = None
     autocast: torch.dtype | None = None
     label_counts: Tensor | None = None
-    engine: Engine | None = None
     calibration: Calibration | None = None
     threshold_goals: dict[str, dict[str, float]] = field(default_factory=dict)
 
-    if not TYPE_CHECKING:  # a type checker would take this to allow any attribute
-
-        def __getattr__(self, name: str) -> Any:
-            """``load`` leaves ``model`` with the engine, which builds it when it is wanted."""
-            if name != "model" or self.engine is None:
-                raise AttributeError(f"'Run' object has no attribute {name!r}")
-            self.model = self.engine.model()
-            return self.model
-
     def __repr__(self) -> str:
-        name = self._outline.name
+        name = self.engine.config["name"]
         return f"Run({str(self.folder)!r}, model={name!r}, labels={len(self.labels)})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,23 +98,26 @@ class Run:
         return {name: value for name, value in vars(self).items() if name != "evaluation"}
 
     @property
+    def model(self) -> Model:
+        """The kept checkpoint, in eval mode. Predictions follow any change that you make to it."""
+        return self.engine.lend(self.preprocessing)
+
+    @model.setter
+    def model(self, model: Model) -> None:
+        self.engine = Engine.of(model)
+
+    @property
     def labels(self) -> list[str]:
-        return self._outline.labels
+        return self.engine.outline().labels
 
     @property
     def device(self) -> torch.device:
-        return device_of(self._outline)
+        return device_of(self.engine.outline())
 
     @property
     def uses_int8(self) -> bool:
         """Whether images go through the int8 backbone that the run's folder holds."""
-        if self.engine is None or self.engine.set_aside or self.autocast is not None:
-            return False
-        return self.engine.converted is not None and self.engine.converted.facts.int8 is not None
-
-    @property
-    def _outline(self) -> Model:
-        return self.model if self.engine is None or "model" in vars(self) else self.engine.outline()
+        return self.engine.has_int8 and not self.engine.set_aside and self.autocast is None
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -167,19 +159,8 @@ class Run:
         ``feature_cache`` is a folder for the backbone's outputs. ``processes`` share the images,
         and each gets all the logits.
         """
-        if features is None and feature_cache is None and (listed := list_pictures(images)):
-            batcher = self.batcher(batch_size, track, count=len(listed))
-            logits = batcher.outputs(logits_function(batcher.model), listed, processes)
-            return whole(calibrated(logits, self.calibration))
-        lazy = self.lazy_logits(
-            images,
-            features=features,
-            batch_size=batch_size,
-            feature_cache=feature_cache,
-            track=track,
-            processes=processes,
-        )
-        return whole(lazy)
+        own = self._own_logits(images, features, batch_size, feature_cache, track, processes)
+        return whole(calibrated(own, self.calibration))
 
     def lazy_logits(
         self,
@@ -205,17 +186,12 @@ class Run:
         processes: Processes = ALONE,
     ) -> Tensor | metrics.LazyMatrix:
         if features is not None:
-            if feature_cache is not None:
-                raise ValueError("give either features or a feature cache")
-            return lazy_feature_logits(self.model, self._opened(images, features), batch_size)
-        batcher, listed = self._batcher_for(images, batch_size, track)
+            opened = self.open_features(features, images, feature_cache)
+            return feature_logits(self.engine.model(), opened, batch_size)
+        extractor, listed = self._pictures(images, batch_size, feature_cache, track)
         if not listed:
             return torch.empty(0, len(self.labels))
-        if feature_cache is None:
-            return lazy_image_logits(batcher, listed, processes)
-        half_maps = self.recipe.get("half_maps", False)
-        extracted = extract_features(batcher, listed, feature_cache, processes, half_maps=half_maps)
-        return lazy_feature_logits(batcher.model, extracted, batch_size)
+        return image_logits(extractor, listed, len(self.labels), processes)
 
     def probabilities(
         self,
@@ -236,13 +212,14 @@ class Run:
         track: Track = untracked,
     ) -> Tensor:
         """[N, D]: a vector for each image, to search for similar ones."""
-        if features is None:
-            batcher, listed = self._batcher_for(images, batch_size, track)
-            blank = [torch.zeros(3, 1, 1)]  # with no images, it tells the width
-            return batcher.outputs(batcher.model.embed, listed or blank)[: len(listed)]
-        opened, head = self._opened(images, features), self.model.head
-        embed = head.embed if self.model.in_features is None else self.model.embed
-        return torch.cat([rows for _, rows in over_features(head, embed, opened, batch_size)])
+        if features is not None:
+            opened, model = self.open_features(features, images), self.engine.model()
+            embed = model.head.embed if model.in_features is None else model.embed
+            return joined(over_features(model.head, embed, opened, batch_size))
+        extractor, listed = self._pictures(images, batch_size, None, track)
+        given = listed or [torch.zeros(3, 1, 1)]  # with no images, a blank one tells the width
+        batches = extractor.outputs(extractor.head.embed, given, range(len(given)))
+        return collect(batches, len(given))[: len(listed)]
 
     def predict(
         self,
@@ -295,27 +272,21 @@ class Run:
         faults: deque[ValueError] = deque()
         with processes.together():
             rule = self.decision_rule(threshold, top_k)
-            check_count("batch_size", batch_size, 1)
             report = None if on_error is None else faults.append
-            if feature_cache is not None:
-                if where or features is not None:
-                    raise ValueError("a feature cache goes with images, and not with --where")
-                batcher, keys = self._batcher_for(images, batch_size, track)
-                share, half_maps = processes.share(len(keys)), self.recipe.get("half_maps", False)
-                batches = cached_logits(
-                    batcher, keys, share, Path(feature_cache), half_maps=half_maps, on_error=report
+            if where and (features is not None or feature_cache is not None):
+                raise ValueError(
+                    "where a label was seen can be said of images, not of features: "
+                    "--where goes with neither --features nor a feature cache"
                 )
-            elif features is None:
-                batcher, keys = self._batcher_for(images, batch_size, track)
-                score = sightings_function(batcher) if where else logits_function(batcher.model)
+            if features is None:
+                extractor, keys = self._pictures(images, batch_size, feature_cache, track)
                 share = processes.share(len(keys))
-                batches = batcher.batches(score, keys, share, on_error=report)
-            elif where:
-                raise ValueError("where a label was seen can be said of images, not of features")
+                batches = self._scores(extractor, keys, share, report, where=where)
             else:
-                opened = self._opened(images, features)
+                opened = self.open_features(features, images, feature_cache)
                 keys, share = range(len(opened)), processes.share(len(opened))
-                batches = self._feature_batches(opened, share, batch_size, report)
+                head = self.engine.model().head.fold()
+                batches = over_features(head, head, opened, batch_size, share, report)
         processes.check_same("number of images", len(keys))
         outcomes = processes.in_order(self._outcomes(batches, share, faults, rule), batch_size)
         for key, outcome in zip(keys, outcomes, strict=True):
@@ -333,15 +304,44 @@ class Run:
         metrics.decide(torch.zeros(1, len(self.labels)), threshold=threshold, top_k=top_k)
         return {"threshold": threshold, "top_k": top_k}
 
-    def batcher(
-        self, batch_size: int = 32, track: Track = untracked, *, count: int = 0
-    ) -> ImageBatcher:
-        """The way through the backbone for ``count`` images. Use it with its own ``model``."""
+    def extractor(
+        self,
+        count: int,
+        batch_size: int = 32,
+        feature_cache: str | os.PathLike[str] | None = None,
+        track: Track = untracked,
+    ) -> Extractor:
+        """The way through the backbone for ``count`` images."""
         self.check_takes_images()
-        steps = self.preprocessing
-        if self.engine is None or self.autocast is not None:
-            return ImageBatcher(self.model, steps, batch_size, self.autocast, track)
-        return self.engine.batcher(vars(self).get("model"), steps, batch_size, track, count)
+        if feature_cache is not None and not (model := self.engine.outline()).can_freeze:
+            raise ValueError(f"{model.name} has no backbone, and so no features to cache")
+        return choose_extractor(
+            self.engine,
+            self.preprocessing,
+            count,
+            self.autocast,
+            batch_size=batch_size,
+            half_maps=self.recipe["half_maps"],
+            cache=None if feature_cache is None else Store(Path(feature_cache)),
+            track=track,
+        )
+
+    def open_features(
+        self, source: FeatureSource, images: Pictures | None = None, cache: object = None
+    ) -> Features:
+        """Features that the head can take. They go with neither ``images`` nor a ``cache``."""
+        if images is not None:
+            raise ValueError("give either images or features")
+        if cache is not None:
+            raise ValueError("give either features or a feature cache")
+        features, trained = open_features(source), self.feature_shape
+        if trained is not None and len(features.row_shape) != len(trained):
+            raise ValueError(
+                f"{features.name} has rows of shape {list(features.row_shape)}, and "
+                f"{self.folder} was trained on rows of {list(trained)}"
+            )
+        check_fit(self.engine.model(), features)
+        return features
 
     def check_takes_images(self) -> None:
         if self.feature_shape is not None:
@@ -350,28 +350,24 @@ class Run:
                 "images: give features= (--features, for evaluate and predict)"
             )
 
-    def _batcher_for(
-        self, images: Pictures | None, batch_size: int, track: Track
-    ) -> tuple[ImageBatcher, list[Picture]]:
+    def _pictures(self, images: Pictures | None, *job: Any) -> tuple[Extractor, list[Picture]]:
         self.check_takes_images()
         listed = list_pictures(images)
-        return self.batcher(batch_size, track, count=len(listed)), listed
+        return self.extractor(len(listed), *job), listed
 
-    def _feature_batches(
+    def _scores(
         self,
-        features: Features,
+        extractor: Extractor,
+        images: Sequence[Picture],
         share: range,
-        size: int,
-        on_error: Callable[[ValueError], object] | None,
+        on_error: OnError,
+        *,
+        where: bool,
     ) -> Iterator[Rows]:
-        head = self.model.head.fold()
-        for start in range(0, len(share), size):
-            indices = list(share[start : start + size])
-            if on_error is not None:
-                indices = features.usable(indices, on_error)
-            if indices:
-                ((_, logits),) = over_features(head, head, features[indices], size)
-                yield indices, logits
+        if extractor.cache is not None:
+            return cached_logits(extractor, self.engine.config, images, share, on_error)
+        function = sightings_function(extractor) if where else extractor.head.fold()
+        return extractor.outputs(function, images, share, on_error)
 
     def _outcomes(
         self, batches: Iterator[Rows], share: range, faults: deque[ValueError], rule: dict[str, Any]
@@ -395,15 +391,3 @@ class Run:
                     values = list(map(Sighting, values, *output[order, 1:].T.tolist()))
                 yield dict(zip(names, values, strict=True))
         yield from faults
-
-    def _opened(self, images: Pictures | None, source: FeatureSource) -> Features:
-        if images is not None:
-            raise ValueError("give either images or features")
-        features, trained = open_features(source), self.feature_shape
-        if trained is not None and len(features.row_shape) != len(trained):
-            raise ValueError(
-                f"{features.name} has rows of shape {list(features.row_shape)}, and "
-                f"{self.folder} was trained on rows of {list(trained)}"
-            )
-        check_fit(self.model, features)
-        return features

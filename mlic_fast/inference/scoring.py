@@ -1,4 +1,4 @@
-"""A model as a function that scores: from preprocessed images, or from features."""
+"""A head's scores, for the pictures that an extractor passes it or for stored features."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,16 +7,15 @@ from torch import Tensor
 
 from mlic_fast._checks import check_count
 from mlic_fast.data import Preprocessing
-from mlic_fast.inference.batching import Function, ImageBatcher, Rows, fetched
+from mlic_fast.inference.batching import Function, OnError, Rows, fetched, on_features
+from mlic_fast.inference.engines.extractor import Extractor
 from mlic_fast.inference.features import Features
-from mlic_fast.inference.hardware import device_of, send
 from mlic_fast.inference.pictures import Picture
-from mlic_fast.inference.processes import Processes
+from mlic_fast.inference.processes import ALONE, Processes
 from mlic_fast.inference.spooling import spooled
 from mlic_fast.metrics.matrices import LazyMatrix, is_small
 from mlic_fast.models import Head, Model
-from mlic_fast.models._affine import LinearHead
-from mlic_fast.models.backbones import copied, evaluating
+from mlic_fast.models.backbones import copied
 
 
 def preprocessing_for(model: Model, size: int | None) -> Preprocessing:
@@ -29,56 +28,40 @@ def preprocessing_for(model: Model, size: int | None) -> Preprocessing:
     return steps
 
 
-def logits_function(model: Model) -> Function:
-    """From images to logits, through the folded head. Take a new one after more training."""
-    head = model.head.fold()
-    return lambda images: head(model.forward_features(images))
+def sightings_function(extractor: Extractor) -> Function:
+    """From maps to [B, C, 3]: each label's logit, and the x and y of where it was seen."""
+    head, covered = extractor.head.fold(), extractor.covered_share
 
-
-def sightings_function(batcher: ImageBatcher) -> Function:
-    """From images to [B, C, 3]: each label's logit, and the x and y of where it was seen."""
-    model, covered = batcher.model, batcher.covered_share
-    head = model.head.fold()
-
-    def sightings(images: Tensor) -> Tensor:
-        features = model.forward_features(images)
+    def sightings(features: Tensor) -> Tensor:
         places = head.locate(features) * covered
         return torch.cat([head(features)[..., None], places.clamp(max=1)], dim=2)
 
     return sightings
 
 
-def feature_logits(model: Model, features: Tensor | Features, batch_size: int = 32) -> Tensor:
-    """The logits [N, C], on the CPU, for features such as ``model.frozen_features`` gives."""
-    head = model.head.fold()
-    return torch.cat([rows for _, rows in over_features(head, head, features, batch_size)])
+def image_logits(
+    extractor: Extractor, images: Sequence[Picture], labels: int, processes: Processes = ALONE
+) -> Tensor | LazyMatrix:
+    """The logits [N, C]. Each image passes the network once, in one of the ``processes``."""
+    batches = extractor.outputs(extractor.head.fold(), images, processes.share(len(images)))
+    return spooled(processes.merged(batches), (len(images), labels))
 
 
-def lazy_feature_logits(
+def feature_logits(
     model: Model, features: Tensor | Features, batch_size: int = 32
 ) -> Tensor | LazyMatrix:
-    """As `feature_logits`. Many are computed each time they are read, by the head as it is now."""
-    shape = len(features), len(model.labels)
+    """The logits [N, C]. Many are computed each time they are read, by the head as it is now."""
+    head, shape = model.head.fold(), (len(features), len(model.labels))
     if is_small(shape):
-        return feature_logits(model, features, batch_size)
-    head = copied(model.head.fold())
-    if isinstance(head, LinearHead) and features[:1].ndim == 2:
+        return joined(over_features(head, head, features, batch_size))
+    head = copied(head)
+    if head.is_matrix and features[:1].ndim == 2:
         batch_size = max(batch_size, 512)  # a small batch would wait for the weights to be read
 
     def read(rows: slice) -> Tensor:
-        batches = over_features(head, head, features, batch_size, rows)
-        return torch.cat([logits for _, logits in batches])
+        return joined(over_features(head, head, features, batch_size, range(shape[0])[rows]))
 
     return LazyMatrix(shape, read)
-
-
-def lazy_image_logits(
-    batcher: ImageBatcher, images: Sequence[Picture], processes: Processes
-) -> Tensor | LazyMatrix:
-    """The logits [N, C]. Each image passes the network once, in one of the ``processes``."""
-    model, share = batcher.model, processes.share(len(images))
-    batches = batcher.batches(logits_function(model), images, share)
-    return spooled(processes.merged(batches), (len(images), len(model.labels)))
 
 
 def over_features(
@@ -86,18 +69,33 @@ def over_features(
     function: Function,
     features: Tensor | Features,
     batch_size: int,
-    rows: slice = slice(None),
+    indices: Sequence[int] | None = None,
+    on_error: OnError = None,
 ) -> Iterator[Rows]:
-    """What ``function``, which is ``head`` or a method of it, gives for each batch in turn."""
+    """What the head's ``function`` gives for the rows at ``indices``, or for all, batch by batch.
+
+    A precomputed row that is not finite raises, or is passed over if there is an ``on_error``.
+    """
     check_count("batch_size", batch_size, 1)
-    first, last, _ = rows.indices(len(features))
+    wanted = range(len(features)) if indices is None else indices
 
-    def outputs(start: int) -> Rows:
-        batch = send(features[start : min(start + batch_size, last)], device_of(head))
-        with evaluating(head):
-            return list(range(start, start + len(batch))), function(head.widened(batch))
+    def outputs() -> Iterator[Rows]:
+        for start in range(0, len(wanted), batch_size):
+            rows = list(wanted[start : start + batch_size])
+            if on_error is not None and isinstance(features, Features):
+                rows = features.usable(rows, on_error)
+            if rows:
+                # A run of rows needs no copy, and on a GPU no index from the host.
+                is_run = rows == list(range(rows[0], rows[-1] + 1))
+                batch = features[rows[0] : rows[-1] + 1] if is_run else features[rows]
+                yield rows, on_features(head, function, batch)
 
-    return fetched(map(outputs, range(first, last, batch_size)))
+    return fetched(outputs())
+
+
+def joined(batches: Iterator[Rows]) -> Tensor:
+    """One tensor from batches that come in order."""
+    return torch.cat([rows for _, rows in batches])
 
 
 def check_fit(model: Model, features: Features) -> None:

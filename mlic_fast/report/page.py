@@ -112,11 +112,11 @@ def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) ->
                 f"Some pictures cannot be read. {_advice(run, 'If they have moved')}"
             )
 
-    backbone = run.model.config["backbone"]
+    backbone = run.engine.config["backbone"]
     frozen = "a frozen " if run.recipe["freeze_backbone"] else ""
     return content | {
         "title": run.folder.resolve().name,
-        "model": run.model.name + (f" on {frozen}{backbone}" if backbone else ""),
+        "model": run.engine.config["name"] + (f" on {frozen}{backbone}" if backbone else ""),
         "names": run.labels,
         "summary": run.summary,
         "order": order,
@@ -183,7 +183,7 @@ def _galleries(
         examples.surest_mistakes(tally, truth=truth, count=_CARDS) for truth in (0, 1)
     )
     best = examples.surest_positives(tally.ranking, order, count=_CARDS)
-    has_maps = run.feature_shape is None and not isinstance(run.model, WholeNetwork)
+    has_maps = run.feature_shape is None and not isinstance(run.engine.model(), WholeNetwork)
     chosen = {
         "heat_maps": best + false_alarms[: _CARDS // 2] if has_maps else [],
         "false_alarms": false_alarms,
@@ -200,14 +200,14 @@ def _galleries(
 def _relations(
     run: Run, scored: Evaluation | None, positives: np.ndarray, order: list[int]
 ) -> dict[str, Any]:
-    graph, ring = run.model.label_graph, None
+    graph, ring = run.engine.model().label_graph, None
     if graph is not None:
         ring = label_graph.of_model(graph, positives)
     elif scored is not None:
         ring = label_graph.of_targets(matrices_of(scored)[1], positives)
     shown = order[: tsne.MAX_LABELS]
     try:
-        points = tsne.classifier_tsne(run.model.classifiers()[shown])
+        points = tsne.classifier_tsne(run.engine.model().classifiers()[shown])
         dots = tsne.scatter(points, [_short(run.labels[label]) for label in shown])
     except NotImplementedError:  # a user's head need not have a weight vector for each label
         shown, dots = [], []

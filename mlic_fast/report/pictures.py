@@ -45,7 +45,7 @@ def card(
     small = _small(image)
     if heat:
         pixels = eval_transform(run.preprocessing)(image)
-        evidence = heat_map(run.model, pixels, example.label).numpy()
+        evidence = heat_map(run.engine.model(), pixels, example.label).numpy()
         small = _under_heat(small, evidence)
         remark += "" if evidence.any() else "; no region speaks for it"
     return Card(example.label, probability, path.name, remark, _data_uri(small))

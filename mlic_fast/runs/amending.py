@@ -11,8 +11,8 @@ from mlic_fast.runs import folder as files
 
 
 def amendable(folder: Path) -> dict[str, Any]:
-    """The description, unless training would write over a change to it."""
-    description = files.read_description(folder)
+    """The description as it is stored, unless training would write over a change to it."""
+    description = files.stored_description(folder)
     if not description["summary"]["finished"]:
         raise ValueError(f"{folder} has not finished training; train --resume finishes it")
     return description

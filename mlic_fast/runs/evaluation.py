@@ -11,6 +11,7 @@ import safetensors.numpy
 import torch
 from torch import Tensor
 
+from mlic_fast import _upgrade
 from mlic_fast._json import to_json
 from mlic_fast.data.targets import SparseTargets
 from mlic_fast.metrics.matrices import LazyMatrix, Rows, checked_pair, row_slices, whole
@@ -134,9 +135,9 @@ def read_evaluation(folder: Path, labels: int, rescore: Rescore | None = None) -
     if kept not in (None, "logits", "features", "nothing"):
         raise ValueError(f"{record} is damaged: it says that {kept!r} is kept")
     try:
-        if kept is None or "logits" in tensors:
-            return Evaluation(*_of_format_1(tensors, shape), paths, held_out)
-        targets, counted = _of_format_2(tensors, shape, with_tally=kept != "logits")
+        if dense := _upgrade.dense_scores(images, tensors, shape):
+            return Evaluation(*dense, paths, held_out)
+        targets, counted = _targets_and_tally(tensors, shape, with_tally=kept != "logits")
     except (ValueError, TypeError) as error:  # numpy lacks some of torch's types
         raise ValueError(f"{folder / files.SCORES} is damaged: {error}") from error
 
@@ -162,14 +163,7 @@ def read_evaluation(folder: Path, labels: int, rescore: Rescore | None = None) -
     return lazy_evaluation(LazyMatrix(shape, read), targets, paths, held_out, counted)
 
 
-def _of_format_1(tensors: dict[str, Tensor], shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    for name, dtype in (("logits", torch.float32), ("targets", torch.int8)):
-        if name not in tensors or (tensors[name].dtype, tensors[name].shape) != (dtype, shape):
-            raise ValueError(f"it has no {name} of {dtype} {list(shape)}")
-    return tensors["logits"], tensors["targets"]
-
-
-def _of_format_2(
+def _targets_and_tally(
     tensors: dict[str, Tensor], shape: tuple[int, int], *, with_tally: bool
 ) -> tuple[SparseTargets, tuple[Tensor, Tally] | None]:
     arrays = {name.removeprefix("targets."): tensor.numpy() for name, tensor in tensors.items()}

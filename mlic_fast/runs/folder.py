@@ -9,9 +9,9 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from mlic_fast import __version__
+from mlic_fast import __version__, _upgrade
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DESCRIPTION = "run.json"
 WEIGHTS = "model.safetensors"
 INT8 = "int8.safetensors"
@@ -31,12 +31,17 @@ _SUMMARY = (
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    """The content of ``run.json``, if this version can read it."""
+    """The content of ``run.json``, in today's format."""
+    return up_to_date(folder / DESCRIPTION, stored_description(folder))
+
+
+def stored_description(folder: Path) -> dict[str, Any]:
+    """The same as it was written, if this version can read it."""
     if not (folder / DESCRIPTION).is_file():
         why = f"it has no {DESCRIPTION}" if folder.exists() else "it does not exist"
         raise ValueError(f"{folder} is not a run folder: {why}")
     description = parsed(folder / DESCRIPTION, (folder / DESCRIPTION).read_bytes())
-    check_version(folder, description)
+    _check_version(folder, description)
     summary = description.get("summary")
     for key in _SUMMARY:
         if not isinstance(summary, dict) or key not in summary:
@@ -44,7 +49,17 @@ def read_description(folder: Path) -> dict[str, Any]:
     return description
 
 
-def check_version(folder: Path, record: Mapping[str, Any]) -> None:
+def up_to_date(file: Path, record: dict[str, Any]) -> dict[str, Any]:
+    """The description or the checkpoint that was read from ``file``, in today's format."""
+    _check_version(file.parent, record)
+    try:
+        return _upgrade.run_record(record)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        why = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{file} is damaged: {why}") from error
+
+
+def _check_version(folder: Path, record: Mapping[str, Any]) -> None:
     version = record.get("format_version")
     if type(version) is not int:
         raise ValueError(f"{folder} is not a run folder: its files have no format_version")

@@ -4,7 +4,6 @@ Each is known by its content, so that it may move. It is also known by its path 
 so that a photo manager may rewrite the metadata at its start.
 """
 
-import hashlib
 import io
 import os
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlic_fast._fingerprint import Part, fingerprint
 from mlic_fast.runs import folder as files
 
 _AT_ONCE, _END_BYTES = 1024, 64
@@ -61,15 +61,16 @@ def _stored(folder: Path) -> np.ndarray | None:
 def _place(path: Path) -> int:
     with path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _END_BYTES))
-        digest = hashlib.sha256(bytes(path.resolve()) + file.read()).digest()
-    return int.from_bytes(digest[:8], signed=True)
+        return _number(bytes(path.resolve()), file.read())
+
+
+def _number(*parts: Part) -> int:
+    return int.from_bytes(bytes.fromhex(fingerprint(*parts))[:8], signed=True)
 
 
 def _marks(paths: Sequence[Path]) -> np.ndarray:
     def mark(path: Path) -> tuple[int, int]:
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").digest()
-            return file.tell(), int.from_bytes(digest[:8], signed=True)
+        return path.stat().st_size, _number(path)
 
     marks = np.empty((len(paths), 2), np.int64)
     with ThreadPoolExecutor() as pool:

@@ -1,14 +1,13 @@
 """Writing a run folder so that a kill or a full disk, at any moment, costs no saved state."""
 
 import contextlib
-import errno
-import fcntl
 import importlib.util
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import filelock
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -50,14 +49,14 @@ class RunWriter:
             self._release.callback(_remove_if_empty, new)
         self.folder.mkdir(parents=True, exist_ok=True)
 
-        # Unlike flock, this kind of lock does not live on in the workers of a killed run.
-        lock = self._release.enter_context((self.folder / _LOCK).open("w"))
+        # A lock that is only a file would outlive a killed run, and keep it from being resumed.
+        lock = filelock.FileLock(self.folder / _LOCK, blocking=False, fallback_to_soft=False)
         try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise ValueError(f"another train is running in {self.folder}") from None
-            # Any other error is a file system without locks, as clusters often have.
+            self._release.enter_context(lock)
+        except filelock.Timeout:
+            raise ValueError(f"another train is running in {self.folder}") from None
+        except OSError:  # a file system without locks, as clusters often have
+            (self.folder / _LOCK).touch()
         self._refuse_taken(killed=True)
         self._release.callback((self.folder / _LOCK).unlink, missing_ok=True)
         remove_partial(self.folder)

@@ -5,9 +5,10 @@ from importlib import import_module
 
 from mlic_fast.inference import Evaluation, ExportResult, Run, export, load
 from mlic_fast.training import losses
+from mlic_fast.training.choices import load_recipe
 from mlic_fast.training.losses import list_losses, loss_options, register_loss
 from mlic_fast.training.pipeline import train
-from mlic_fast.training.recipe import Recipe, load_recipe
+from mlic_fast.training.recipe import Recipe
 
 __all__ = [
     "Evaluation",

@@ -11,8 +11,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from mlic_fast._progress import Stopped
+from mlic_fast.inference import hardware
 from mlic_fast.inference.processes import Processes
-from mlic_fast.training.batches import Batch, Batches
+from mlic_fast.training.batches import Batch, Batches, PixelBatches
+from mlic_fast.training.job import Job
+from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.sampling import Steps
 from mlic_fast.training.stopping import shield_worker
 
@@ -45,6 +48,21 @@ def _start_worker(worker: int) -> None:
 
 def _as_it_is(step: Any) -> Any:
     return step
+
+
+def fitting_workers(batches: Batches, recipe: Recipe, job: Job) -> int:
+    """How many processes load the batches. Features need none."""
+    if recipe.freeze_backbone or job.workers is not None:
+        return job.workers or 0
+    numbers = recipe.batch_size * recipe.accumulate * 3 * (recipe.image_size or 1) ** 2
+    wanted = hardware.default_workers(hardware.default_device())
+    fitting = workers_that_fit(wanted, numbers * (1 if isinstance(batches, PixelBatches) else 4))
+    if fitting < wanted:
+        job.note(
+            f"/dev/shm has room for {fitting} of the {wanted} processes that could load images. "
+            "In Docker, --shm-size gives it more."
+        )
+    return fitting
 
 
 def workers_that_fit(workers: int, step_bytes: int) -> int:

@@ -13,14 +13,15 @@ from mlic_fast.inference import hardware
 from mlic_fast.inference.features import Features
 from mlic_fast.inference.run import Run
 from mlic_fast.models import Head, Model
-from mlic_fast.models.backbones import copied
 from mlic_fast.models.registry import assemble_like
-from mlic_fast.training.batches import FeatureBatches
-from mlic_fast.training.loop import Trainer
+from mlic_fast.training.fit import Fit
+from mlic_fast.training.inputs import FeatureInputs
+from mlic_fast.training.job import Job
 from mlic_fast.training.losses import list_losses
+from mlic_fast.training.phases import Phase
 from mlic_fast.training.recipe import Recipe
-from mlic_fast.training.sampling import Steps
-from mlic_fast.training.starting import frozen_recipe, start_biases, start_head
+from mlic_fast.training.resolving import head_recipe
+from mlic_fast.training.splits import Splits
 
 
 def why_not_repeatable(run: Run) -> str:
@@ -59,26 +60,18 @@ def fold_heads(
 def _trained(
     run: Run, data: LabelSet, features: Tensor | Features, rows: np.ndarray, like_the_run: bool
 ) -> Head:
-    if not like_the_run:
-        known = {key: run.recipe[key] for key in ("model", "closed_form") if key in run.recipe}
-        recipe = frozen_recipe(Recipe(**known), data)
-        recipe = dataclasses.replace(recipe, epochs=Steps(data, recipe).epochs)
-        epochs, kind = recipe.epochs, "raw"
-    else:  # it stops where the run's kept weights are from, so that its scores are like theirs
-        recipe, epochs, kind = Recipe(**run.recipe), run.summary["epoch"], run.summary["weights"]
+    if like_the_run:  # it stops where the run's kept weights are from, to score as they do
+        recipe, epochs = Recipe(**run.recipe), run.summary["epoch"]
+        if run.summary["weights"] == "raw":
+            recipe = dataclasses.replace(recipe, ema=0.0)
+    else:
+        recipe = head_recipe(run.recipe | {"balance": False}, len(data), len(data.names))
+        epochs = recipe.epochs
     torch.manual_seed(recipe.seed)
-    model = _untrained(run.model, data)
-    batches = FeatureBatches(data, features, model.head.widened, rows)
-    if recipe.closed_form:
-        start_biases(model.head, data)
-    start_head(model.head, batches, closed_form=recipe.closed_form)
-    trainer = Trainer(model, batches, recipe, cuda_graphs=False)
-    for _ in range(epochs):
-        for _ in trainer.remaining_steps():
-            pass
-        trainer.end_epoch()
-    with trainer.weights(kind):
-        return copied(model.head.fold()).requires_grad_(False)
+    model = _untrained(run.engine.model(), data)
+    inputs = FeatureInputs(model, lambda _: features, rows=rows)
+    Fit(Phase(model, recipe, Splits(data, None, None), inputs), Job()).run(epochs=epochs)
+    return model.head.fold().requires_grad_(False)
 
 
 def _untrained(like: Model, data: LabelSet) -> Model:

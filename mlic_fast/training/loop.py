@@ -136,14 +136,18 @@ class Trainer:
 
     @contextlib.contextmanager
     def weights(self, kind: str) -> Iterator[dict[str, Tensor]]:
-        """Put these weights in the model, and give a CPU copy of all that training changes."""
+        """Put these weights in the model, and give their `state`."""
         if self._processes.count > 1:  # all must score with the main process's batch statistics
             for buffer in self._part.buffers():
                 dist.broadcast(buffer, 0)
         average = None if kind == "raw" else self._average
         with contextlib.nullcontext() if average is None else average.in_place_of_source():
-            state = self._part.state_dict(prefix=self._prefix)
-            yield {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+            yield self.state()
+
+    def state(self) -> dict[str, Tensor]:
+        """A CPU copy of all that training changes, under the model's own names."""
+        state = self._part.state_dict(prefix=self._prefix)
+        return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
     def check_finite(self, *tensors: Tensor) -> None:
         if not all(tensor.sum().isfinite() for tensor in tensors):

@@ -36,9 +36,15 @@ def recipe_model(
         width = shape[0] if len(shape) == 3 else shape[-1]  # a map is [D, h, w]
         model = create_feature_model(recipe.model, data.names, width, **given)
     if vectors is not None and not model.uses_graph:
-        note(f"{model.name} has no use for label vectors.")
+        note(f"{model.name} has no use for label vectors; --model neighbours or ml_gcn reads them.")
     hardware.place(model, hardware.default_device())
     return model
+
+
+def settings_of(model: Model) -> dict[str, Any]:
+    """The settings of a recipe that a built model dictates."""
+    config = model.config
+    return {"model": model.name, "backbone": config["backbone"] or "", "options": config["options"]}
 
 
 def own_model(module: nn.Module, data: LabelSet) -> tuple[Model, LabelSet]:

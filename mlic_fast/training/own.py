@@ -2,22 +2,28 @@
 
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from mlic_fast.data import LabelSet
+from mlic_fast._progress import Note
+from mlic_fast.data import LabelSet, label_vectors
 from mlic_fast.data.images import StrPath
-from mlic_fast.inference.features import FeatureSource, open_features
-from mlic_fast.models import Model, list_models
-from mlic_fast.training.data_defaults import for_data
+from mlic_fast.data.names import counted
+from mlic_fast.inference.features import FeatureSource
+from mlic_fast.inference.whole_network import WholeNetwork
+from mlic_fast.models import Model
 from mlic_fast.training.losses import Loss
-from mlic_fast.training.recipe import Recipe, for_built_model, is_default, load_recipe
-from mlic_fast.training.warm_start import WarmStart, inherited_settings
+from mlic_fast.training.network import own_model, settings_of
+from mlic_fast.training.recipe import Choices
+from mlic_fast.training.resolving import Facts
+from mlic_fast.training.warm_start import WarmStart
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -66,33 +72,46 @@ class Own:
         if headless and self.features is None:
             raise ValueError("the model has no backbone, so it needs features")
 
-    def default_recipe(self) -> Recipe:
-        if self.earlier is not None:
-            return load_recipe(**inherited_settings(self.earlier.run.recipe))
-        name = Recipe.model
-        if self.model is not None:
-            name = self.model.name if isinstance(self.model, Model) else ""
-        frozen = self.features is not None
-        return load_recipe(
-            model=name if name in list_models() else "linear", freeze_backbone=frozen
-        )
+    @property
+    def earlier_folder(self) -> Path | None:
+        return None if self.earlier is None else self.earlier.run.folder
 
-    def suited(self, recipe: Recipe, data: LabelSet) -> Recipe:
-        """``recipe``, with the defaults for this data, or for the model that takes its place."""
+    def facts(
+        self, choices: Choices, begun: Mapping[str, Any] | None, *, validation: bool
+    ) -> Facts:
+        """What these parts, and a given ``validation`` set, say of the recipe."""
+        fixed: dict[str, Any] = {}
         if self.earlier is not None:
-            recipe = self.earlier.suited(recipe)
-            data = self.earlier.over_all_labels(data)
-        if self.model is None:
-            vectors = self.features is not None and len(open_features(self.features).row_shape) == 1
-            labels = int((data.counts >= recipe.min_count).sum())
-            suited = for_data(recipe, len(data), labels, vectors=vectors)
-            suited = suited if self.earlier is None else replace(suited, options=recipe.options)
-            if self.transform is not None and is_default(recipe, "batch_size"):
-                return replace(suited, batch_size=recipe.batch_size)  # its batches are of images
-            return suited
-        if not isinstance(self.model, Model):
-            return for_built_model(recipe, None)
-        return for_built_model(recipe, self.model.config["backbone"] or "")
+            fixed = self.earlier.fixed_settings(choices)
+        elif isinstance(self.model, Model):
+            fixed = settings_of(self.model)
+        elif self.model is not None:
+            fixed = {"model": WholeNetwork.name, "backbone": "", "options": {}}
+        fixed |= {"val_fraction": 0.0} if validation else {}
+        fixed |= {} if self.features is None else {"freeze_backbone": True}
+        inherited = self.earlier.inherited_settings() if self.earlier else {}
+        built, transform = self.model is not None, self.transform is not None
+        return Facts(begun, inherited, fixed, built, transform=transform)
+
+    def labelled(
+        self, data: LabelSet, min_count: int, note: Note
+    ) -> tuple[LabelSet, Tensor | None, Model | None]:
+        """``data`` over the run's labels, their vectors, and the model if it is built."""
+        if self.earlier is not None:  # a label of the earlier run stays, however rare it is now
+            data = self.earlier.over_all_labels(data, min_count, note)
+            return data, self._vectors(data, note), None
+        vectors = self._vectors(data, note)
+        if (common := data.without_rare(min_count)) is not data:
+            note(common.notes[-1])
+            if vectors is not None:  # an array of them has a row for each label of the file
+                vectors = vectors[data.counts >= min_count]
+            if isinstance(self.model, Model) and len(self.model.labels) != len(common.names):
+                raise ValueError(
+                    f"min_count leaves {counted(len(common.names), 'label')}, and the model has "
+                    f"{len(self.model.labels):,}: build it with data.without_rare(min_count).names"
+                )
+        model, common = (None, common) if self.model is None else own_model(self.model, common)
+        return common, vectors, model
 
     def described(self) -> dict[str, str]:
         """The loss and the transform as text, by which another process can recognise them."""
@@ -100,7 +119,7 @@ class Own:
         texts = {name: repr(value) for name, value in given.items() if value is not None}
         return {name: " ".join(_ADDRESS.sub("", text).split()) for name, text in texts.items()}
 
-    def facts(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         """What the run's summary says of these parts."""
         source = self.embeddings
         if isinstance(source, Tensor | np.ndarray):
@@ -109,3 +128,19 @@ class Own:
         facts |= {"init": self.earlier.run.folder} if self.earlier else {}
         facts |= {} if self.model is None else {"built": True}
         return facts | ({"own": own} if (own := self.described()) else {})
+
+    def _vectors(self, data: LabelSet, note: Note) -> Tensor | None:
+        if (source := self.embeddings) is None:
+            return None
+        if isinstance(source, Tensor | np.ndarray):
+            if source.ndim != 2 or len(source) != len(data.names):
+                raise ValueError(
+                    f"embeddings must be [{len(data.names)}, width], a row for each label in the "
+                    f"order of data.names; got {list(source.shape)}"
+                )
+            dense = source.to_dense() if isinstance(source, Tensor) else source.astype(np.float32)
+            return torch.as_tensor(dense).detach().to("cpu", torch.float32)
+        vectors, notes = label_vectors(source, data.names)
+        for text in notes:
+            note(text)
+        return vectors

@@ -15,27 +15,24 @@ from mlic_fast._checks import check_number
 from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet
 from mlic_fast.data.images import StrPath
-from mlic_fast.data.names import counted
-from mlic_fast.inference import hardware
-from mlic_fast.inference.checking import naming_every_fault, readable
 from mlic_fast.inference.features import FeatureSource
-from mlic_fast.inference.loading import read_int8, read_run, restore_run
+from mlic_fast.inference.loading import read_run, restore_run
 from mlic_fast.inference.processes import join
 from mlic_fast.inference.run import Run
+from mlic_fast.inference.store import Store
 from mlic_fast.runs.writer import RunWriter
-from mlic_fast.training import resume as resuming
-from mlic_fast.training.batch_size import card_memory, with_grown_batch
-from mlic_fast.training.extractor import extractor
-from mlic_fast.training.feeding import workers_that_fit
+from mlic_fast.training.choices import choices_of
 from mlic_fast.training.fit import Fit
-from mlic_fast.training.inputs import Inputs
-from mlic_fast.training.loop import Trainer
+from mlic_fast.training.job import Job
+from mlic_fast.training.keeping import Keeper
 from mlic_fast.training.losses import Loss
 from mlic_fast.training.own import Own
+from mlic_fast.training.phases import int8_backbone, phases_of
 from mlic_fast.training.plan import Plan, make_plan
+from mlic_fast.training.publishing import Publisher
 from mlic_fast.training.recipe import Recipe
+from mlic_fast.training.resume import Begun
 from mlic_fast.training.stages import trainable_again
-from mlic_fast.training.starting import fit_head, start_biases, start_head
 from mlic_fast.training.stopping import StopSignals
 from mlic_fast.training.warm_start import WarmStart
 
@@ -103,151 +100,72 @@ def train(
     started, folder, processes = time.monotonic(), Path(out), join()
     earlier = None if init is None else WarmStart.of(init, processes)
     own = Own(model, loss, transform, features, validation_features, embeddings, earlier)
-    recipe = own.default_recipe() if recipe is None else recipe
-    _check_arguments(data, validation, folder, recipe, own, feature_cache, checkpoint_every)
+    sets, choices = [data] if validation is None else [data, validation], choices_of(recipe)
+    _check_arguments(sets, folder, own, feature_cache, checkpoint_every)
     if not processes.is_main:
         track, note = untracked, unnoted
-    notes = list(data.notes)
+    notes, signals = list(data.notes), StopSignals(track)
 
     def remark(text: str) -> None:
         notes.append(text)
         note(text)
 
+    cache = None if feature_cache is None else Store(Path(feature_cache))
+    graphs = cuda_graphs and model is None
+    job = Job(processes, signals.track, note, remark, cache, skip_broken, workers, compile, graphs)
     writer = RunWriter(folder, resume=resume, tensorboard=tensorboard)
-    given = [data] if validation is None else [data, validation]
-    # Extraction soon decodes every image, which completes a quick check. Images that are to be
-    # skipped must be known before the sets are split, so they need the full one.
-    quick = recipe.freeze_backbone and transform is None and not skip_broken
-    faults = naming_every_fault(*given if quick else (), track=track, processes=processes)
-    with StopSignals(track) as signals, writer, trainable_again(model), faults:
+    with signals, writer, trainable_again(model):
         processes.on_main(writer.open)
-        if features is None:
-            data, *others = readable(
-                *given,
-                skip=skip_broken,
-                quick=quick,
-                track=signals.track,
-                note=remark,
-                processes=processes,
-            )
-            validation = others[0] if others else None
-        begun = processes.on_main(lambda: resuming.stored_settings(folder) if resume else None)
-        with processes.together():
-            recipe = resuming.under_its_defaults(own.suited(recipe, data), begun)
-            plan = make_plan(data, validation, recipe, own, remark)
-        if quick and features is None and plan.splits.test is not None:  # it is decoded last of all
-            readable(plan.splits.test, track=signals.track, processes=processes)
-        sized = processes.on_main(lambda: _with_batch_size(plan, processes.count, begun, remark))
-        plan = dataclasses.replace(plan, recipe=sized)
-        with processes.together():
-            identity = plan.identity()
-        processes.check_same("data", identity["digests"])
-
-        if resume and processes.on_main(lambda: resuming.is_finished(folder, identity)):
+        begun = processes.on_main(lambda: Begun.find(folder) if resume else None)
+        plan = make_plan(sets, choices, own, job, begun)
+        identity = _agreed_identity(plan, job, begun)
+        if begun is not None and begun.is_finished:
             note(f"{folder} has already finished.")
             processes.on_main(writer.drop_checkpoints)
         else:
-            checkpoint = processes.on_main(lambda: resuming.last_checkpoint(folder, identity, note))
-            plan = plan if checkpoint is None else plan.resuming(checkpoint)
             note(plan.announcement(processes.count))
-            inputs = plan.inputs(feature_cache, signals.track, processes)
-            if checkpoint is not None and not checkpoint.get("augments_on_device"):
-                inputs = dataclasses.replace(inputs, augments_on_device=False)
-            head_first = checkpoint is None and plan.recipe.head_first
-            if head_first or plan.recipe.freeze_backbone:
-                converted = processes.on_main(lambda: extractor(plan, folder, signals.track, note))
-                inputs = dataclasses.replace(inputs, converted=converted)
-            if checkpoint is None and plan.recipe.closed_form and model is None:
-                start_biases(plan.model.head, plan.splits.train)
-            if head_first:
-                fit_head(inputs, plan.splits, plan.loss, remark, start=model is None)
-            batches = inputs.batches(plan.splits.train)
-            if checkpoint is None and plan.recipe.freeze_backbone and model is None:
-                start_head(
-                    plan.model.head, batches, closed_form=plan.recipe.closed_form, note=remark
-                )
-            if checkpoint is None and earlier is not None and not head_first:
-                earlier.carry_into(plan.model.head)
-            trainer = Trainer(
-                plan.model,
-                batches,
-                plan.recipe,
-                _default_workers(inputs, note) if workers is None else workers,
-                processes,
-                loss=plan.loss,
-                compile=compile,
-                cuda_graphs=cuda_graphs and model is None,
-            )
-            facts = own.facts() | {"notes": notes}
-            fit = Fit(
-                trainer, inputs, plan.splits, writer, identity, facts, checkpoint_every, started
-            )
-            if checkpoint is not None:
-                fit.restore(checkpoint)
-                note(f"Resuming epoch {trainer.epoch} after {counted(trainer.step, 'step')}.")
-            del checkpoint
-            if head_first:
-                fit.enter_start(note)
+            int8 = processes.on_main(lambda: int8_backbone(plan, folder, job))
+            checkpoint = begun.record if begun and "trainer" in begun.record else None
+            *first, last = phases_of(plan, job, int8, resumed=checkpoint is not None)
+            # Compiling and graphs pay only in the last phase, which is the long one.
+            best, brief = None, dataclasses.replace(job, compile=False, cuda_graphs=False)
+            for phase in first:
+                best = Fit(phase, brief, best).run(job.track)
+            fit, facts = Fit(last, job, best), own.summary() | {"notes": notes}
+            publisher = Publisher(plan, writer, processes, identity, facts, int8, started)
+            keeper = Keeper(fit, publisher, job, checkpoint_every)
+            keeper.begin(checkpoint)
+            del begun, checkpoint, best  # each holds a copy of the weights
             signals.deferred = True
-            fit.run(note)
+            keeper.run()
     # The main process reads the folder for all, since other machines may not see it.
-    stored, int8 = processes.on_main(lambda: (read_run(folder), read_int8(folder, note=note)))
-    return restore_run(folder, *stored, model=model, int8=int8)
+    return restore_run(processes.on_main(lambda: read_run(folder, note=note)), model=model)
 
 
-def _with_batch_size(
-    plan: Plan, processes: int, begun: dict[str, Any] | None, note: Note
-) -> Recipe:
-    recipe, memory = plan.recipe, card_memory(hardware.default_device())
-    begun = begun if recipe.max_batch_size else None
-    grown = with_grown_batch(recipe, len(plan.splits.train), memory, processes, begun)
-    if grown.batch_size != recipe.batch_size:
-        note(f"This run takes batches of {grown.batch_size} images, at a rate of {grown.lr:.3g}.")
-    return grown
-
-
-def _default_workers(inputs: Inputs, note: Note) -> int:
-    recipe, as_bytes = inputs.recipe, inputs.transform is None and inputs.augments_on_device
-    numbers = recipe.batch_size * recipe.accumulate * 3 * inputs.preprocessing.size**2
-    workers = hardware.default_workers(hardware.default_device())
-    fitting = workers_that_fit(workers, numbers if as_bytes else 4 * numbers)
-    if fitting < workers and not recipe.freeze_backbone:
-        note(
-            f"/dev/shm has room for {fitting} of the {workers} processes that could load images. "
-            "In Docker, --shm-size gives it more."
-        )
-    return fitting
+def _agreed_identity(plan: Plan, job: Job, begun: Begun | None) -> dict[str, Any]:
+    """The plan's identity, which must be that of every process, and of a run that is resumed."""
+    with job.processes.together():
+        identity = plan.identity()
+    job.processes.check_same("data", identity["digests"])
+    if begun is not None:
+        begun.check_same(identity)
+        job.processes.on_main(lambda: begun.drop_damaged(job.note))
+    return identity
 
 
 def _check_arguments(
-    data: LabelSet,
-    validation: LabelSet | None,
-    folder: Path,
-    recipe: Recipe,
-    own: Own,
-    cache: StrPath | None,
-    checkpoint_every: float,
+    sets: list[LabelSet], folder: Path, own: Own, cache: StrPath | None, checkpoint_every: float
 ) -> None:
-    for name, value in {
-        "data": data,
-        "validation": data if validation is None else validation,
-    }.items():
+    for name, value in zip(("data", "validation"), sets, strict=False):
         if not isinstance(value, LabelSet):
             raise TypeError(f"{name} must come from read_labels, not be a {type(value).__name__}")
-    if not isinstance(recipe, Recipe):
-        raise TypeError(f"recipe must come from load_recipe, not be a {type(recipe).__name__}")
     check_number("checkpoint_every", checkpoint_every, 0, math.inf, high_included=True)
-    if own.validation_features is not None and (validation is None or own.features is None):
+    if own.validation_features is not None and (len(sets) < 2 or own.features is None):
         raise ValueError("validation features need a validation set, and features to train on")
-    if own.earlier is not None and folder.resolve().is_relative_to(
-        own.earlier.run.folder.resolve()
-    ):
-        raise ValueError(
-            f"--init leaves {own.earlier.run.folder} as it is: name a new folder outside it"
-        )
+    earlier = own.earlier_folder
+    if earlier is not None and folder.resolve().is_relative_to(earlier.resolve()):
+        raise ValueError(f"--init leaves {earlier} as it is: name a new folder outside it")
     if cache is not None and own.features is not None:
         raise ValueError("give either features or a feature cache")
-    if cache is not None and not (recipe.freeze_backbone or recipe.head_first):
-        raise ValueError("a feature cache needs a frozen backbone (--freeze-backbone)")
     if cache is not None and Path(cache).resolve().is_relative_to(folder.resolve()):
         raise ValueError("the feature cache is shared between runs: put it outside the run folder")

@@ -1,41 +1,50 @@
 """All that is settled, and checked, before the first step of training."""
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from mlic_fast._progress import Note, Track
-from mlic_fast.data import LabelSet, Preprocessing, label_vectors, load_image
-from mlic_fast.data.images import StrPath, fitting_levels
+from mlic_fast._fingerprint import fingerprint, named
+from mlic_fast._json import plain
+from mlic_fast._progress import Note
+from mlic_fast.data import LabelSet, Preprocessing, load_image
+from mlic_fast.data.images import fitting_levels
 from mlic_fast.data.names import counted
+from mlic_fast.inference import hardware
+from mlic_fast.inference.checking import labels_digest, readable
 from mlic_fast.inference.features import Features
-from mlic_fast.inference.hardware import default_device
-from mlic_fast.inference.processes import Processes
 from mlic_fast.inference.scoring import check_fit, preprocessing_for
 from mlic_fast.models import Model
-from mlic_fast.training import own_transform, resume
+from mlic_fast.training import own_transform
 from mlic_fast.training.cache_budget import blank_features, fit_to_budget
-from mlic_fast.training.inputs import Inputs
-from mlic_fast.training.network import own_model, recipe_model
+from mlic_fast.training.job import Job
+from mlic_fast.training.network import recipe_model
 from mlic_fast.training.objective import check_loss, make_loss
 from mlic_fast.training.own import Own
 from mlic_fast.training.precomputed import split_with_features
-from mlic_fast.training.recipe import Recipe, is_default
-from mlic_fast.training.sampling import Steps
-from mlic_fast.training.splits import Splits, make_splits
+from mlic_fast.training.recipe import Choices, Recipe
+from mlic_fast.training.resolving import Facts, resolve
+from mlic_fast.training.resume import Begun
+from mlic_fast.training.sampling import epoch_rows
+from mlic_fast.training.splits import Splits, Splitter
 from mlic_fast.training.stages import early_layers
 
 
 @dataclass(frozen=True)
 class Plan:
-    """``recipe`` is the one that is used, with what it left to the model and the data filled in."""
+    """``recipe`` is the one that is used, with what it left to the model filled in.
+
+    Attributes:
+        choices: The values that the user chose when the run began.
+        precomputed: The features of each set, if they take the place of its images.
+        vectors: The labels' own, [C, E].
+        habits: The ways of an earlier release that a run which began under it keeps.
+    """
 
     recipe: Recipe
+    choices: dict[str, Any]
     splits: Splits
     precomputed: dict[LabelSet, Features]
     vectors: Tensor | None
@@ -43,42 +52,35 @@ class Plan:
     preprocessing: Preprocessing
     loss: nn.Module
     own: Own
+    habits: list[str]
+
+    @property
+    def feature_shape(self) -> tuple[int, ...] | None:
+        """That of one image's features, if the model has no backbone."""
+        has_backbone = self.model.in_features is None
+        return None if has_backbone else self.precomputed[self.splits.train].row_shape
 
     def identity(self) -> dict[str, Any]:
-        given_frozen = self.own.model is not None and self.recipe.freeze_backbone
-        return resume.identity(
-            self.recipe,
-            self.splits,
-            self.vectors,
-            precomputed=self.precomputed,
-            frozen=self.model.backbone if given_frozen else None,
-            own=self.own.described(),
-            earlier=self.own.earlier.digest if self.own.earlier else "",
-        )
-
-    def resuming(self, checkpoint: Mapping[str, Any]) -> "Plan":
-        """The plan with the scaling of deep images that the run began with."""
-        steps = dataclasses.replace(self.preprocessing, levels=checkpoint.get("levels", "full"))
-        return dataclasses.replace(self, preprocessing=steps)
-
-    def inputs(self, cache: StrPath | None, track: Track, processes: Processes) -> Inputs:
-        model, steps, transform = self.model, self.preprocessing, self.own.transform
-        if transform is not None:
-            transform = own_transform.OwnTransform(transform, steps)
-        return Inputs(
-            model,
-            steps,
-            self.recipe,
-            cache,
-            track,
-            processes,
-            transform,
-            self.precomputed,
-            earlier=self.own.earlier,
-        )
+        """All that decides the run's weights, as JSON values. Where the files lie is no part."""
+        digests = {}
+        for name, data in self.splits.named().items():
+            paths = () if self.precomputed else data.paths
+            files = (ascii((path.name, path.stat().st_size)) for path in paths)
+            digests[f"{name} set"] = labels_digest(data, files)
+            if self.precomputed:
+                digests[f"{name} features"] = self.precomputed[data].digest()
+        if self.vectors is not None:
+            digests["label vectors"] = fingerprint(self.vectors)
+        if self.own.model is not None and self.recipe.freeze_backbone:  # no checkpoint holds it
+            digests["frozen backbone"] = fingerprint(named(self.model.backbone.state_dict()))
+        if self.own.earlier is not None:
+            digests["run to start from"] = self.own.earlier.digest()
+        identity = {"recipe": self.recipe.as_dict(), "choices": self.choices, "digests": digests}
+        others = {"own": self.own.described(), "habits": self.habits}
+        return plain(identity | {key: value for key, value in others.items() if value})
 
     def announcement(self, processes: int) -> str:
-        recipe, train, device = self.recipe, self.splits.train, default_device().type
+        recipe, train, device = self.recipe, self.splits.train, hardware.default_device().type
         network = recipe.model
         if self.precomputed:
             network += f" on features of shape {list(self.precomputed[train].row_shape)}"
@@ -102,93 +104,106 @@ class Plan:
 
 
 def make_plan(
-    data: LabelSet, validation: LabelSet | None, recipe: Recipe, own: Own, note: Note
+    sets: list[LabelSet], choices: Choices, own: Own, job: Job, begun: Begun | None
 ) -> Plan:
-    """Split the data, then build the model, its preprocessing and its loss."""
-    earlier, past = own.earlier, own.earlier.past if own.earlier else None
-    if earlier is not None:  # a label of the earlier run stays, however rare it is now
-        data = earlier.over_all_labels(data, recipe.min_count, note)
-    model, vectors = None, _vectors(own.embeddings, data, note)
-    if earlier is None and (common := data.without_rare(recipe.min_count)) is not data:
-        note(common.notes[-1])
-        if vectors is not None:  # an array of them has a row for each label of the file
-            vectors = vectors[data.counts >= recipe.min_count]
-        if isinstance(own.model, Model) and len(own.model.labels) != len(common.names):
-            raise ValueError(
-                f"min_count leaves {counted(len(common.names), 'label')}, and the model has "
-                f"{len(own.model.labels):,}: build it with data.without_rare(min_count).names"
-            )
-        data = common
-    if own.model is not None:
-        model, data = own_model(own.model, data)
-    if validation is not None:
-        recipe = dataclasses.replace(recipe, val_fraction=0.0)
-    precomputed: dict[LabelSet, Features] = {}
+    """Check and split the images, resolve the recipe, and build the model and its loss.
+
+    ``sets`` holds the training set, and any validation set that was given.
+    """
+    processes, note = job.processes, job.remark
+    record: dict[str, Any] = {"choices": choices.values} if begun is None else begun.record
+    choices, habits = begun.new_choices(choices) if begun else choices, record.get("habits", [])
+    with processes.together():
+        facts = own.facts(choices, record.get("recipe"), validation=len(sets) > 1)
+        asked = resolve(choices, facts)  # the data can change none of what is read from this one
+    if job.feature_cache is not None and not (asked.freeze_backbone or asked.head_first):
+        raise ValueError("a feature cache needs a frozen backbone (--freeze-backbone)")
+
+    # Extraction soon decodes every image, which completes a quick check. Images that are to be
+    # skipped must be known before the sets are split, so they need the full one.
+    quick = asked.freeze_backbone and own.transform is None and not job.skip_broken
+    checking: dict[str, Any] = {"track": job.track, "processes": processes}
     if own.features is None:
-        splits = make_splits(data, validation, recipe, note, past)
-    else:
-        splits, precomputed = split_with_features(
-            data, own.features, validation, own.validation_features, recipe, note, past
-        )
-    train, features = splits.train, precomputed.get(splits.train)
-    if earlier is not None:
-        model = earlier.model_for(train, recipe, vectors, note)
-    elif model is None:
-        model = recipe_model(train, recipe, vectors, note, features)
-    if features is not None:
-        check_fit(model, features)
-    preprocessing = _preprocessing(model, recipe, own, train, note)
-    if features is None and earlier is None:  # an earlier run's classifiers need its own inputs
-        preprocessing = dataclasses.replace(preprocessing, levels=fitting_levels(train.paths))
-        if recipe.freeze_backbone and own.transform is None and model.can_freeze:
-            fit_to_budget(model, preprocessing.size, splits, recipe, note)
-    recipe = _as_used(recipe, model, preprocessing, splits, own, note)
+        sets = readable(*sets, skip=job.skip_broken, quick=quick, note=note, **checking)
+    with processes.together():
+        data, vectors, built = own.labelled(sets[0], asked.min_count, note)
+        past = own.earlier.past if own.earlier else None
+        split = Splitter(asked, note, past, "splits by rows" in habits)
+        splits, precomputed = split_with_features(split, data, *sets[1:], own=own)
+        facts = _with_data(facts, asked, own, splits, precomputed, processes.count)
+    if quick and own.features is None and splits.test is not None:  # it is decoded last of all
+        readable(splits.test, **checking)
 
-    loss = make_loss(recipe, train.counts, own.loss).to(default_device())
-    unknowns = any(part.unknown_counts.any() for part in splits.named().values())
-    check_loss(loss, len(train.names), default_device(), unknowns=unknowns)
-    return Plan(recipe, splits, precomputed, vectors, model, preprocessing, loss, own)
+    recipe = processes.on_main(lambda: resolve(choices, facts))  # the processes' cards may differ
+    if recipe.batch_size != asked.batch_size and not recipe.freeze_backbone:
+        note(f"This run takes batches of {recipe.batch_size} images, at a rate of {recipe.lr:.3g}.")
+    with processes.together():
+        train, features = splits.train, precomputed.get(splits.train)
+        if own.earlier is not None:
+            model = own.earlier.model_for(train, recipe, vectors, note)
+        else:
+            model = built or recipe_model(train, recipe, vectors, note, features)
+        if features is not None:
+            check_fit(model, features)
+        steps = _preprocessing(model, recipe, own, train, record.get("levels"), note)
+        recipe = _as_used(recipe, model, steps.size, splits, own, note)
+        loss = make_loss(recipe, train.counts, own.loss).to(hardware.default_device())
+        unknowns = any(part.unknown_counts.any() for part in splits.named().values())
+        check_loss(loss, len(train.names), hardware.default_device(), unknowns=unknowns)
+    chosen = dict(record["choices"])
+    return Plan(recipe, chosen, splits, precomputed, vectors, model, steps, loss, own, habits)
 
 
-def _vectors(
-    source: StrPath | Tensor | np.ndarray | None, data: LabelSet, note: Note
-) -> Tensor | None:
-    if source is None:
-        return None
-    if isinstance(source, Tensor | np.ndarray):
-        if source.ndim != 2 or len(source) != len(data.names):
-            raise ValueError(
-                f"embeddings must be [{len(data.names)}, width], a row for each label in the "
-                f"order of data.names; got {list(source.shape)}"
-            )
-        dense = source.to_dense() if isinstance(source, Tensor) else source.astype(np.float32)
-        return torch.as_tensor(dense).detach().to("cpu", torch.float32)
-    vectors, notes = label_vectors(source, data.names)
-    for text in notes:
-        note(text)
-    return vectors
+def _with_data(
+    facts: Facts,
+    asked: Recipe,
+    own: Own,
+    splits: Splits,
+    precomputed: dict[LabelSet, Features],
+    processes: int,
+) -> Facts:
+    train, device, inherited = splits.train, hardware.default_device(), dict(facts.inherited)
+    if own.transform and (size := own_transform.output_size(own.transform, _first_image(train))):
+        inherited["image_size"] = size
+    return dataclasses.replace(
+        facts,
+        inherited=inherited,
+        images=len(epoch_rows(train, asked)),
+        labels=len(train.names),
+        vectors=bool(precomputed) and len(precomputed[train].row_shape) == 1,
+        card_memory=hardware.card_memory(device),
+        processes=processes,
+    )
+
+
+def _first_image(data: LabelSet) -> Any:
+    return load_image(data.paths[0])
 
 
 def _preprocessing(
-    model: Model, recipe: Recipe, own: Own, data: LabelSet, note: Note
+    model: Model, recipe: Recipe, own: Own, data: LabelSet, levels: Any, note: Note
 ) -> Preprocessing:
-    if own.earlier is not None:
+    """``levels`` are those that a resumed run began with."""
+    if own.earlier is not None:  # its classifiers need its own inputs
         return own.earlier.run.preprocessing
     if model.in_features is not None:
         return Preprocessing()  # every run stores one, though this run never sees an image
-    if own.transform is None:
-        steps = preprocessing_for(model, recipe.image_size)
-        return steps.reduced() if recipe.reduced_decoding else steps
-    image, size = load_image(data.paths[0]), recipe.image_size
-    if size is None or is_default(recipe, "image_size"):
-        size = own_transform.output_size(own.transform, image) or size
-    return own_transform.matching(preprocessing_for(model, size), own.transform, image, note)
+    steps = preprocessing_for(model, recipe.image_size)
+    if own.transform is not None:
+        steps = own_transform.matching(steps, own.transform, _first_image(data), note)
+    elif recipe.reduced_decoding:
+        steps = steps.reduced()
+    if own.features is not None:
+        return steps
+    return dataclasses.replace(steps, levels=levels or fitting_levels(data.paths))
 
 
 def _as_used(
-    recipe: Recipe, model: Model, preprocessing: Preprocessing, splits: Splits, own: Own, note: Note
+    recipe: Recipe, model: Model, size: int, splits: Splits, own: Own, note: Note
 ) -> Recipe:
-    frozen = recipe.freeze_backbone or own.features is not None
+    """Refuse what this model cannot do, and write down what the recipe left to it."""
+    frozen, on_cpu = recipe.freeze_backbone, hardware.default_device().type == "cpu"
+    extracts_once = frozen and own.features is None and own.transform is None
     if frozen and not model.can_freeze:
         raise ValueError(f"{model.name} is its own network, and has no backbone to freeze")
     if recipe.tune_stages and (frozen or not model.can_freeze):
@@ -198,28 +213,26 @@ def _as_used(
         raise ValueError("early stopping (patience) needs a validation set")
     if frozen and recipe.augment != "none" and own.transform is None:
         note(f"Frozen features are computed once, so augment={recipe.augment} is not used.")
-    if recipe.int8 and not (frozen and own.features is None and own.transform is None):
+    if recipe.int8 and not extracts_once:
         raise ValueError(
             "int8 extracts the features of images once, so it needs --freeze-backbone, and "
             "neither precomputed features nor a transform"
         )
-    if recipe.int8 and default_device().type != "cpu":
+    if recipe.int8 and not on_cpu:
         note("int8 is for a CPU, so this GPU extracts the features without it.")
-    steps = Steps(splits.train, recipe)
     if recipe.balance:
-        note(f"Balancing makes each epoch {counted(len(steps.rows), 'image')}.")
+        images = len(epoch_rows(splits.train, recipe))
+        note(f"Balancing makes each epoch {counted(images, 'image')}.")
+    if extracts_once and own.earlier is None:
+        fit_to_budget(model, size, splits, recipe, note)
     return dataclasses.replace(
         recipe,
-        model=model.name,
         backbone=model.config["backbone"] or "",
         options=model.config["options"],
-        freeze_backbone=frozen,
-        head_first=recipe.head_first and not frozen and _head_fits_alone(model, preprocessing.size),
-        image_size=preprocessing.size if model.in_features is None else None,
+        head_first=recipe.head_first and not frozen and _head_fits_alone(model, size),
+        image_size=size if model.in_features is None else None,
         augment="none" if frozen or own.transform is not None else recipe.augment,
-        epochs=steps.epochs,
-        half_scoring=recipe.half_scoring and recipe.mixed_precision,
-        int8=recipe.int8 and default_device().type == "cpu",
+        int8=recipe.int8 and on_cpu,
     )
 
 

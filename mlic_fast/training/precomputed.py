@@ -1,33 +1,27 @@
 """Pairing precomputed features with the images of each set of a run."""
 
 import os
-from collections.abc import Callable
 
-from mlic_fast._progress import Note
 from mlic_fast.data import LabelSet
 from mlic_fast.inference.features import Features, FeatureSource, open_features
-from mlic_fast.training.recipe import Recipe
-from mlic_fast.training.splits import Past, Splits, make_splits
+from mlic_fast.training.own import Own
+from mlic_fast.training.splits import Splits, Splitter
 
 
 def split_with_features(
-    data: LabelSet,
-    source: FeatureSource,
-    validation: LabelSet | None,
-    validation_source: FeatureSource | None,
-    recipe: Recipe,
-    note: Note,
-    past: Callable[[LabelSet], Past] | None = None,
+    split: Splitter, data: LabelSet, validation: LabelSet | None = None, *, own: Own
 ) -> tuple[Splits, dict[LabelSet, Features]]:
-    """As `make_splits`, and also the features of each set."""
-    data, features = _paired(data, source, "features")
-    own = None
-    if validation is not None and validation_source is not None:
-        validation, own = _paired(validation, validation_source, "validation_features")
-        if own.row_shape != features.row_shape:
+    """The run's sets, and the features of each if any were given."""
+    if own.features is None:
+        return split(data, validation), {}
+    data, features = _paired(data, own.features, "features")
+    others = None
+    if validation is not None and own.validation_features is not None:
+        validation, others = _paired(validation, own.validation_features, "validation_features")
+        if others.row_shape != features.row_shape:
             raise ValueError(
-                f"{own.name} has rows of shape {list(own.row_shape)}, and {features.name} has "
-                f"rows of {list(features.row_shape)}"
+                f"{others.name} has rows of shape {list(others.row_shape)}, and {features.name} "
+                f"has rows of {list(features.row_shape)}"
             )
     elif validation is not None:
         try:
@@ -37,9 +31,9 @@ def split_with_features(
                 f"{features.name} has no rows for the validation set, which is not a part of the "
                 "same label file: give its own as validation_features= (--val-features)"
             ) from error
-    splits = make_splits(data, validation, recipe, note, past)
+    splits = split(data, validation)
     return splits, {
-        part: (own if own is not None and part is splits.validation else features).of(part)
+        part: (others if others is not None and part is splits.validation else features).of(part)
         for part in splits.named().values()
     }
 

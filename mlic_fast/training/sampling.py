@@ -34,13 +34,11 @@ class Steps:
     """
 
     def __init__(self, data: LabelSet, recipe: Recipe, processes: Processes = ALONE) -> None:
-        self.rows = balanced_rows(data) if recipe.balance else np.arange(len(data))
+        self.rows = epoch_rows(data, recipe)
         self.epoch, self.first = 1, 0
         self._recipe, self._processes = recipe, processes
         self._batches = math.ceil(len(self.rows) / recipe.batch_size)
         self.per_epoch = math.ceil(self._batches / recipe.accumulate)
-        wanted = min(math.ceil(recipe.min_steps / self.per_epoch), MAX_ADDED_EPOCHS)
-        self.epochs = max(recipe.epochs, wanted)
 
     def __len__(self) -> int:
         return self.per_epoch - self.first
@@ -60,6 +58,16 @@ class Steps:
         # A process with no image must still take part in the step: it takes one, at weight 0.
         rows, seeds = batch[:, own or [0]].tolist()
         return Draw(rows, seeds, len(own) / images)
+
+
+def lengthened(recipe: Recipe, images: int) -> int:
+    """The recipe's epochs, or as many more as it takes to have ``min_steps``."""
+    steps = math.ceil(math.ceil(images / recipe.batch_size) / recipe.accumulate)
+    return max(recipe.epochs, min(math.ceil(recipe.min_steps / steps), MAX_ADDED_EPOCHS))
+
+
+def epoch_rows(data: LabelSet, recipe: Recipe) -> NDArray[np.int64]:
+    return balanced_rows(data) if recipe.balance else np.arange(len(data))
 
 
 def balanced_rows(data: LabelSet) -> NDArray[np.int64]:

@@ -1,10 +1,8 @@
 """Training on from an earlier run: what is taken from it, and what must stay as it is."""
 
-import dataclasses
 import os
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,31 +11,25 @@ import torch
 from torch import Tensor
 
 from mlic_fast import ops
+from mlic_fast._fingerprint import fingerprint, named
+from mlic_fast._json import plain
 from mlic_fast._labels import UNKNOWN
-from mlic_fast._progress import Note, unnoted
+from mlic_fast._progress import Note
 from mlic_fast.data import LabelSet
 from mlic_fast.data.images import StrPath
 from mlic_fast.data.names import counted, listing, name_key
 from mlic_fast.inference import hardware
-from mlic_fast.inference.engines.converted import Converted
-from mlic_fast.inference.extraction import weights_digest
-from mlic_fast.inference.loading import read_int8, read_run, restore_run
+from mlic_fast.inference.loading import read_run, restore_run
 from mlic_fast.inference.processes import Processes
 from mlic_fast.inference.run import Run
 from mlic_fast.inference.whole_network import WholeNetwork
-from mlic_fast.models import Head, Model
-from mlic_fast.models._growing import carry_over, grown
+from mlic_fast.models import Model
+from mlic_fast.models._growing import grown
 from mlic_fast.runs import folder as files
 from mlic_fast.runs import training_images
-from mlic_fast.training.recipe import Recipe, for_built_model, is_default
+from mlic_fast.training.network import settings_of
+from mlic_fast.training.recipe import Choices, Recipe
 from mlic_fast.training.splits import Past
-
-Earlier = StrPath | Run
-
-
-def inherited_settings(run_recipe: dict[str, Any]) -> dict[str, Any]:
-    """Those that a recipe takes from the earlier run, unless the user chooses others."""
-    return {key: run_recipe[key] for key in ("model", "freeze_backbone") if key in run_recipe}
 
 
 @dataclass(frozen=True)
@@ -48,46 +40,41 @@ class WarmStart:
     processes: Processes
 
     @classmethod
-    def of(cls, init: Earlier, processes: Processes) -> Self:
+    def of(cls, init: StrPath | Run, processes: Processes) -> Self:
         if not isinstance(init, str | os.PathLike | Run):
             raise TypeError(f"init must be a run or its folder, got {type(init).__name__}")
         if not isinstance(run := init, Run):
             folder = Path(run)
-            run = restore_run(folder, *processes.on_main(lambda: read_run(folder)), engine="torch")
-        if isinstance(run.model, WholeNetwork):
+            run = restore_run(processes.on_main(lambda: read_run(folder, "torch")), engine="torch")
+        if isinstance(run.engine.model(), WholeNetwork):
             raise ValueError("init cannot add labels to a network of your own: pass it as model=")
         return cls(run, processes)
 
-    def suited(self, recipe: Recipe) -> Recipe:
-        """``recipe``, with the run's model and backbone, and the defaults that go with them."""
-        config, folder = self.run.model.config, self.run.folder
-        fixed = {
-            "model": config["name"],
-            "backbone": config["backbone"] or "",
-            "image_size": self.run.recipe.get("image_size"),
-        }
-        for key, value in (fixed | config["options"]).items():
-            given = getattr(recipe, key) if key in fixed else recipe.options.get(key, value)
-            usual = getattr(Recipe, key) if key in fixed else value
-            chosen = given != recipe.defaulted.get(key, usual) and recipe.name != "paper"
-            if chosen and given != value:
+    @property
+    def model(self) -> Model:
+        return self.run.engine.model()
+
+    def inherited_settings(self) -> dict[str, Any]:
+        """A label can keep its scores only if its features are computed as they were."""
+        return {key: self.run.recipe[key] for key in ("freeze_backbone", "int8")}
+
+    def fixed_settings(self, choices: Choices) -> dict[str, Any]:
+        """The run's model and backbone. A choice of any other is refused."""
+        fixed = settings_of(self.model) | {"image_size": self.run.recipe["image_size"]}
+        chosen = {**choices.values.get("options", {}), **choices.values}
+        for key, value in (fixed | fixed["options"]).items():
+            if key != "options" and (given := plain(chosen.get(key, value))) != value:
                 raise ValueError(
-                    f"--init takes {key} from {folder}: it is {value!r}, not {given!r}"
+                    f"--init takes {key} from {self.run.folder}: it is {value!r}, not {given!r}"
                 )
-        recipe = for_built_model(recipe, fixed["backbone"], fixed["model"])
-        # A label can keep its scores only if its features are computed as they were.
-        arithmetic = {"half_scoring": self.run.recipe.get("half_scoring", False)}
-        arithmetic = arithmetic if is_default(recipe, "half_scoring") else {}
-        if recipe.freeze_backbone and self.run.recipe.get("int8"):
-            arithmetic["int8"] = True
-        return dataclasses.replace(recipe, options=config["options"], **fixed | arithmetic)
+        return fixed
 
     def check_inputs(self, has_features: bool) -> None:
         if has_features != (self.run.feature_shape is not None):
             kind = "images" if has_features else "precomputed features"
             raise ValueError(f"{self.run.folder} was trained on {kind}, so --init needs those too")
 
-    def over_all_labels(self, data: LabelSet, min_count: int = 0, note: Note = unnoted) -> LabelSet:
+    def over_all_labels(self, data: LabelSet, min_count: int, note: Note) -> LabelSet:
         """The run's labels and then the new ones. One that ``data`` lacks is unknown."""
         known, counts = set(map(name_key, self.run.labels)), data.counts.tolist()
         new = {n: c for n, c in zip(data.names, counts, strict=True) if name_key(n) not in known}
@@ -105,7 +92,7 @@ class WarmStart:
         torch.manual_seed(recipe.seed)
         old, stays = self.run, self._staying(train)
         counts = ops.cooccurrence(train.positives)
-        model = grown(old.model, train.names, ~stays, old.preprocessing.size, counts, vectors)
+        model = grown(self.model, train.names, ~stays, old.preprocessing.size, counts, vectors)
         hardware.place(model, hardware.default_device())
         new = train.names[len(old.labels) :]
         added = f", and adding {listing(new)}" if new else ""
@@ -126,43 +113,25 @@ class WarmStart:
             note("The int8 backbone is not taken over; quantize measures one for the new run.")
         return model
 
-    def carry_into(self, head: Head) -> None:
-        """Call this after any start from the data, which then counts for the new labels alone."""
-        carry_over(self.run.model.head, head)
-
-    def thresholds(self, tuned: Tensor, train: LabelSet) -> Tensor:
-        """A label that stays keeps its threshold too."""
-        old, fit = self.run.thresholds, self.run.calibration
-        if fit is not None:  # a run stores those of its model's own probabilities
+    def decisions(self, tuned: Tensor, train: LabelSet, recipe: Recipe) -> dict[str, Any]:
+        """For the new run's description. A label that stays keeps its threshold and calibration."""
+        old, fit, stays = self.run.thresholds, self.run.calibration, self._staying(train)
+        kept: dict[str, Any] = {"label_counts": train.counts}
+        if (counts := self.run.label_counts) is not None:
+            # The larger count, since the new data may or may not hold the earlier images.
+            kept["label_counts"] = _padded(counts, train.counts).maximum(train.counts)
+        if goals := self._goals(train, recipe):
+            kept["threshold_goals"] = goals
+        if fit is not None:  # a run stores the thresholds of its model's own probabilities
             old = ((old.double().logit() - fit.shift) / fit.scale).sigmoid().float()
-        return torch.where(self._staying(train), _padded(old, tuned), tuned)
-
-    def decisions(self, train: LabelSet, recipe: Recipe) -> dict[str, Any]:
-        """For the new run's description: the calibration and the goals of the labels that stay."""
-        fit, stays, goals = self.run.calibration, self._staying(train), self._goals(train, recipe)
-        kept: dict[str, Any] = {"threshold_goals": goals} if goals else {}
         if fit is not None and stays.any():
             ones = torch.ones(len(stays), dtype=torch.float64)
             scale, shift = (_padded(values, ones) for values in (fit.scale, fit.shift))
             kept["calibration"] = {"scale": scale.where(stays, 1), "shift": shift * stays}
-        return kept
+        return kept | {"thresholds": torch.where(stays, _padded(old, tuned), tuned)}
 
-    def label_counts(self, train: LabelSet) -> Tensor:
-        """The larger count, since the new data may or may not hold the earlier images."""
-        earlier = self.run.label_counts
-        return (
-            train.counts
-            if earlier is None
-            else _padded(earlier, train.counts).maximum(train.counts)
-        )
-
-    def int8(self, note: Note) -> Converted | None:
-        """The graph that the earlier head was fitted to."""
-        return read_int8(self.run.folder, "auto", note) if self.run.recipe.get("int8") else None
-
-    @cached_property
     def digest(self) -> str:
-        return weights_digest(self.run.model)
+        return fingerprint(named(self.model.state_dict()))
 
     def _staying(self, train: LabelSet) -> Tensor:
         is_old = torch.arange(len(train.names)) < len(self.run.labels)

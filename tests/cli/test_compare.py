@@ -10,7 +10,7 @@ def spoiled_run(trained_run, tmp_path):
     """The trained run with every logit negated."""
     folder = shutil.copytree(trained_run, tmp_path / "spoiled")
     weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    weights["head.layers.1.weight"] *= -1
+    weights["head.wrapped.layers.1.weight"] *= -1
     safetensors.torch.save_file(weights, folder / "model.safetensors")
     return folder
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from mlic_fast.data import check_images, images, read_labels
 from mlic_fast.training import load_recipe
-from mlic_fast.training.splits import make_splits
+from mlic_fast.training.splits import Splitter
 from tests.fixtures import TINY
 
 
@@ -60,7 +60,7 @@ def test_damage_that_only_decoding_shows(cli, commands, tmp_path, command):
 def test_damage_in_the_test_set_is_found_before_training(cli, commands, tmp_path):
     command = [*commands["train"], "--set", "test_fraction=0.2"]
     recipe = load_recipe(test_fraction=0.2)
-    damage_the_middle(make_splits(read_labels(command[1]), None, recipe, print).test.paths[0])
+    damage_the_middle(Splitter(recipe, print)(read_labels(command[1])).test.paths[0])
     outcome = cli(*command)
     assert outcome.code == 2 and "Epoch" not in outcome.err and not (tmp_path / "run").exists()
 

@@ -1,6 +1,5 @@
 """An exported file gives the run's probabilities, without this package."""
 
-import dataclasses
 import json
 import subprocess
 import sys
@@ -25,8 +24,9 @@ def run_of(name, trained_run, **options):
     """The trained run, with another model in it."""
     model = perturbed(small_model(name, **options)).eval()
     preprocessing = Preprocessing(image_size(name), (0.4, 0.5, 0.6), (0.2, 0.3, 0.4), "bilinear")
-    changes = {"model": model, "preprocessing": preprocessing, "thresholds": torch.rand(5)}
-    return dataclasses.replace(mf.load(trained_run, "cpu"), **changes)
+    run = mf.load(trained_run, "cpu")
+    run.model, run.preprocessing, run.thresholds = model, preprocessing, torch.rand(5)
+    return run
 
 
 @pytest.fixture

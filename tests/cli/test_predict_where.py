@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import mlic_fast as mf
-from mlic_fast.inference.batching import ImageBatcher
+from mlic_fast.inference.engines.in_torch import TorchExtractor
 from mlic_fast.inference.scoring import sightings_function
 from tests.fixtures import COLOURS, make_squares
 
@@ -18,7 +18,7 @@ from tests.fixtures import COLOURS, make_squares
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("where")
     settings = {"backbone": "test_vit", "pretrained": False, "image_size": 96, "epochs": 20}
-    recipe = mf.training.load_recipe(freeze_backbone=True, hidden=[8], **settings)
+    recipe = mf.training.load_recipe(model="ml_gcn", freeze_backbone=True, hidden=[8], **settings)
     data = mf.read_labels(make_squares(folder / "images", 100))
     return mf.training.train(data, folder / "run", recipe)
 
@@ -62,6 +62,8 @@ def test_padding_to_whole_patches_does_not_shift_a_place():
     images = torch.zeros(2, 3, 36, 36)  # three patches of 16 px a side
     features = torch.zeros_like(model.forward_features(images))
     features[0, :, 0, 1] = features[1, :, 2, 2] = model.classifiers()[0]
-    model.forward_features = lambda _: features
-    places = sightings_function(ImageBatcher(model, mf.data.Preprocessing(36)))(images)[:, 0, 1:]
+    extractor = TorchExtractor(
+        model=model, head=model.head, preprocessing=mf.data.Preprocessing(36)
+    )
+    places = sightings_function(extractor)(features)[:, 0, 1:]
     torch.testing.assert_close(places, torch.tensor([[24 / 36, 8 / 36], [1.0, 1.0]]))

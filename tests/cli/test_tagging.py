@@ -3,13 +3,15 @@
 import csv
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import openpyxl
 import pytest
 import torch
 
 import mlic_fast as mf
-from mlic_fast.inference import extraction
+from mlic_fast.inference.engines.extractor import Extractor
 from tests.data.common import labels_of
 
 
@@ -74,13 +76,14 @@ def test_predict_correct_in_a_spreadsheet_and_train(cli, trained_run, library, t
 
 def test_a_second_run_does_only_what_is_new(trained_run, library, tmp_path, monkeypatch):
     run, read, extracted = mf.load(trained_run), [], []
-    file_for, extract = extraction._file_for, extraction._extracted
-    monkeypatch.setattr(extraction, "_file_for", lambda p, f: read.append(p.name) or file_for(p, f))
-    monkeypatch.setattr(
-        extraction,
-        "_extracted",
-        lambda *a: extracted.extend(a[1][i].name for i in a[2]) or extract(*a),
-    )
+    key_of, compute = Extractor._key_of, Extractor._computed
+
+    def computed(self, function, images, indices, *others):
+        extracted.extend(images[index].name for index in indices if self.cache is not None)
+        return compute(self, function, images, indices, *others)
+
+    monkeypatch.setattr(Extractor, "_key_of", lambda self, p: read.append(p) or key_of(self, p))
+    monkeypatch.setattr(Extractor, "_computed", computed)
 
     def again():
         read.clear(), extracted.clear()
@@ -90,7 +93,7 @@ def test_a_second_run_does_only_what_is_new(trained_run, library, tmp_path, monk
         )
         paths, rows = zip(*((p, [row[n] for n in run.labels]) for p, row in pairs), strict=True)
         torch.testing.assert_close(torch.tensor(rows), run.probabilities(paths), atol=2e-3, rtol=0)
-        return len(read), list(extracted), len(faults)
+        return len(set(read)), list(extracted), len(faults)
 
     assert again()[0] == 12 and again() == (0, [], 0)
     (library / "001.png").rename(library / "moved.png")
@@ -98,10 +101,9 @@ def test_a_second_run_does_only_what_is_new(trained_run, library, tmp_path, monk
     (library / "003.png").write_text("broken")
     assert again() == (3, ["002.png", "003.png"], 1)
 
-    (log,) = (tmp_path / "c").glob("*.scores")
-    content = log.read_bytes()
-    log.write_bytes(content[:16] + bytes(8) + content[24:-5])
-    assert again()[0] == 3 and again()[0] == 1
+    with closing(sqlite3.connect(tmp_path / "c/cache.sqlite")) as database, database:
+        database.execute("UPDATE entries SET value = ZEROBLOB(12) WHERE LENGTH(value) = 12")
+    assert again() == (12, ["003.png"], 1) and again()[0] == 1
     with torch.no_grad():
         next(run.model.head.parameters()).mul_(2)
     assert again() == (12, ["003.png"], 1)

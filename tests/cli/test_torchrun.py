@@ -14,7 +14,18 @@ from mlic_fast.inference import load
 from tests.fixtures import TINY, make_squares
 from tests.training.common import assert_same_run
 
-COMMON = [*TINY, "--epochs", 2, "--no-report", "--set", "hidden=8", "--set", "ema=0.5"]
+COMMON = [
+    *TINY,
+    "--epochs",
+    2,
+    "--no-report",
+    "--model",
+    "ml_gcn",
+    "--set",
+    "hidden=8",
+    "--set",
+    "ema=0.5",
+]
 # Without batch statistics, sharing a batch changes only the order of sums. Some batches hold one
 # image, which leaves the second process with none.
 FROZEN = [*COMMON, "--freeze-backbone", "--set", "mixed_precision=false", "--set", "optimizer=sgd"]

@@ -5,6 +5,7 @@ import pytest
 
 from mlic_fast.inference import load
 from tests.fixtures import TINY, make_squares
+from tests.training.common import cached
 
 QUICK = [*TINY, "--epochs", 1, "--no-report"]
 
@@ -25,7 +26,7 @@ def test_flags_and_settings_override_the_recipe_and_are_recorded(cli, squares, t
     assert (
         run.recipe["options"].items() >= {"hidden": [8, 16], "tau": 0.3, "pooling": "max"}.items()
     )
-    assert run.model.head.embeddings.tolist() == np.eye(3, 5).tolist()
+    assert run.model.head.wrapped.embeddings.tolist() == np.eye(3, 5).tolist()
 
 
 @pytest.fixture(scope="module")
@@ -71,12 +72,12 @@ def test_train_and_evaluate_share_a_feature_cache(cli, squares, tmp_path):
     cache, validation = tmp_path / "cache", make_squares(tmp_path / "val", 6, seed=1)
     flags = ["--freeze-backbone", "--val", validation, "--feature-cache", cache]
     assert cli("train", squares, "--out", tmp_path / "run", *QUICK, *flags).code == 0
-    files = {file: file.stat().st_mtime_ns for file in cache.rglob("*.npy")}
-    assert len(files) == 48 + 6
+    assert len(cached(cache)) == 48 + 6
+    before = (cache / "cache.sqlite").read_bytes()
 
     scores = cli("evaluate", tmp_path / "run", validation, "--json", "--feature-cache", cache).out
     assert json.loads(scores)["mAP"] == load(tmp_path / "run").summary["metrics"]["mAP"]
-    assert {file: file.stat().st_mtime_ns for file in cache.rglob("*.npy")} == files
+    assert (cache / "cache.sqlite").read_bytes() == before
 
 
 def test_a_failed_report_does_not_lose_the_run(cli, squares, tmp_path, monkeypatch):
@@ -103,10 +104,10 @@ def test_a_report_is_written(cli, squares, tmp_path):
         (["--model", "gcn"], "the models are"),
         (["--recipe", "papers"], "give default, paper or a TOML file"),
         (["--set", "tau"], "KEY=VALUE"),
-        (["--set", "tua=1"], "Options of ml_gcn: tau"),
+        (["--set", "tua=1"], "Options of linear: pooling"),
         (["--set", "epochs=2"], "epochs is given twice"),
-        (["--batch-size", 0], "batch_size must be above 0"),
-        (["--val-fraction", 20], "val_fraction must be in [0, 1)"),
+        (["--batch-size", 0], "batch_size should be greater than 0"),
+        (["--val-fraction", 20], "val_fraction should be less than 1"),
         (["--val", "val.csv", "--val-fraction", 0.1], "either --val-fraction or"),
         (["--val", "absent.csv"], "absent.csv"),
     ],

@@ -16,7 +16,19 @@ from mlic_fast.inference import load
 from tests.fixtures import TINY, make_squares
 from tests.training.common import assert_same_run
 
-FLAGS = [*TINY, "--epochs", "8", "--batch-size", "4", "--set", "hidden=8", "--set", "ema=0.9"]
+FLAGS = [
+    *TINY,
+    "--epochs",
+    "8",
+    "--batch-size",
+    "4",
+    "--model",
+    "ml_gcn",
+    "--set",
+    "hidden=8",
+    "--set",
+    "ema=0.9",
+]
 FLAGS += ["--no-report", "--resume"]
 
 

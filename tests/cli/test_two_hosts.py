@@ -17,7 +17,19 @@ from tests.fixtures import TINY, make_squares
 
 pytestmark = pytest.mark.slow
 
-TRAIN = ["train", "data", *TINY, "--no-report", "--set", "hidden=8", "--batch-size", 6, "--resume"]
+TRAIN = [
+    "train",
+    "data",
+    *TINY,
+    "--no-report",
+    "--model",
+    "ml_gcn",
+    "--set",
+    "hidden=8",
+    "--batch-size",
+    6,
+    "--resume",
+]
 # Each has enough epochs to be still running when it is killed, after its first.
 RUNS = {"frozen": [*TRAIN, "--freeze-backbone", "--epochs", 30], "tuned": [*TRAIN, "--epochs", 8]}
 SCORING = {

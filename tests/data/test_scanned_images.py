@@ -121,7 +121,7 @@ def test_a_run_stores_its_levels_and_an_older_one_keeps_the_full_range(squares, 
             values = np.asarray(Image.open(path))[..., 0] / 255 * (2**bits - 1)
             Image.fromarray(np.rint(values).astype(np.uint16)).save(folder / path.name)
         (folder / "labels.csv").write_text(squares.read_text())
-        run = small_run(folder / "labels.csv", folder / ".run", stable_split=False)
+        run = small_run(folder / "labels.csv", folder / ".run", val_fraction=0.0)
         return mf.load(run, engine="torch"), folder
 
     (ten, images), (sixteen, reference) = deep_copy(10), deep_copy(16)
@@ -132,6 +132,7 @@ def test_a_run_stores_its_levels_and_an_older_one_keeps_the_full_range(squares, 
         assert torch.equal(ten.logits(form), ten.logits(path))
 
     description = json.loads((ten.folder / "run.json").read_text())
+    description["format_version"] = 2
     del description["preprocessing"]["levels"]
     (ten.folder / "run.json").write_text(json.dumps(description))
     older = mf.load(ten.folder, engine="torch")

@@ -85,6 +85,7 @@ def run_folder(name):
     from mlic_fast.data import Preprocessing
     from mlic_fast.runs.evaluation import Evaluation
     from mlic_fast.runs.writer import RunWriter
+    from mlic_fast.training import Recipe
     from tests.models.common import LABELS, TARGETS, image_size, small_model
     from tests.promises.store import STORED
 
@@ -95,7 +96,7 @@ def run_folder(name):
         "preprocessing": asdict(Preprocessing(image_size(name))),
         "thresholds": [0.5] * len(LABELS),
         "thresholds_tuned": False,
-        "recipe": {},
+        "recipe": Recipe().as_dict(),
         "summary": json.loads((STORED / "format1/linear/run.json").read_text())["summary"],
     }
     targets = TARGETS[:2].to(torch.int8)

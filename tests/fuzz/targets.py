@@ -25,7 +25,7 @@ from PIL import Image
 import mlic_fast as mf
 from benchmarks.jobs.forms import FORMS
 from mlic_fast.data import label_vectors
-from mlic_fast.data.names import fold
+from mlic_fast.data.names import name_key
 from tests.data.common import shown_flags
 from tests.fuzz import samples
 
@@ -93,7 +93,9 @@ def labels_at(name):
         if flags := shown_flags(data):
             forced = mf.read_labels(folder / name, **options | flags)
             assert forced.names == data.names and torch.equal(forced.targets, data.targets)
-        assert len(set(map(fold, data.names))) == len(data.names) and all(map(fold, data.names))
+        assert len(set(map(name_key, data.names))) == len(data.names) and all(
+            map(name_key, data.names)
+        )
         assert data.targets.shape == (len(data), len(data.names))
         assert set(data.targets.unique().tolist()) <= {0, 1, mf.UNKNOWN}
         assert torch.equal(data.counts, (data.targets == 1).sum(0))

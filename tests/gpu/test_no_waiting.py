@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 import mlic_fast as mf
 from mlic_fast.data import Preprocessing
-from mlic_fast.inference import batching, hardware
+from mlic_fast.inference import hardware
+from mlic_fast.inference.engines import extractor, in_torch
 from mlic_fast.inference.processes import Processes
-from mlic_fast.inference.scoring import logits_function
 from mlic_fast.training import Recipe, load_recipe, loop
 from mlic_fast.training.batches import FeatureBatches, PixelBatches
 from mlic_fast.training.feeding import MEET_EVERY
@@ -112,13 +112,14 @@ def test_a_training_step(squares, name, frozen):
 def test_a_scoring_batch(squares, monkeypatch, name):
     data = mf.read_labels(squares)
     model = make_model(name, data)
-    monkeypatch.setattr(batching, "fetched", list)  # it is the one place that waits for results
-    batcher = batching.ImageBatcher(model, Preprocessing(image_size(name)))
-    function, finish = logits_function(model), batching.split_transform(batcher.preprocessing)
+    monkeypatch.setattr(extractor, "fetched", list)  # it is the one place that waits for results
+    steps = Preprocessing(image_size(name))
+    in_use = in_torch.TorchExtractor(model=model, head=model.head, preprocessing=steps)
+    function, finish = model.head.fold(), in_torch.split_transform(steps)
     finish[1].to(DEVICE)
-    monkeypatch.setattr(batching, "split_transform", lambda _: finish)  # sent once, beforehand
+    monkeypatch.setattr(in_torch, "split_transform", lambda _: finish)  # sent once, beforehand
     with watched():
-        ((_, logits),) = batcher.batches(function, data.paths, range(4))
+        ((_, logits),) = in_use.outputs(function, data.paths, range(4))
     assert (logits.device, logits.shape) == (DEVICE, (4, 3))
 
 

@@ -12,7 +12,7 @@ import torch
 
 import mlic_fast as mf
 from mlic_fast.models import import_ml_gcn
-from mlic_fast.training.resume import last_checkpoint
+from mlic_fast.runs.checkpoints import newest_checkpoint
 from tests.hardening.common import edit, write_run
 
 
@@ -116,7 +116,7 @@ def test_code_in_a_checkpoint_is_not_run(tmp_path, monkeypatch, form):
     else:
         torch.save(content, path, _use_new_zipfile_serialization=form == "archive")
     with pytest.raises(ValueError, match="damaged"):
-        last_checkpoint(tmp_path, {}, print)
+        newest_checkpoint(tmp_path)
     with pytest.raises(ValueError, match="nothing else is loaded"):
         import_ml_gcn(path, 3, torch.eye(3))
     assert not (tmp_path / "ran").exists()

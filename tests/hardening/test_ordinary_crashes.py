@@ -66,7 +66,9 @@ def test_dfa_with_dropout_keeps_no_square_of_scores(monkeypatch):
 
 @pytest.mark.parametrize("exhaust", [lambda: torch.empty(2**50), lambda: bytearray(2**50)])
 def test_running_out_of_memory_is_one_message(cli, trained_run, squares, monkeypatch, exhaust):
-    monkeypatch.setattr("mlic_fast.inference.batching.ImageBatcher.apply", lambda *_: exhaust())
+    monkeypatch.setattr(
+        "mlic_fast.inference.engines.in_torch.TorchExtractor.apply", lambda *_: exhaust()
+    )
     outcome = cli("predict", trained_run, squares.parent)
     assert outcome.code == 2 and outcome.err.count("Error: out of memory") == 1
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import json
 import pickle
 import shutil
 import subprocess
@@ -15,10 +14,10 @@ from PIL import Image
 from torch import nn
 
 import mlic_fast as mf
-from mlic_fast.inference import hardware
-from mlic_fast.inference.engines import cache, choice
-from mlic_fast.inference.engines.batching import ConvertedBatcher
+from mlic_fast.inference import hardware, store
+from mlic_fast.inference.engines import choice, graph_cache
 from mlic_fast.inference.engines.converted import Converted
+from mlic_fast.inference.engines.in_onnx import OnnxExtractor
 from mlic_fast.training import load_recipe, train
 from tests.inference.common import small_run
 
@@ -30,7 +29,7 @@ def close(found, expected):
 
 
 def on_onnx(run, count=1):
-    return isinstance(run.batcher(count=count), ConvertedBatcher)
+    return isinstance(run.extractor(count), OnnxExtractor)
 
 
 @pytest.fixture(scope="module")
@@ -38,15 +37,14 @@ def graph_file(trained_run, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLIC_FAST_CACHE", str(folder := tmp_path_factory.mktemp("warm")))
         assert on_onnx(mf.load(trained_run, engine="onnx"))
-    (file,) = folder.glob("backbones/*")
-    return file
+    return folder / store.FILE
 
 
 @pytest.fixture
 def warm(graph_file, auto):
     """The cache holds the graph of `trained_run`, in this file."""
-    (auto / "backbones").mkdir(parents=True)
-    return auto / "backbones" / shutil.copy(graph_file, auto / "backbones").rpartition("/")[2]
+    auto.mkdir()
+    return shutil.copyfile(graph_file, auto / store.FILE)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +72,11 @@ def test_every_model_agrees_with_torch(squares, tmp_path, settings):
         assert on_onnx(run) and not on_onnx(plain)
         close(run.probabilities(images), plain.probabilities(images))
         close(run.embed(images), plain.embed(images))
-    if getattr(plain.model.head, "pooling", None) == "peaks":
+        kept = {"feature_cache": tmp_path / engine} if settings["model"] != "mlcnn_if" else {}
+        for _ in range(2):  # the second reads the cache
+            found = run.logits(images, **kept).sigmoid()
+            torch.testing.assert_close(found, plain.probabilities(images), atol=0.01, rtol=0)
+    if plain.recipe["options"].get("pooling") == "peaks":
         ours, theirs = (r.predict(images, top_k=1, where=True) for r in (run, plain))
         close(*(torch.tensor([[*row.values()] for row in rows]) for rows in (ours, theirs)))
 
@@ -110,7 +112,7 @@ def test_a_damaged_graph_is_rebuilt(trained_run, squares, warm, cut):
     warm.write_bytes(content[:100] if cut else content)
     found = mf.load(trained_run, engine="onnx").logits(squares.parent)
     close(found, mf.load(trained_run, engine="torch").logits(squares.parent))
-    assert Converted.read(warm).facts.size == 32
+    assert on_onnx(mf.load(trained_run))
 
 
 def test_other_weights_or_libraries_never_get_the_graph(trained_run, warm, tmp_path, monkeypatch):
@@ -122,7 +124,7 @@ def test_other_weights_or_libraries_never_get_the_graph(trained_run, warm, tmp_p
     state["backbone.conv1.0.weight"] = -state["backbone.conv1.0.weight"]
     save_file(state, other / "model.safetensors")
     assert not on_onnx(mf.load(other))
-    monkeypatch.setattr(cache, "version", lambda name: "0")
+    monkeypatch.setattr(graph_cache, "version", lambda name: "0")
     assert not on_onnx(mf.load(trained_run))
 
 
@@ -137,13 +139,15 @@ def test_other_weights_or_libraries_never_get_the_graph(trained_run, warm, tmp_p
     ],
     ids=["weights", "order", "hook", "layer", "head"],
 )
-def test_predictions_follow_a_change_to_the_model(trained_run, squares, warm, change, monkeypatch):
-    run, plain = mf.load(trained_run), mf.load(trained_run, engine="torch")
+@pytest.mark.parametrize("engine", ["auto", "onnx"])
+@pytest.mark.filterwarnings("ignore:This run goes on in torch")
+def test_predictions_follow_a_change_to_the_model(trained_run, squares, warm, change, engine):
+    run, plain = mf.load(trained_run, engine=engine), mf.load(trained_run, engine="torch")
     before = run.logits(squares.parent)
-    assert run.model.backbone is not None and on_onnx(run, 10**6)
+    assert on_onnx(run) and run.model.backbone is not None
+    assert on_onnx(run, 10**6) == (engine == "onnx")
     for each in (run, plain):
         change(each.model)
-    monkeypatch.setattr(choice, "is_worth_converting", lambda images: True)
     close(after := run.logits(squares.parent), plain.logits(squares.parent))
     assert (after - before).abs().max() > 0.01
 
@@ -182,10 +186,9 @@ def test_a_run_can_be_copied(trained_run, squares, warm):
         close(twin.logits(squares.parent), expected)
 
 
-def test_the_engines_share_a_feature_cache(trained_run, squares, warm, tmp_path):
-    for engine in ("onnx", "torch"):
-        mf.load(trained_run, engine=engine).logits(squares.parent, feature_cache=tmp_path / "kept")
-    assert len(list((tmp_path / "kept").iterdir())) == 1
+def test_the_engines_share_a_feature_cache(trained_run, warm):
+    keys = {mf.load(trained_run, engine=name).extractor(1).key for name in ("onnx", "torch")}
+    assert len(keys) == 1
 
 
 class Branching(nn.Module):
@@ -207,38 +210,24 @@ def test_a_network_that_does_not_convert_stays_on_torch(squares, tmp_path, auto)
     assert len(caught) == 1 and not auto.exists()
 
 
-def test_a_cache_that_is_full_or_cannot_be_written(graph_file, auto, monkeypatch, tmp_path):
-    graph, notes = Converted.read(graph_file), []
-    monkeypatch.setattr(cache, "_MOST_BYTES", 2.5 * len(graph.graph))
+def test_a_cache_that_is_full_or_cannot_be_written(trained_run, warm, monkeypatch):
+    graph, notes = mf.load(trained_run).engine.converted, []
+    monkeypatch.setattr(graph_cache, "_MOST_BYTES", 2.5 * len(graph.graph))
     for source in "abc":
-        cache.keep(Converted(graph.graph, dataclasses.replace(graph.facts, source=source)), print)
-    assert sum(cache.cached(source, 32) is not None for source in "ab") == 1
-    assert cache.cached("c", 32) is not None
-    monkeypatch.setenv("MLIC_FAST_CACHE", str(graph_file))
-    cache.keep(graph, notes.append)
+        facts = dataclasses.replace(graph.facts, source=source)
+        graph_cache.keep(Converted(graph.graph, facts), print)
+        assert graph_cache.cached("a", 32) is not None
+    assert [graph_cache.cached(source, 32) is None for source in "bc"] == [True, False]
+    monkeypatch.setenv("MLIC_FAST_CACHE", str(warm))
+    graph_cache.keep(graph, notes.append)
     assert "cannot be kept" in notes[0]
 
 
-def test_only_a_new_run_is_scored_in_bfloat16(trained_run, tmp_path, monkeypatch):
+def test_a_processor_with_bfloat16_scores_in_float32(squares, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "half_precision", lambda device: torch.bfloat16)
-    assert mf.load(trained_run).autocast == torch.bfloat16
-    assert [mf.load(trained_run, engine=e).autocast for e in ("torch", "onnx")] == [None, None]
-    older = shutil.copytree(trained_run, tmp_path / "older")
-    description = json.loads((older / "run.json").read_text())
-    del description["recipe"]["half_scoring"], description["preprocessing"]["min_side"]
-    (older / "run.json").write_text(json.dumps(description))
-    assert mf.load(older).autocast is None and mf.load(older).preprocessing.min_side is None
-
-
-def test_a_run_in_bfloat16_repeats_its_logged_scores(squares, tmp_path, monkeypatch):
-    for module in ("inference.hardware", "training.inputs"):
-        monkeypatch.setattr(f"mlic_fast.{module}.half_precision", lambda device: torch.bfloat16)
-    folder = small_run(squares, tmp_path / "run", half_maps=False, batch_size=1)
-    run, exact = mf.load(folder), mf.load(folder, engine="torch")
-    stored, paths = run.evaluation.logits, run.evaluation.paths
-    cached = run.logits(paths, batch_size=1, feature_cache=tmp_path / "kept")
-    close(cached, stored)
-    assert (exact.logits(paths) - stored).abs().max() > 1e-3
+    run = mf.load(small_run(squares, tmp_path / "run", half_maps=False))
+    assert run.autocast is None
+    close(run.logits(run.evaluation.paths), run.evaluation.logits)
 
 
 def test_a_large_jpeg_is_decoded_at_a_reduced_size_in_every_form(trained_run, tmp_path):
@@ -254,7 +243,6 @@ def test_a_large_jpeg_is_decoded_at_a_reduced_size_in_every_form(trained_run, tm
 
 
 def test_a_large_frozen_run_extracts_through_onnx(squares, tmp_path, monkeypatch, auto):
-    monkeypatch.setattr("mlic_fast.training.inputs.half_precision", lambda device: None)
     monkeypatch.setattr(choice, "is_worth_converting", lambda images: images >= 48)
     plain = mf.load(small_run(squares, tmp_path / "plain", onnx=False))
     assert not auto.exists()

@@ -1,10 +1,12 @@
+import re
 import shutil
 
 import pytest
 import torch
 
 from mlic_fast.data import Preprocessing, eval_transform, load_image
-from mlic_fast.inference import batching, extraction
+from mlic_fast.inference import batching, store
+from mlic_fast.inference.engines import in_torch
 from mlic_fast.models import create_model
 
 SMALL = Preprocessing(64)
@@ -19,9 +21,10 @@ def build(name="linear", seed=0, **options):
 
 
 def extract_features(model, paths, preprocessing, cache=None, batch_size=32):
-    return extraction.extract_features(
-        batching.ImageBatcher(model, preprocessing, batch_size), paths, cache
-    )
+    fields = {"batch_size": batch_size, "cache": cache and store.Store(cache)}
+    return in_torch.TorchExtractor(
+        model=model, head=model.head, preprocessing=preprocessing, **fields
+    ).features(paths)
 
 
 def plainly(model, paths, preprocessing=SMALL):
@@ -64,15 +67,28 @@ def test_the_cache_is_never_stale(paths, tmp_path, change):
     preprocessing = others.get(change, SMALL)
     if change == "image":
         load_image(paths[0]).rotate(90).save(paths[0])
-    if change == "zeros":
-        for start, file in enumerate(cache.rglob("*.npy")):
-            content = bytearray(file.read_bytes())
-            content[60 * start : 60 * start + 100] = bytes(100)
-            file.write_bytes(content)
+    content = (cache / store.FILE).read_bytes()
+    if change == "zeros":  # in the middle of each image's features
+        damaged = re.sub(rb"(?s)(NUMPY.{200}).{8}", lambda found: found[1] + bytes(8), content)
+        assert damaged != content
+        (cache / store.FILE).write_bytes(damaged)
     if change == "damage":
-        for length, file in enumerate(cache.rglob("*.npy")):
-            file.write_bytes(file.read_bytes()[: 50 * length])
+        (cache / store.FILE).write_bytes(content[: len(content) // 2])
     torch.testing.assert_close(
         extract_features(model, paths, preprocessing, cache=cache),
         plainly(model, paths, preprocessing),
     )
+
+
+def test_a_file_that_is_saved_over_during_extraction_spoils_no_entry(paths, tmp_path, monkeypatch):
+    original, resized = shutil.copy(paths[0], tmp_path / "original.png"), in_torch.resized
+
+    def after_an_edit(host, path):
+        shutil.copy(paths[1], path)
+        return resized(host, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(in_torch, "resized", after_an_edit)
+        extract_features(build(), paths[:1], SMALL, cache=tmp_path / "cache")
+    found = extract_features(build(), [original], SMALL, cache=tmp_path / "cache")
+    torch.testing.assert_close(found, plainly(build(), [original]))

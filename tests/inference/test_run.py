@@ -59,14 +59,14 @@ def test_prediction_follows_further_training(copied, paths):
     run = load(copied, "cpu")
     before = run.logits(paths)
     with torch.no_grad():
-        run.model.head.layers[-1].weight.mul_(2)
+        run.model.head.wrapped.layers[-1].weight.mul_(2)
     torch.testing.assert_close(run.logits(paths), 2 * before)
 
 
 def test_thresholds_are_probabilities(copied, paths, monkeypatch):
     run = load(copied, "cpu")
     logits = torch.tensor([[0.2, -0.2, 3.0]])
-    monkeypatch.setattr("mlic_fast.inference.run.logits_function", lambda model: lambda _: logits)
+    monkeypatch.setattr(run.model.head, "fold", lambda: lambda _: logits)
     first, second, third = run.labels
 
     def predicted(**rule):
@@ -145,7 +145,7 @@ def test_what_is_no_picture_is_refused(run, images, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "format version 3.*upgrade"),
+        ({"format_version": 4}, "format version 4.*upgrade"),
         ({"thresholds": [0.5]}, r"run\.json is damaged: threshold"),
         ({"model": {}}, r"run\.json is damaged"),
     ],

@@ -140,9 +140,8 @@ CALLS = {
         "stopped-dfa": named("dfa", FROZEN, lr=2e-3, dropout=0.0),
         "stopped-ml_decoder": named("ml_decoder", FROZEN, epochs=20, lr=5e-3, dropout=0.0),
         "stopped-ml_m_gat": named("ml_m_gat", FROZEN, lr=3e-3),
-        "stopped-ml_m_gat-neighbours": Call(
-            "neighbours", FROZEN | {"model": "ml_m_gat", "neighbours": 2, "lr": 3e-3}
-        ),
+        # It began as ml_m_gat, which has lost this option. The changelog gives the new name.
+        "stopped-ml_m_gat-neighbours": named("neighbours", FROZEN, neighbours=2, lr=3e-3),
         "stopped-sk_fusion": named("sk_fusion", FROZEN, lr=2e-3, dropout=0.0),
         "stopped-paper": Call(
             "ml_gcn", named("ml_gcn", TUNED, val_fraction=0.25).settings, recipe="paper"
@@ -235,9 +234,15 @@ def store_ending(name, call):
 
 def make_portable(name):
     """Paths are kept relative, to suit any checkout."""
+
+    def relative(text):
+        return text.replace(f"{Path.cwd()}/", "").replace(f"{Path.cwd().parent}/", "../")
+
     for file in Path(name).glob("*.json"):
-        text = file.read_text().replace(f"{Path.cwd()}/", "")
-        file.write_text(text.replace(f"{Path.cwd().parent}/", "../"))
+        file.write_text(relative(file.read_text()))
+    for file in Path(name).glob("*.pt"):
+        checkpoint = torch.load(file)
+        torch.save(checkpoint | {"notes": [*map(relative, checkpoint["notes"])]}, file)
 
 
 def entries(file):

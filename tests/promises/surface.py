@@ -21,9 +21,9 @@ RELEASED = Path(__file__).with_name("released.json")
 REFERENCE = Path(__file__).parents[2] / "docs/reference.md"
 PACKAGES = [name for name in mf.__all__ if inspect.ismodule(getattr(mf, name))]
 # Members and parameters that only the package itself and torch use.
-NOT_PUBLIC = {"forward", "extra_repr", "reset_parameters", "run_backbone", "frozen_signature"}
+NOT_PUBLIC = {"forward", "extra_repr", "reset_parameters", "run_backbone"}
 NOT_PUBLIC |= {"can_freeze", "decision_rule", "positive_matrix", "self", "processes", "track"}
-NOT_PUBLIC |= {"batcher", "check_takes_images"}
+NOT_PUBLIC |= {"extractor", "open_features", "check_takes_images", "is_matrix"}
 # Set on instances, where inspecting a class does not find them.
 ATTRIBUTES = {
     mf.Graph: {

@@ -6,6 +6,7 @@ import torch
 
 from mlic_fast import create_model
 from mlic_fast.data import Preprocessing
+from mlic_fast.inference.engines.engine import Engine
 from mlic_fast.training import Evaluation, Run, load_recipe
 
 
@@ -16,7 +17,7 @@ def untrained_run(folder, names, paths, *, model="linear", **options):
     network = create_model(model, names, backbone="test_resnet", pretrained=False, **options)
     run = Run(
         folder=folder,
-        model=network.eval(),
+        engine=Engine.of(network.eval()),
         preprocessing=Preprocessing(32),
         thresholds=torch.full([len(names)], 0.5),
         thresholds_tuned=False,

@@ -1,6 +1,8 @@
 """Small runs for the tests of this folder."""
 
 import signal
+import sqlite3
+from contextlib import closing
 
 import torch
 
@@ -36,6 +38,12 @@ def long_tail(images=900, labels=240, distinct=1.0):
     features += 2 * torch.randn(images, 48, generator=generator)
     names = [f"tag{label:03}" for label in range(labels)]
     return LabelSet.from_targets([f"{i}.jpg" for i in range(images)], targets, names), features
+
+
+def cached(folder):
+    """The size of each entry, by its key."""
+    with closing(sqlite3.connect(folder / "cache.sqlite")) as database:
+        return dict(database.execute("SELECT key, LENGTH(value) FROM entries"))
 
 
 def stop_in_epoch_2(items, description, total):

@@ -1,7 +1,5 @@
 """The start in closed form, and the defaults that follow from the data."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -9,13 +7,14 @@ from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
 import mlic_fast as mf
-from mlic_fast.inference import batching
+from mlic_fast.inference.engines import in_torch
 from mlic_fast.training import closed_form, load_recipe, train
+from mlic_fast.training.choices import choices_of
 from mlic_fast.training.closed_form import bias_shifts, ridge_classifiers
-from mlic_fast.training.data_defaults import for_data
+from mlic_fast.training.resolving import Facts, resolve
 from tests.marks import slow_except
 from tests.models.common import SMALL
-from tests.training.common import long_tail, tiny_recipe
+from tests.training.common import TINY, long_tail, tiny_recipe
 
 
 def sample(images=400, width=12, noise=1.0):
@@ -113,54 +112,66 @@ def test_one_rate_suits_features_of_any_kind(tmp_path, labels):
 def test_a_network_from_scratch_starts_at_the_log_odds(squares, tmp_path, name):
     paths = mf.read_labels(squares).paths
     data = mf.LabelSet.from_lists(paths, [[f"{i} {j}" for j in range(5)] for i in range(48)])
-    recipe = tiny_recipe(model=name, epochs=1, val_fraction=0.0)
-    recipe = dataclasses.replace(recipe, backbone="") if name == "mlcnn_if" else recipe
+    backbone = {"backbone": ""} if name == "mlcnn_if" else {}
+    recipe = tiny_recipe(model=name, epochs=1, val_fraction=0.0, **backbone)
     assert train(data, tmp_path, recipe).history[0]["loss"] < 0.2 * 240  # at even odds it is 0.69
 
 
 def test_fine_tuning_begins_from_the_closed_form(squares, tmp_path):
     paths = mf.read_labels(squares).paths
     data = mf.LabelSet.from_lists(paths, [[f"{i} {j}" for j in range(5)] for i in range(48)])
-    recipe = tiny_recipe(model="ml_gcn", epochs=1, head_first=True, val_fraction=0.0, lr=1e-9)
-    run = train(data, tmp_path, dataclasses.replace(recipe, backbone="test_vit"))
-    assert run.recipe["options"]["neighbours"] == 32 and run.history[0]["loss"] < 0.2 * 240
+    settings = {"epochs": 1, "head_first": True, "val_fraction": 0.0, "lr": 1e-9}
+    run = train(data, tmp_path, load_recipe(**TINY | settings | {"backbone": "test_vit"}))
+    assert run.model.name == "neighbours" and run.history[0]["loss"] < 0.2 * 240
+
+
+def suited(images=5000, labels=3000, source="default", vectors=False, **settings):
+    choices = choices_of(load_recipe(source, freeze_backbone=True, **settings))
+    return resolve(choices, Facts(images=images, labels=labels, vectors=vectors))
 
 
 def test_the_defaults_follow_the_data_and_leave_what_was_chosen():
-    def suited(images=5000, labels=3000, source="default", **settings):
-        return for_data(load_recipe(source, freeze_backbone=True, **settings), images, labels)
-
     assert suited(labels=199) == load_recipe(freeze_backbone=True)
     assert suited(source="paper") == load_recipe("paper", freeze_backbone=True)
-    assert (suited().closed_form, suited().options["neighbours"]) == (True, 32)
+    assert (suited().closed_form, suited().model) == (True, "neighbours")
     assert [suited(images).batch_size for images in (500, 13_000, 10**6)] == [128, 256, 1024]
     assert suited(10**6, 50_000).batch_size == 512
     assert suited(backbone="resnet18").options["pooling"] == "avg" != suited().options["pooling"]
     own = suited(epochs=10, batch_size=32, lr=2e-4, pooling="max", closed_form=False)
     assert (own.epochs, own.min_steps, own.batch_size, own.lr) == (10, 0, 32, 2e-4)
     assert (own.options["pooling"], own.closed_form) == ("max", False)
-    for layers in ({"tau": 0.3}, {"hidden": [64]}, {"residual": False}, {"neighbours": 0}):
-        kept = suited(**layers)
-        assert (kept.options["neighbours"], kept.epochs, kept.batch_size) == (0, 10, 32)
     assert suited(backbone="resnet18", grid=2).options["pooling"] == "peaks"
 
 
+@pytest.mark.parametrize("name", ["linear", "ml_gcn", "ml_m_gat", "neighbours"])
+@pytest.mark.parametrize("labels", [199, 200])
+def test_a_name_means_one_model_at_any_number_of_labels(name, labels):
+    assert suited(labels=labels, model=name).model == name
+    assert suited(labels=labels).model == ("linear" if labels < 200 else "neighbours")
+
+
+def test_an_option_that_the_default_model_lacks_names_the_models_that_have_it():
+    assert suited(p=0.1).options["p"] == 0.1
+    with pytest.raises(ValueError, match="linear has no option 'tau', which needs --model ml_gcn"):
+        suited(labels=20, tau=0.3)
+
+
 @pytest.mark.parametrize("labels", [20, 3000])
-@pytest.mark.parametrize("choice", [{"closed_form": False}, {"residual": False}])
+@pytest.mark.parametrize("choice", [{"closed_form": False}, {"model": "ml_gcn", "residual": False}])
 def test_a_head_that_is_not_solved_for_keeps_the_usual_schedule(labels, choice):
-    usual = load_recipe(freeze_backbone=True, **choice)
-    suited = for_data(usual, 5000, labels, vectors=True)
-    assert (suited.lr, suited.epochs, suited.batch_size) == (usual.lr, 10, 32)
+    found = suited(labels=labels, vectors=True, **choice)
+    usual = load_recipe(freeze_backbone=True, **choice | {"model": found.model})
+    assert (found.lr, found.epochs, found.batch_size) == (usual.lr, 10, 32)
 
 
 @pytest.mark.parametrize("transform", [None, lambda image: image])
 def test_the_backbone_does_not_take_the_heads_large_batch(
     squares, tmp_path, monkeypatch, transform
 ):
-    sizes, apply = [], batching.ImageBatcher.apply
-    monkeypatch.setattr(batching, "_CPU_PIXELS_PER_THREAD", 10**9)  # a GPU has no such limit
+    sizes, apply = [], in_torch.TorchExtractor.apply
+    monkeypatch.setattr(in_torch, "_CPU_PIXELS_PER_THREAD", 10**9)  # a GPU has no such limit
     monkeypatch.setattr(
-        batching.ImageBatcher, "apply", lambda *a: sizes.append(len(a[2])) or apply(*a)
+        in_torch.TorchExtractor, "apply", lambda *a: sizes.append(len(a[2])) or apply(*a)
     )
     paths = mf.read_labels(squares).paths
     data = mf.LabelSet.from_lists(paths, [[f"{i} {j}" for j in range(5)] for i in range(48)])

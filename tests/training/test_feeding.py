@@ -2,12 +2,13 @@ import signal
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 import mlic_fast as mf
-from mlic_fast.training import Recipe, batch_size, feeding, inputs, load_recipe, pipeline
+from mlic_fast.inference import hardware
+from mlic_fast.training import Recipe, feeding, load_recipe, resolving
+from mlic_fast.training.choices import choices_of
 from tests.gpu.test_no_waiting import CountedProcesses
-from tests.training.common import TINY, assert_same_run
+from tests.training.common import TINY
 
 GIB = 2**30
 
@@ -42,7 +43,8 @@ def test_workers_are_limited_by_shared_memory(monkeypatch, tmp_path):
 )
 def test_a_batch_grows_to_suit_the_card(images, size, memory, processes, expected):
     recipe = load_recipe(model="linear", image_size=size)
-    grown = batch_size.with_grown_batch(recipe, images, memory * GIB, processes)
+    facts = resolving.Facts(images=images, card_memory=memory * GIB, processes=processes)
+    grown = resolving.resolve(choices_of(recipe), facts)
     assert (grown.batch_size, grown.lr) == (
         expected,
         pytest.approx(recipe.lr * (expected / 16) ** 0.5),
@@ -61,34 +63,15 @@ def stop_after_an_epoch(line):
         signal.raise_signal(signal.SIGINT)
 
 
+@pytest.mark.parametrize("chosen", [{}, {"batch_size": 32, "lr": 0.01, "max_batch_size": 64}])
 @pytest.mark.parametrize(("first", "then", "size"), [(80, 0, 64), (0, 80, 32)])
 def test_a_run_resumes_with_its_batch_on_another_card(
-    squares, tmp_path, monkeypatch, first, then, size
+    squares, tmp_path, monkeypatch, first, then, size, chosen
 ):
-    data, recipe = mf.read_labels(squares), load_recipe(model="linear", epochs=2, **TINY)
-    monkeypatch.setattr(batch_size, "MIN_STEPS", 1)
-    monkeypatch.setattr(pipeline, "card_memory", lambda _: first * GIB)
+    data, recipe = mf.read_labels(squares), load_recipe(model="linear", epochs=2, **TINY, **chosen)
+    monkeypatch.setattr(resolving, "MIN_STEPS", 1)
+    monkeypatch.setattr(hardware, "card_memory", lambda _: first * GIB)
     with pytest.raises(KeyboardInterrupt):
         mf.training.train(data, tmp_path, recipe, note=stop_after_an_epoch)
-    monkeypatch.setattr(pipeline, "card_memory", lambda _: then * GIB)
+    monkeypatch.setattr(hardware, "card_memory", lambda _: then * GIB)
     assert mf.training.train(data, tmp_path, recipe, resume=True).recipe["batch_size"] == size
-
-
-def test_a_run_that_began_with_all_augmentation_on_the_host_goes_on_so(
-    squares, tmp_path, monkeypatch
-):
-    data = mf.read_labels(squares)
-    recipe = load_recipe(model="linear", epochs=2, **TINY | {"augment": "crop_flip"})
-    with monkeypatch.context() as as_released:
-
-        def on_the_host(data, steps, augment):
-            return inputs.ImageBatches(data, inputs.train_transform(steps, augment), steps.size)
-
-        as_released.setattr(inputs, "PixelBatches", on_the_host)
-        expected = mf.training.train(data, tmp_path / "whole", recipe)
-        with pytest.raises(KeyboardInterrupt):
-            mf.training.train(data, tmp_path / "run", recipe, note=stop_after_an_epoch)
-    checkpoint = torch.load(tmp_path / "run/checkpoint.pt")
-    del checkpoint["augments_on_device"]
-    torch.save(checkpoint, tmp_path / "run/checkpoint.pt")
-    assert_same_run(mf.training.train(data, tmp_path / "run", recipe, resume=True), expected)

@@ -27,7 +27,7 @@ def model():
 
 
 def head_trainer(model, data, **settings):
-    features = torch.randn(16, model.head.weight.shape[1], generator=torch.manual_seed(1))
+    features = torch.randn(16, model.head.wrapped.weight.shape[1], generator=torch.manual_seed(1))
     plain = {"optimizer": "sgd", "momentum": 0.0, "lr": 1.0, "batch_size": 16}
     recipe = Recipe(**{"freeze_backbone": True, "mixed_precision": False, **plain, **settings})
     return Trainer(model, FeatureBatches(data, features), recipe)
@@ -52,7 +52,9 @@ def test_an_epoch_is_one_gradient_step_with_or_without_accumulation(
         "lr": 1,
         "steps": 1,
     }
-    torch.testing.assert_close(model.head.weight, head.weight - head.weight.grad)
+    torch.testing.assert_close(
+        model.head.wrapped.weight, head.wrapped.weight - head.wrapped.weight.grad
+    )
 
 
 def test_clipping_bounds_the_step(model, data):
@@ -66,14 +68,14 @@ def test_ema_averages_the_steps_and_gives_the_raw_weights_back(model, data):
     trainer, steps = head_trainer(model, data, ema=0.9), []
     for _ in range(2):
         run_epoch(trainer)
-        steps.append(model.head.weight.detach().clone())
+        steps.append(model.head.wrapped.weight.detach().clone())
     seen = {}
     for kind in trainer.kinds:
         with trainer.weights(kind) as state:
-            seen[kind] = state["head.weight"]
-            assert torch.equal(model.head.weight, seen[kind])
+            seen[kind] = state["head.wrapped.weight"]
+            assert torch.equal(model.head.wrapped.weight, seen[kind])
     torch.testing.assert_close(seen, {"raw": steps[1], "ema": 0.9 * steps[0] + 0.1 * steps[1]})
-    assert torch.equal(model.head.weight, steps[1])
+    assert torch.equal(model.head.wrapped.weight, steps[1])
 
 
 def test_a_large_jpeg_is_decoded_at_reduced_size(tmp_path):
@@ -116,7 +118,7 @@ def test_a_first_step_that_the_loss_scaler_skips_leaves_no_trace(
     monkeypatch.setattr(loop, "_loss_scaler", lambda device, _: torch.amp.GradScaler(device.type))
     scaled = head_trainer(model, data, **settings)
     with poisoned():
-        with model.head.weight.register_hook(lambda grad: grad * torch.inf):
+        with model.head.wrapped.weight.register_hook(lambda grad: grad * torch.inf):
             run_epoch(scaled)
         run_epoch(scaled)
     state = scaled.state_dict()

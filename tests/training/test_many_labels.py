@@ -166,11 +166,28 @@ def test_min_count_leaves_out_labels_and_their_vectors(cli, tmp_path, monkeypatc
     np.save("x.npy", np.eye(2)[np.arange(40) % 2])
     np.save("vectors.npy", np.arange(43.0)[:, None])
     data = "labels.csv", "--features", "x.npy"
-    flags = "--no-report", "--epochs", 1, "--embeddings", "vectors.npy", "--min-count"
+    flags = (
+        "--model",
+        "ml_gcn",
+        "--no-report",
+        "--epochs",
+        1,
+        "--embeddings",
+        "vectors.npy",
+        "--min-count",
+    )
     outcome = cli("train", *data, "--out", "run", *flags, 20)
     assert "Left out 40 labels with under 20 images: 'only0'" in outcome.err
     run = mf.load("run")
-    assert run.labels == ["a", "all", "b"] and run.model.head.embeddings.tolist() == [[0], [1], [2]]
+    assert run.labels == [
+        "a",
+        "all",
+        "b",
+    ] and run.model.head.wrapped.wrapped.embeddings.tolist() == [
+        [0],
+        [1],
+        [2],
+    ]
     assert json.loads(cli("evaluate", "run", *data, "--json").out)["mAP"] == 1
 
     outcome = cli("train", *data, "--out", "none", *flags, 41)
@@ -204,7 +221,7 @@ def test_min_count_says_how_to_build_a_model_of_your_own(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ml_gcn", "ml_m_gat", "sk_fusion"])
+@pytest.mark.parametrize("name", ["neighbours", "ml_gcn", "sk_fusion"])
 def test_a_frozen_run_learns_and_exports(pictures, tmp_path, name):
     data, small = mf.read_labels(pictures), SMALL[name] if name == "sk_fusion" else {}
     recipe = tiny_recipe(model=name, freeze_backbone=True, image_size=image_size(name), **small)

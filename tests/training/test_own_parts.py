@@ -266,7 +266,7 @@ def test_a_users_loss_file_also_works_inside_the_package(tmp_path):
 def test_embeddings_may_be_a_tensor(data, tmp_path, vectors):
     recipe = tiny_recipe(model="ml_gcn", hidden=4, epochs=1)
     run = train(data, tmp_path, recipe, features=torch.eye(12), embeddings=vectors)
-    assert torch.equal(run.model.head.embeddings.cpu(), torch.eye(3, 5))
+    assert torch.equal(run.model.head.wrapped.wrapped.embeddings.cpu(), torch.eye(3, 5))
 
 
 @pytest.mark.parametrize(

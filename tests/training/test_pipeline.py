@@ -6,7 +6,7 @@ import torch
 from mlic_fast import UNKNOWN, metrics
 from mlic_fast.data import read_labels, split_labels
 from mlic_fast.models import create_model, list_models
-from mlic_fast.training import load, load_recipe, selection, train
+from mlic_fast.training import load, load_recipe, publishing, selection, train
 from tests.fixtures import make_squares
 from tests.training.common import tiny_recipe, train_tiny
 
@@ -49,7 +49,7 @@ def test_the_kept_weights_are_the_ones_that_won(squares, tmp_path, monkeypatch, 
 
 
 def test_without_validation_the_last_epoch_and_one_half_are_kept(squares, tmp_path, monkeypatch):
-    monkeypatch.setattr(selection, "TRAINING_SAMPLE", 10)
+    monkeypatch.setattr(publishing, "TRAINING_SAMPLE", 10)
     exact = {"mixed_precision": False, "half_maps": False}
     run = train_tiny(squares, tmp_path, val_fraction=0, freeze_backbone=True, **exact)
     assert (run.summary["epoch"], run.summary["train_images"]) == (2, 48)
@@ -60,7 +60,7 @@ def test_without_validation_the_last_epoch_and_one_half_are_kept(squares, tmp_pa
     torch.manual_seed(0)
     start = create_model("linear", 3, backbone="test_resnet", pretrained=False)
     torch.testing.assert_close(run.model.cpu().backbone.state_dict(), start.backbone.state_dict())
-    assert run.model.head.weight.any()  # it started at zero
+    assert run.model.head.wrapped.weight.any()  # it started at zero
 
 
 def test_a_seed_settles_the_weights(squares, tmp_path):
@@ -69,7 +69,7 @@ def test_a_seed_settles_the_weights(squares, tmp_path):
         for i, seed in enumerate([1, 1, 2])
     )
     torch.testing.assert_close(first.model.state_dict(), again.model.state_dict())
-    assert not torch.equal(first.model.head.weight, other.model.head.weight)
+    assert not torch.equal(first.model.head.wrapped.weight, other.model.head.wrapped.weight)
 
 
 @pytest.mark.parametrize(("rows", "batch_size"), [(5, 4), (3, 2), (3, 1), (1, 4)])

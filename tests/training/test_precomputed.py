@@ -106,7 +106,7 @@ def test_a_run_on_regions_resumes_and_exports(files, tmp_path):
 
 def test_a_run_on_images_scores_its_backbones_features(trained_run, squares):
     run, paths = mf.load(trained_run, "cpu"), mf.read_labels(squares).paths[:3]
-    features = run.batcher().outputs(run.model.frozen_features, paths)
+    features = run.extractor(3).features(paths).float()
     torch.testing.assert_close(run.logits(features=features), run.logits(paths))
     with pytest.raises(ValueError, match="cannot go into ml_gcn: it was built for images"):
         run.logits(features=features[:, :5])

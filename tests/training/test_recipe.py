@@ -64,6 +64,10 @@ def test_paper_recipes_hold_the_published_values(model):
 @pytest.mark.parametrize("model", list_models())
 @pytest.mark.parametrize("source", ["default", "paper"])
 def test_every_model_has_both_recipes(source, model):
+    if (source, model) == ("paper", "neighbours"):
+        with pytest.raises(ValueError, match="neighbours has no paper recipe"):
+            load_recipe(source, model=model)
+        return
     for way in ({}, {"pretrained": False}, {"freeze_backbone": True}):
         assert load_recipe(source, model=model, **way).model == model
 
@@ -94,20 +98,22 @@ def test_a_file_sits_between_its_base_and_the_settings(tmp_path):
     ("settings", "message"),
     [
         ({"model": "gcn"}, "unknown model 'gcn'.*ml_gcn"),
-        ({"tua": 0.3}, "unknown setting 'tua'.*tau.*weight_decay"),
+        ({"model": "ml_gcn", "tua": 0.3}, "unknown setting 'tua'.*tau.*weight_decay"),
+        ({"tua": 0.3}, "unknown setting 'tua'.*pooling"),
+        ({"lr": True}, "lr should be a valid number"),
         ({"name": "mine"}, "unknown setting 'name'"),
         (
             {"loss": "focal"},
             "loss must be one of asymmetric, bce, cost_sensitive, missing_labels, soft_margin",
         ),
-        ({"epochs": 0}, "epochs must be above 0"),
-        ({"epochs": 1.5}, "epochs must be an integer"),
-        ({"batch_size": True}, "batch_size must be a number"),
-        ({"lr": float("nan")}, r"lr must be in \[0, inf\)"),
-        ({"lr": "fast"}, "lr must be a number"),
-        ({"ema": 1}, r"ema must be in \[0, 1\)"),
-        ({"seed": -1}, r"seed must be in \[0, "),
-        ({"balance": "yes"}, "balance must be True or False"),
+        ({"epochs": 0}, "epochs should be greater than 0, got 0"),
+        ({"epochs": 1.5}, "epochs should be a valid integer"),
+        ({"batch_size": True}, "batch_size should be a valid integer"),
+        ({"lr": float("nan")}, "lr should be a finite number"),
+        ({"lr": "fast"}, "lr should be a valid number"),
+        ({"ema": 1}, "ema should be less than 1"),
+        ({"seed": -1}, "seed should be greater than or equal to 0"),
+        ({"balance": "yes"}, "balance should be a valid boolean"),
     ],
 )
 def test_bad_settings_are_named(settings, message):

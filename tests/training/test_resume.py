@@ -6,13 +6,14 @@ import multiprocessing
 import os
 import shutil
 import signal
+import time
 
 import pytest
 import torch
 
 from mlic_fast.data import read_labels
 from mlic_fast.runs.writer import RunWriter
-from mlic_fast.training import fit, load, train
+from mlic_fast.training import keeping, load, load_recipe, train
 from mlic_fast.training.loop import Trainer
 from tests.fixtures import make_squares
 from tests.training.common import assert_same_run, tiny_recipe
@@ -113,14 +114,14 @@ def test_other_kinds_of_state_survive(labels, tmp_path, monkeypatch, settings):
 
 def test_the_first_epoch_is_saved_however_long_saving_takes(labels, tmp_path, monkeypatch):
     stop(labels, tmp_path, "Epoch 1", 1)
-    monkeypatch.setattr(fit, "_SAVING_SHARE", 1e-12)
-    save, epochs = fit.Fit._save, []
+    monkeypatch.setattr(keeping, "_SAVING_SHARE", 1e-12)
+    save, epochs = keeping.Keeper._save, []
 
-    def run_after_a_save(self, note, run=fit.Fit.run):  # as within a long first epoch
+    def run_after_a_save(self, run=keeping.Keeper.run):  # as within a long first epoch
         save(self)
-        run(self, note)
+        run(self)
 
-    monkeypatch.setattr(fit.Fit, "run", run_after_a_save)
+    monkeypatch.setattr(keeping.Keeper, "run", run_after_a_save)
     track = at("Epoch 3", 0, lambda: epochs.append(load(tmp_path).summary["epoch"]))
     run(labels, tmp_path, resume=True, track=track)
     assert epochs == [1]
@@ -152,6 +153,14 @@ def test_other_settings_and_data_are_refused_but_moved_data_is_not(
     assert "other data" not in str(refusal.value)  # though this seed splits it otherwise
     assert contents(stopped) == before
     assert_same_run(run(moved, stopped, resume=True), unbroken)
+
+
+def test_a_resumed_run_needs_none_of_its_settings_again(labels, stopped, unbroken):
+    with pytest.raises(ValueError, match="name was 'default' and is now 'paper'"):
+        train(read_labels(labels), stopped, load_recipe("paper"), resume=True)
+    with pytest.raises(ValueError, match="model was 'ml_gcn' and is now 'linear'"):
+        train(read_labels(labels), stopped, load_recipe(model="linear"), resume=True)
+    assert_same_run(train(read_labels(labels), stopped, resume=True), unbroken)
 
 
 def test_resume_does_not_write_into_a_strangers_folder(labels, tmp_path):
@@ -241,3 +250,37 @@ def test_a_second_train_on_the_folder_is_refused(labels, tmp_path, resume):
     finally:
         done.set()
         first.join()
+
+
+def hold_with_a_worker(folder, worker):
+    with RunWriter(folder, resume=True) as writer:
+        writer.open()
+        if os.fork() == 0:  # as a loader's process, which notices its parent's end only later
+            worker.value = os.getpid()
+        time.sleep(60)
+        os._exit(0)
+
+
+def test_the_workers_of_a_killed_run_do_not_hold_its_lock(labels, stopped, unbroken):
+    context = multiprocessing.get_context("fork")
+    worker = context.Value("i", 0)
+    first = context.Process(target=hold_with_a_worker, args=(stopped, worker))
+    first.start()
+    while not worker.value:
+        assert first.is_alive()
+        time.sleep(0.01)
+    try:
+        first.kill()
+        os.waitpid(first.pid, 0)
+        assert_same_run(run(labels, stopped, resume=True), unbroken)
+    finally:
+        os.kill(worker.value, signal.SIGKILL)  # which fails if it had not outlived the run
+
+
+def test_a_file_system_without_locks_trains_and_resumes(labels, stopped, unbroken, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    (stopped / ".lock").touch()  # as a kill leaves it
+    assert_same_run(run(labels, stopped, resume=True), unbroken)

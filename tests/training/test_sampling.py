@@ -4,7 +4,7 @@ import pytest
 from mlic_fast.data import read_labels
 from mlic_fast.inference.processes import Processes
 from mlic_fast.training import Recipe
-from mlic_fast.training.sampling import MAX_ADDED_EPOCHS, Steps, balanced_rows
+from mlic_fast.training.sampling import MAX_ADDED_EPOCHS, Steps, balanced_rows, lengthened
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_processes_share_each_batch(data, count):
 
 @pytest.mark.parametrize(("min_steps", "epochs"), [(0, 3), (31, 11), (10**6, MAX_ADDED_EPOCHS)])
 def test_a_small_set_gets_epochs_until_it_has_its_steps(data, min_steps, epochs):
-    assert Steps(data, Recipe(batch_size=11, epochs=3, min_steps=min_steps)).epochs == epochs
+    assert lengthened(Recipe(batch_size=11, epochs=3, min_steps=min_steps), len(data)) == epochs
 
 
 def test_balancing_repeats_the_images_of_rare_labels(tmp_path):

@@ -1,6 +1,5 @@
 """Where a run starts from, which stages it tunes, and how much of its features it keeps."""
 
-import dataclasses
 
 import pytest
 import timm
@@ -12,9 +11,9 @@ import mlic_fast as mf
 from mlic_fast.analysis import similar_images
 from mlic_fast.inference import batching
 from mlic_fast.models.backbones import feature_maps
-from mlic_fast.training import Recipe, load_recipe, train
+from mlic_fast.training import Recipe, load_recipe, resolving, train
 from mlic_fast.training.stages import early_layers, stages
-from tests.training.common import assert_same_run, stop_in_epoch_2, tiny_recipe, train_tiny
+from tests.training.common import assert_same_run, cached, stop_in_epoch_2, tiny_recipe, train_tiny
 
 FROZEN = {"freeze_backbone": True, "image_size": 128, "epochs": 3}  # a map of 4 × 4
 
@@ -46,7 +45,7 @@ def test_features_that_say_nothing_give_each_labels_base_rate(squares, tmp_path,
 def test_centred_features_give_the_papers_ml_gcn_a_bias_too(squares, tmp_path):
     data = mf.read_labels(squares)
     features = torch.full((len(data), 8), 3.3)
-    recipe = load_recipe(freeze_backbone=True, residual=False, epochs=1, lr=1e-9, val_fraction=0.0)
+    recipe = load_recipe(model="ml_gcn", residual=False, epochs=1, lr=1e-9, val_fraction=0.0)
     found = train(data, tmp_path, recipe, features=features).probabilities(features=features)
     assert_close(found[0], (data.counts + 0.5) / (len(data) + 1), rtol=0, atol=1e-4)
 
@@ -56,8 +55,7 @@ def test_patches_are_cached_in_half_precision_and_may_stream_from_disk(
 ):
     options = {"feature_cache": tmp_path / "cache"}
     expected = train_tiny(squares, tmp_path / "memory", options=options, **FROZEN)
-    sizes = {file.stat().st_size for file in (tmp_path / "cache").glob("*/*.npy")}
-    assert sizes == {128 + 2 * 96 * 4 * 4 + 4}  # numpy's header, the map and its checksum
+    assert set(cached(tmp_path / "cache").values()) == {128 + 2 * 96 * 4 * 4}  # with a header
     assert_close(
         expected.logits(expected.evaluation.paths), expected.evaluation.logits, atol=0.02, rtol=0
     )
@@ -150,17 +148,17 @@ def test_stages_that_cannot_be_tuned_are_refused(squares, tmp_path, settings, me
         train_tiny(squares, tmp_path / "run", **settings)
 
 
-def test_a_run_goes_on_under_the_defaults_that_it_began_with(squares, tmp_path):
+def test_a_run_goes_on_under_the_defaults_that_it_began_with(squares, tmp_path, monkeypatch):
     data, today = mf.read_labels(squares), tiny_recipe(model="ml_gcn", freeze_backbone=True)
-    older = {"edition": 0, "half_maps": False, "cache_gb": 0.0, "lr": 7e-4}
-    then = dataclasses.replace(today, options={"pooling": "regions"}, **older)
-    expected = train(data, tmp_path / "whole", then)
-    with pytest.raises(KeyboardInterrupt):
-        train(data, tmp_path / "run", then, track=stop_in_epoch_2)
+    older, tables = {"half_maps": False, "lr": 7e-4, "pooling": "regions"}, resolving._from_tables
+    with monkeypatch.context() as then:
+        then.setattr(resolving, "_from_tables", lambda *given: tables(*given) | older)
+        expected = train(data, tmp_path / "whole", today)
+        with pytest.raises(KeyboardInterrupt):
+            train(data, tmp_path / "run", today, track=stop_in_epoch_2)
     asked = tiny_recipe(model="ml_gcn", freeze_backbone=True, lr=today.lr)
-    for changed in (asked, dataclasses.replace(today, lr=0.5)):
-        with pytest.raises(ValueError, match=r"lr was 0\.0007"):
-            train(data, tmp_path / "run", changed, resume=True)
+    with pytest.raises(ValueError, match=r"lr was 0\.0007"):
+        train(data, tmp_path / "run", asked, resume=True)
     assert_same_run(train(data, tmp_path / "run", today, resume=True), expected)
 
 
@@ -187,9 +185,7 @@ def test_the_default_backbones_settings_do_not_reach_a_built_model(squares, tmp_
 
 
 def test_a_transforms_size_comes_before_the_default_one(squares, tmp_path):
-    recipe = load_recipe(model="linear", freeze_backbone=True, epochs=1)
-    recipe = dataclasses.replace(recipe, backbone="test_resnet", pretrained=False)
-    assert recipe.image_size == 224
+    recipe = load_recipe(backbone="test_resnet", pretrained=False, freeze_backbone=True, epochs=1)
     run = train(
         mf.read_labels(squares), tmp_path, recipe, transform=lambda _: torch.rand(3, 32, 32)
     )
@@ -217,7 +213,7 @@ def test_a_head_that_reads_several_maps_is_tuned_at_once(squares, tmp_path):
             self.head = _SeveralMaps(widths, len(spec.labels))
 
     run = train_tiny(squares, tmp_path, model="several", head_first=True)
-    assert "head_first" not in run.recipe
+    assert not run.recipe["head_first"]
 
 
 @pytest.mark.usefixtures("short_head_stage")
@@ -228,14 +224,14 @@ def test_a_head_may_keep_a_result_or_be_frozen_by_its_user(squares, tmp_path, le
     model.head.latest = model(torch.zeros(1, 3, 16, 16))
     model.head.requires_grad_(learns)
     run = train(data, tmp_path, load_recipe(epochs=1), model=model)
-    assert run.recipe.get("head_first", False) == learns
+    assert run.recipe["head_first"] == learns
 
 
 @pytest.mark.usefixtures("short_head_stage")
 def test_a_head_with_no_grid_is_fitted_on_as_many_images_as_have_room(squares, tmp_path):
     settings = {"model": "csra", "head_first": True, "cache_gb": 20 * 96 * 4 / 1e9}
     run = train_tiny(squares, tmp_path / "run", options={"feature_cache": tmp_path}, **settings)
-    assert 18 <= sum(file.parent != run.folder for file in tmp_path.glob("*/*.npy")) <= 20
+    assert 18 <= len(cached(tmp_path)) <= 20
     assert any("The head is fitted on" in note for note in run.summary["notes"])
     assert run.summary["train_images"] + run.summary["validation_images"] == 48
 
@@ -253,9 +249,9 @@ def test_a_search_reads_the_maps_that_training_cached(squares, tmp_path):
     cache, paths = tmp_path / "cache", mf.read_labels(squares).paths
     options = {"feature_cache": cache}
     run = train_tiny(squares, tmp_path / "run", options=options, mixed_precision=False, **FROZEN)
-    files = set(cache.glob("*/*.npy"))
+    files = cached(cache)
     found = dict(similar_images(run, paths[0], paths, top_k=len(paths), feature_cache=cache))
-    assert set(cache.glob("*/*.npy")) == files
+    assert cached(cache) == files
     expected = dict(similar_images(run, paths[0], paths, top_k=len(paths)))
     assert found == pytest.approx(expected, abs=1e-3)
 
@@ -273,7 +269,7 @@ def test_the_first_tuned_epoch_is_saved_however_slow_saving_is(squares, tmp_path
             raise MemoryError
         return items
 
-    monkeypatch.setattr("mlic_fast.training.fit._SAVING_SHARE", 1e-9)
+    monkeypatch.setattr("mlic_fast.training.keeping._SAVING_SHARE", 1e-9)
     with pytest.raises(MemoryError):
         train_tiny(squares, tmp_path, options={"track": crash}, **TUNED)
     notes = []

@@ -16,7 +16,7 @@ SETTINGS = {
     "linear": {},
     "ml_gcn": {"hidden": [16]},
     "ml_gcn regions": {"hidden": [16], "pooling": "regions", "residual": False},
-    "ml_gcn neighbours": {"neighbours": 2, "closed_form": True},
+    "neighbours": {"neighbours": 2, "closed_form": True},
     "ml_m_gat": {},
     "csra": {},
     "ml_decoder": {},
@@ -81,11 +81,23 @@ def test_known_labels_start_with_their_classifiers(squares, more, tmp_path, name
 @pytest.mark.parametrize("name", ["ml_gcn", "dfa"])
 def test_such_a_run_fine_tunes_reports_and_exports(cli, squares, more, tmp_path, name):
     old = first_run(squares, tmp_path / "one", name)
-    new = train(more.aligned(["blue"]), tmp_path / "two", load_recipe(epochs=1), init=old.folder)
+    new = train(
+        more.aligned(["blue"]),
+        tmp_path / "two",
+        frozen(freeze_backbone=False, epochs=1),
+        init=old.folder,
+    )
     assert "may harm" in " ".join(new.summary["notes"]) and not new.recipe["freeze_backbone"]
     assert (
         cli("report", new.folder).code == cli("export", new.folder, tmp_path / "m.onnx").code == 0
     )
+
+
+def test_the_backbone_stays_frozen_unless_tuning_is_chosen(squares, more, tmp_path):
+    old = first_run(squares, tmp_path / "one")
+    for name, chosen in {"frozen": {}, "tuned": {"tune_stages": 1, "head_first": False}}.items():
+        new = train(more, tmp_path / name, load_recipe(epochs=1, **chosen), init=old)
+        assert new.recipe["freeze_backbone"] == (name == "frozen")
 
 
 def test_on_precomputed_features(tmp_path):

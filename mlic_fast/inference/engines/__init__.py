@@ -1,1 +1,1 @@
-"""What runs a backbone: torch, or ONNX Runtime on a converted copy of it."""
+"""From pictures to features: the extractors, and the choice among them."""

@@ -1,17 +1,19 @@
-"""Which engine runs a backbone. ``docs/engines.md`` gives the rule."""
+"""Which extractor runs a backbone. ``docs/engines.md`` gives the rule."""
 
 import os
+from typing import Any
 
 import torch
 
 from mlic_fast._checks import check_choice
-from mlic_fast._progress import Note
 from mlic_fast.data import Preprocessing
-from mlic_fast.inference import hardware
-from mlic_fast.inference.engines import cache
+from mlic_fast.inference.engines import graph_cache
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.converting import convert
-from mlic_fast.models import Model
+from mlic_fast.inference.engines.engine import Engine
+from mlic_fast.inference.engines.extractor import Extractor
+from mlic_fast.inference.engines.in_onnx import OnnxExtractor
+from mlic_fast.inference.engines.in_torch import TorchExtractor
 
 ENGINES = ("auto", "torch", "onnx", "int8")
 """``torch`` and ``onnx`` compute in float32."""
@@ -29,30 +31,48 @@ def engine_named(name: str) -> str:
     return name
 
 
-def scoring_type(name: str, device: torch.device, half_scoring: bool) -> torch.dtype | None:
-    """bfloat16, if a run with this setting is scored in it, whatever the size of the job."""
-    wanted = half_scoring and name == "auto" and device.type == "cpu"
-    return hardware.half_precision(device) if wanted else None
+def choose_extractor(
+    engine: Engine,
+    steps: Preprocessing,
+    count: int,
+    autocast: torch.dtype | None = None,
+    **fields: Any,
+) -> Extractor:
+    """The extractor for a job of ``count`` images. ``fields`` are those of `Extractor`."""
+    if autocast is None and _wants_a_graph(engine, steps, count):
+        try:
+            engine.converted = engine.converted or float_graph(engine, steps)
+        except ValueError as error:
+            engine.note(f"This run stays on torch, as {error}")
+            engine.name = "torch"
+        else:
+            fields |= {"converted": engine.converted, "built_in": engine.is_built_in}
+            return OnnxExtractor(head=engine.outline().head, preprocessing=steps, **fields)
+    fields |= {"model": (model := engine.model()), "autocast": autocast}
+    return TorchExtractor(head=model.head, preprocessing=steps, **fields)
 
 
 def is_worth_converting(images: int) -> bool:
     return images >= max(_IMAGES_PER_THREAD * torch.get_num_threads(), _FEWEST_IMAGES)
 
 
-def converted_backbone(
-    model: Model, steps: Preprocessing, source: str, note: Note, *, use_cache: bool
-) -> Converted:
-    """The float32 graph. Raises ValueError, which says why, for a backbone that does not convert.
-
-    Only a model whose ``source`` says all that it computes may ``use_cache``. The user's code
-    could change between two commands while its weights stay the same.
-    """
-    if not use_cache:
-        return convert(model, steps, source)
-    if (converted := cache.cached(source, steps.size)) is None:
-        cache.keep(converted := convert(model, steps, source), note)
+def float_graph(engine: Engine, steps: Preprocessing) -> Converted:
+    """Raises ValueError, which says why, for a backbone that does not convert."""
+    if not engine.is_built_in or engine.lent:
+        return convert(engine.model(), steps, engine.key)
+    if (converted := graph_cache.cached(engine.key, steps.size)) is None:
+        graph_cache.keep(converted := convert(engine.model(), steps, engine.key), engine.note)
     return converted
 
 
-def stays_on_torch(error: ValueError) -> str:
-    return f"This run stays on torch, as {error}"
+def _wants_a_graph(engine: Engine, steps: Preprocessing, count: int) -> bool:
+    why = engine.change(steps)
+    if not engine.insists:
+        pays = engine.converted is not None or is_worth_converting(count)
+        return engine.name == "auto" and pays and engine.is_built_in and not (engine.lent or why)
+    if why and engine.name == "int8":
+        raise ValueError(f"this run cannot use its int8 backbone: {why}")
+    if why and why != engine.set_aside:
+        engine.note(f"This run goes on in torch, as {why}.")
+    engine.set_aside = why
+    return not why

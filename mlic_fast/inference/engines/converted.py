@@ -1,6 +1,5 @@
 """A backbone as an ONNX graph: running it, and keeping it in a file."""
 
-import hashlib
 import json
 import os
 from dataclasses import asdict, dataclass, field
@@ -13,10 +12,11 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from mlic_fast._files import staged
+from mlic_fast._fingerprint import fingerprint
 from mlic_fast._json import to_json
 
 INPUT = "images"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 # ONNX Runtime reports its use to its makers unless this is set when it starts. Labelling images
 # must need no network.
@@ -28,7 +28,7 @@ class Facts:
     """What must be known of a converted backbone without building the original.
 
     Attributes:
-        source: The `source_digest` of the model that it was made from.
+        source: The `backbone_key` of the model that it was made from.
         size: The side of its images.
         widths: The channels of each of its maps.
         covered_share: See ``backbones.covered_share``.
@@ -58,9 +58,7 @@ class Converted:
 
     @cached_property
     def digest(self) -> str:
-        digest = hashlib.sha256(self.graph)
-        digest.update(to_json(asdict(self.facts)).encode())
-        return digest.hexdigest()
+        return fingerprint(self.graph, to_json(asdict(self.facts)))
 
     def session(self, threads: int) -> Any:
         """A session that gives each image this many threads. Several threads may call it."""
@@ -82,8 +80,8 @@ class Converted:
         tensors = {"graph": np.frombuffer(self.graph, np.uint8)}
         return safetensors.numpy.save(tensors, {"mlic_fast": to_json(header)})
 
-    def write(self, path: Path, *, durable: bool = True) -> None:
-        with staged(path.parent, durable=durable) as staging:
+    def write(self, path: Path) -> None:
+        with staged(path.parent) as staging:
             (staging / path.name).write_bytes(self.serialised())
 
     @classmethod
@@ -95,7 +93,7 @@ class Converted:
             with safetensors.safe_open(path, "numpy") as file:
                 header = dict(json.loads(file.metadata()["mlic_fast"]))
                 graph = file.get_tensor("graph").tobytes()
-            if (version := header.pop("format_version")) != _FORMAT_VERSION:
+            if (version := header.pop("format_version")) not in range(1, _FORMAT_VERSION + 1):
                 raise ValueError(f"its format version is {version}, which needs a later mlic_fast")
             digest = header.pop("sha256")
             converted = cls(graph, Facts(**header))

@@ -1,9 +1,8 @@
 """From a model's backbone to an ONNX graph that is shown to give the same features."""
 
-import hashlib
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,17 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlic_fast._json import plain, to_json
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference.engines.converted import INPUT, Converted, Facts
 from mlic_fast.models import Model
 from mlic_fast.models.backbones import copied, covered_share
 
 TOLERANCE = 1e-4
-BACKBONE = "backbone."
-"""How the backbone's keys begin in a model's state dict."""
-
-_ON_IMAGES = ("forward_features", "frozen_features", "embed")
 
 
 class _Maps(nn.Module):
@@ -34,17 +28,6 @@ class _Maps(nn.Module):
         return tuple(m.permute(0, 2, 3, 1) for m in ([maps] if isinstance(maps, Tensor) else maps))
 
 
-def source_digest(config: Mapping[str, Any], state_dict: Mapping[str, Tensor]) -> str:
-    """Names the backbone of a model by what a run stores of it. Stored int8 graphs depend on it."""
-    described = {key: config.get(key) for key in ("name", "backbone", "options", "timm")}
-    described |= {"patches": True} if config.get("patches") else {}
-    digest = hashlib.sha256(to_json(plain(described)).encode())
-    for name in sorted(key for key in state_dict if key.startswith(BACKBONE)):
-        digest.update(name.encode())
-        digest.update(state_dict[name].cpu().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
 def convert(model: Model, preprocessing: Preprocessing, source: str) -> Converted:
     """Raises ValueError, with the reason, for a backbone that does not convert faithfully."""
     try:
@@ -54,8 +37,8 @@ def convert(model: Model, preprocessing: Preprocessing, source: str) -> Converte
 
 
 def _convert(model: Model, preprocessing: Preprocessing, source: str) -> Converted:
-    if own := [n for n in _ON_IMAGES if getattr(type(model), n) is not getattr(Model, n)]:
-        raise ValueError(f"{model.name} has its own {own[0]}, which needs torch")
+    if type(model).forward_features is not Model.forward_features:
+        raise ValueError(f"{model.name} has its own forward_features, which needs torch")
     if not any(True for _ in model.backbone.parameters()):
         raise ValueError("the model is one module, with no backbone apart from its head")
     network, images = _Maps(model).eval().requires_grad_(False), trial_images(preprocessing)

@@ -1,28 +1,40 @@
-"""The engine of a loaded run, which holds its model and any graph that stands in for it."""
+"""A run's model, built when it is needed, and any graph that stands in for its backbone."""
 
 import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from mlic_fast import _torch
-from mlic_fast._progress import Note, Track
+from mlic_fast._fingerprint import fingerprint, named
+from mlic_fast._json import to_json
+from mlic_fast._progress import Note
 from mlic_fast.data import Preprocessing
-from mlic_fast.inference.batching import ImageBatcher
-from mlic_fast.inference.engines import choice
-from mlic_fast.inference.engines.batching import ConvertedBatcher
 from mlic_fast.inference.engines.converted import Converted
-from mlic_fast.inference.engines.converting import source_digest
+from mlic_fast.inference.engines.converting import trial_images
 from mlic_fast.models import Model
+from mlic_fast.models.backbones import evaluating
+from mlic_fast.models.registry import backbone_description
+
+BACKBONE = "backbone."
+"""How the backbone's keys begin in a model's state dict."""
 
 _BUILDING = threading.Lock()
 
 
 def warn(text: str) -> None:
     warnings.warn(text, stacklevel=2)
+
+
+def backbone_key(config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> str:
+    """The identity of a model's backbone, from what a run stores. Every cache goes by it."""
+    own = {name: weights[name] for name in sorted(weights) if name.startswith(BACKBONE)}
+    return fingerprint(to_json(backbone_description(config)), named(own))
 
 
 @dataclass(eq=False, repr=False)
@@ -33,104 +45,89 @@ class Engine:
 
     Attributes:
         name: One of ``choice.ENGINES``.
-        config: The model's, as the run stores it.
-        source: The `source_digest` of the stored model.
+        config: The model's.
         build: Builds the model. It is dropped, with the weights that it holds, once it has run.
-        given_code: Whether the caller supplied a module, of which ``config`` may not tell all.
+        given_code: Whether the user supplied a module, of which ``config`` may not tell all.
         converted: The graph, once there is one.
-        rest: The model without its backbone, until the whole one is built.
+        headless: The model without its backbone, until the whole one is built.
+        lent: Whether the user has the model, and so may have changed it.
         set_aside: Why the last job could not use the graph, if it could not.
     """
 
     name: str
     config: Mapping[str, Any]
-    source: str
     build: Callable[[], Model] | None
     given_code: bool = False
     converted: Converted | None = None
-    rest: Model | None = None
     note: Note = warn
+    headless: Model | None = None
+    lent: bool = False
     set_aside: str = ""
     _model: Model = field(init=False)
-    _structure: Any = field(init=False)
+    _as_lent: Tensor | None = field(default=None, init=False)
+
+    @classmethod
+    def of(cls, model: Model, name: str = "torch", **fields: Any) -> Self:
+        """For a model that is built already."""
+        engine = cls(name, model.config, None, **fields)
+        engine._model = model
+        return engine
+
+    @cached_property
+    def key(self) -> str:
+        """The `backbone_key`. Whoever has the stored weights sets it, which spares building."""
+        return backbone_key(self.config, self.model().state_dict())
+
+    @property
+    def has_int8(self) -> bool:
+        return self.converted is not None and self.converted.facts.int8 is not None
+
+    @property
+    def insists(self) -> bool:
+        """Whether a graph must serve every job. Otherwise one is only a saving of time."""
+        return self.name == "onnx" or self.has_int8
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the key says all. The user's code could change while its weights do not."""
+        return not self.given_code and self.outline().is_built_in
 
     def model(self) -> Model:
         with _BUILDING:
             if self.build is not None:
                 with torch.inference_mode(False):  # whoever asks first must not decide for all
                     self._model = self.build()
-                self._structure, self.build, self.rest = _structure(self._model), None, None
+                self.build = self.headless = None
         return self._model
 
     def outline(self) -> Model:
         """A model with the run's name, labels and head, which may lack the backbone."""
-        return self.rest or self.model()
+        return self.headless or self.model()
 
-    def batcher(
-        self, taken: Model | None, steps: Preprocessing, batch_size: int, track: Track, count: int
-    ) -> ImageBatcher:
-        """For ``count`` images. ``taken`` is the run's model, if its user may have changed it."""
-        converted, rest = self._graph(taken, steps, count), self.rest
-        if converted is None:
-            return ImageBatcher(taken or self.model(), steps, batch_size, track=track)
-        if rest is None:
-            return ConvertedBatcher.of(self.model(), converted, steps, track, batch_size)
-        return ConvertedBatcher(
-            rest, steps, batch_size, track=track, converted=converted, original=self.model
-        )
+    def lend(self, steps: Preprocessing) -> Model:
+        """The model, for the user. What its backbone computes now is kept, to see a change."""
+        if self.insists and not self.lent:
+            self._as_lent = _trial(self.model(), steps)
+        self.lent = True
+        return self.model()
 
-    def _graph(self, taken: Model | None, steps: Preprocessing, count: int) -> Converted | None:
-        """None stands for torch.
-
-        A graph that was asked for, or is in int8, serves every job. One in float32 is only a
-        saving, so a small job uses it only if it needs neither converting nor checking.
-        """
-        ready = self.converted
-        asked = self.name in ("onnx", "int8") or (ready is not None and bool(ready.facts.int8))
-        large = choice.is_worth_converting(count) and not self.given_code
-        if self.name == "torch" or not (asked or large or (ready and taken is None)):
-            return None
-        if why := self._change(taken, steps):
-            if self.name == "int8":
-                raise ValueError(f"this run cannot use its int8 backbone: {why}")
-            if asked and why != self.set_aside:
-                self.note(f"This run goes on in torch, as {why}.")
-        self.set_aside = why
-        if not why and ready is None and (asked or self.model().is_built_in):
-            self._convert(steps)
-        return None if why else self.converted
-
-    def _change(self, taken: Model | None, steps: Preprocessing) -> str:
-        """How the run has come to differ from what was loaded, if it has."""
+    def change(self, steps: Preprocessing) -> str:
+        """How the run has come to differ from what a graph would compute, if it has."""
         if self.converted is not None and self.converted.facts.size != steps.size:
             return "its image size has been changed"
-        same = taken is None or (
-            taken is self.model()
-            and _structure(taken) == self._structure
-            and source_digest(self.config, taken.state_dict()) == self.source
+        if self._as_lent is None:
+            return ""
+        model = self.model()
+        same = (
+            all(weight.is_cpu and weight.dtype == torch.float32 for weight in model.parameters())
+            and not any(map(_torch.forward_hooks, [model, *model.backbone.modules()]))
+            and (now := _trial(model, steps)).shape == self._as_lent.shape
+            and (now - self._as_lent).norm() <= 1e-5 * self._as_lent.norm()
         )
         return "" if same else "its backbone has been changed or moved since it was loaded"
 
-    def _convert(self, steps: Preprocessing) -> None:
-        model = self.model()
-        use_cache = model.is_built_in and not self.given_code
-        try:
-            self.converted = choice.converted_backbone(
-                model, steps, self.source, self.note, use_cache=use_cache
-            )
-        except ValueError as error:
-            self.note(choice.stays_on_torch(error))
-            self.name = "torch"
 
-
-def _structure(model: Model) -> Any:
-    """The backbone's layers, their settings and hooks, and its devices.
-
-    The names of the attributes show a method that has been replaced on one object.
-    """
-    layers = [model, *model.backbone.modules()]
-    return (
-        repr(model.backbone),
-        [(list(vars(layer)), _torch.forward_hooks(layer)) for layer in layers],
-        {weight.device for weight in model.parameters()},
-    )
+def _trial(model: Model, steps: Preprocessing) -> Tensor:
+    with evaluating(model):
+        maps = model.forward_features(trial_images(steps)[:1])
+    return torch.cat([each.flatten() for each in ([maps] if isinstance(maps, Tensor) else maps)])

@@ -8,13 +8,12 @@ import torch
 
 from mlic_fast._progress import Track
 from mlic_fast.data import Preprocessing, split_transform
-from mlic_fast.inference.batching import resized
-from mlic_fast.inference.engines.batching import normalised
 from mlic_fast.inference.engines.converted import INPUT, Converted, open_session
+from mlic_fast.inference.engines.in_onnx import normalised
 from mlic_fast.inference.int8.calibration import Calibration
 from mlic_fast.inference.int8.layers import Layout
 from mlic_fast.inference.int8.rewriting import rewrite
-from mlic_fast.inference.pictures import Picture
+from mlic_fast.inference.pictures import Picture, resized
 
 CALIBRATION_IMAGES = 32
 """Twice as many made ResNet-50's features no more faithful."""

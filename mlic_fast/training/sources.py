@@ -1,0 +1,73 @@
+"""The sets that the flags of ``mlic-fast train`` name, from one source or several."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from mlic_fast._progress import Note
+from mlic_fast.data import LabelSet
+from mlic_fast.data.readers.common import NoSplits
+from mlic_fast.training.choices import load_recipe
+from mlic_fast.training.recipe import Recipe
+
+
+def read_sets(
+    read: Callable[..., LabelSet],
+    sources: Sequence[Path],
+    split: str | None,
+    val: Path | None,
+    val_split: str | None,
+) -> tuple[LabelSet, LabelSet | None]:
+    """The sets to train and to validate on, as the flags of ``mlic-fast train`` name them."""
+    labelled = _joined(read, sources, split, whole=True)
+    if val is None and val_split is None:
+        return labelled, None
+    validation = _joined(read, [val] if val else sources, val_split, whole=False)
+    if val is None and split is None:
+        labelled = apart_from(labelled, validation)
+    return labelled, validation
+
+
+def _joined(
+    read: Callable[..., LabelSet], sources: Sequence[Path], split: str | None, *, whole: bool
+) -> LabelSet:
+    """A source that has no splits is taken ``whole`` or left out, if some other has the split."""
+    sets, refusals = [], []
+    for source in sources:
+        try:
+            sets.append(read(source, split=split))
+        except ValueError as error:
+            refusals.append(error)
+            if not isinstance(error.__cause__, NoSplits) or len(refusals) == len(sources):
+                raise
+            if whole:
+                sets.append(read(source))
+                sets[-1].notes.append(f"Read all of {source}, which has no splits.")
+    return reduce(operator.add, sets)
+
+
+def recipe_for_named_sets(
+    source: str, chosen: Mapping[str, Any], *, split: bool, validation: bool, note: Note
+) -> Recipe:
+    """With a named ``split`` or a ``validation`` set, hold out only the parts that were chosen."""
+    recipe = load_recipe(source, **chosen)
+    if validation and "val_fraction" in chosen and recipe.val_fraction:
+        raise ValueError("give either --val-fraction or a validation set (--val, --val-split)")
+    if not validation and (not split or "val_fraction" in chosen):
+        return recipe
+    if recipe.test_fraction and "test_fraction" not in chosen:
+        note(
+            "A named split or validation set turns the recipe's test part off; "
+            f"--set test_fraction={recipe.test_fraction} keeps it."
+        )
+    return load_recipe(source, **{"val_fraction": 0.0, "test_fraction": 0.0, **chosen})
+
+
+def apart_from(data: LabelSet, validation: LabelSet) -> LabelSet:
+    held_out = set(validation.paths)
+    rows = [row for row, path in enumerate(data.paths) if path not in held_out]
+    if not rows:
+        raise ValueError("--val-split leaves no image to train on; name another split with --split")
+    return data.subset(rows)
