@@ -1,6 +1,7 @@
 """From the rows of a step to its tensors: first on the host, and then on the device."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,10 @@ from mlic_fast.data.loading import RawBatch
 from mlic_fast.data.pixels import Levels
 from mlic_fast.data.transforms import Transform
 from mlic_fast.inference.features import Features
+from mlic_fast.inference.hardware import has_room
 from mlic_fast.training.sampling import Draw
+
+_ROWS_AT_ONCE = 1024
 
 
 class Batch(NamedTuple):
@@ -57,16 +61,19 @@ class PixelBatches(Batches):
         return lambda *parts: finish(RawBatch(*parts))
 
 
+@dataclass
 class ImageBatches(Batches):
     """Over image files, with all of ``transform`` on the host.
 
-    With ``size``, a large JPEG is decoded smaller, down to that side.
+    With ``size``, a large JPEG is decoded smaller, down to that side. ``then`` is given each batch,
+    and may be a frozen backbone.
     """
 
-    def __init__(
-        self, data: LabelSet, transform: Transform, size: int | None, levels: Levels = "file"
-    ) -> None:
-        self.data, self.transform, self.size, self.levels = data, transform, size, levels
+    data: LabelSet
+    transform: Transform
+    size: int | None
+    levels: Levels = "file"
+    then: Callable[[Tensor], Tensor] | None = None
 
     def inputs(self, draw: Draw) -> tuple[Tensor, ...]:
         images = []
@@ -74,17 +81,8 @@ class ImageBatches(Batches):
             torch.default_generator.manual_seed(seed)
             image = load_image(self.data.paths[row], min_side=self.size, levels=self.levels)
             images.append(self.transform(image))
-        return (torch.stack(images).contiguous(memory_format=torch.channels_last),)
-
-
-class FrozenImageBatches(Batches):
-    """Over what ``extract``, a frozen backbone, makes of images that change in every epoch."""
-
-    def __init__(self, images: ImageBatches, extract: Callable[[Tensor], Tensor]) -> None:
-        self.data, self._images, self._extract = images.data, images, extract
-
-    def inputs(self, draw: Draw) -> tuple[Tensor, ...]:
-        return (self._extract(*self._images.inputs(draw)),)
+        batch = torch.stack(images).contiguous(memory_format=torch.channels_last)
+        return (batch if self.then is None else self.then(batch),)
 
 
 class FeatureBatches(Batches):
@@ -110,3 +108,15 @@ class FeatureBatches(Batches):
 
     def finisher(self, device: torch.device) -> Callable[..., Tensor]:
         return lambda sent: self._widened(self.features[sent] if self._resident else sent)
+
+
+def placed(features: Tensor | Features, device: torch.device) -> Tensor | Features:
+    """The features on ``device``, if that is a GPU with room for them."""
+    if not has_room(device, len(features) * features[:1].nbytes):
+        return features
+    if isinstance(features, Tensor):
+        return features.to(device)
+    kept = torch.empty(len(features), *features[:1].shape[1:], device=device)
+    for start in range(0, len(features), _ROWS_AT_ONCE):  # a mapped file may outgrow the host
+        kept[start : start + _ROWS_AT_ONCE] = features[start : start + _ROWS_AT_ONCE]
+    return kept

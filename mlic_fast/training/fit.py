@@ -26,7 +26,7 @@ class Fit:
 
     def __init__(self, phase: Phase, job: Job, previous: Candidate | None = None) -> None:
         self.phase, recipe = phase, phase.recipe
-        batches = phase.inputs.batches(phase.splits.train)
+        batches = phase.batches()
         if previous is not None:
             phase.model.load_state_dict(previous.state, strict=False)
         elif phase.untrained:
@@ -41,7 +41,7 @@ class Fit:
             compile=job.compile,
             cuda_graphs=job.cuda_graphs,
         )
-        self.judge, self.history = Judge(self.trainer, phase), list[dict[str, Any]]()
+        self.judge, self.history = Judge(self.trainer, phase, job), list[dict[str, Any]]()
         self.best = previous and dataclasses.replace(self.judge.best_of_epoch(), epoch=0)
         self._epoch_started = time.monotonic()
 

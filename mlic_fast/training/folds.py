@@ -15,7 +15,6 @@ from mlic_fast.inference.run import Run
 from mlic_fast.models import Head, Model
 from mlic_fast.models.registry import assemble_like
 from mlic_fast.training.fit import Fit
-from mlic_fast.training.inputs import FeatureInputs
 from mlic_fast.training.job import Job
 from mlic_fast.training.losses import list_losses
 from mlic_fast.training.phases import Phase
@@ -69,8 +68,8 @@ def _trained(
         epochs = recipe.epochs
     torch.manual_seed(recipe.seed)
     model = _untrained(run.engine.model(), data)
-    inputs = FeatureInputs(model, lambda _: features, rows=rows)
-    Fit(Phase(model, recipe, Splits(data, None, None), inputs), Job()).run(epochs=epochs)
+    phase = Phase(model, recipe, Splits(data, None, None), lambda _: features, rows=rows)
+    Fit(phase, Job()).run(epochs=epochs)
     return model.head.fold().requires_grad_(False)
 
 

@@ -39,7 +39,7 @@ class Trainer:
 
     Args:
         model: On its device.
-        batches: From ``Inputs.batches``. With a frozen backbone, only the head learns.
+        batches: From ``Phase.batches``. With a frozen backbone, only the head learns.
         recipe: The settings, with the final number of epochs.
         workers: Processes that load images.
         processes: Those that share each batch.

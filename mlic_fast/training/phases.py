@@ -1,25 +1,31 @@
 """A run as a list of phases. Frozen training is one, and fine-tuning adds another after it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlic_fast.data import LabelSet
+from mlic_fast.data import LabelSet, train_transform
 from mlic_fast.inference import hardware
 from mlic_fast.inference.checking import naming_every_fault
 from mlic_fast.inference.engines.choice import choose_extractor, engine_named
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.engine import Engine
 from mlic_fast.inference.engines.in_torch import TorchExtractor
+from mlic_fast.inference.features import Features
 from mlic_fast.inference.loading import read_run
 from mlic_fast.inference.quantizing import faithful_int8
+from mlic_fast.inference.scoring import feature_logits, image_logits
+from mlic_fast.metrics.matrices import Rows
 from mlic_fast.models import Model
 from mlic_fast.models.backbones import copied
 from mlic_fast.runs import folder as files
+from mlic_fast.training.batches import Batches, FeatureBatches, ImageBatches, PixelBatches, placed
 from mlic_fast.training.cache_budget import fit_to_budget, sample_in_budget
-from mlic_fast.training.inputs import FeatureInputs, ImageInputs, Inputs, TransformedInputs
 from mlic_fast.training.job import Job
 from mlic_fast.training.own_transform import OwnTransform
 from mlic_fast.training.plan import Plan
@@ -28,12 +34,18 @@ from mlic_fast.training.resolving import head_recipe
 from mlic_fast.training.sampling import epoch_rows
 from mlic_fast.training.splits import Splits
 
+Source = Callable[[LabelSet], Tensor | Features]
+
 
 @dataclass(frozen=True)
 class Phase:
     """One optimisation of ``model``. Its ``recipe`` says which part learns, and the schedule.
 
     Attributes:
+        source: Gives a set's features, for a head that learns alone. Otherwise it is the
+            extractor that scores images through the whole network.
+        images: What is trained on, if that is not features which stay the same in every epoch.
+        rows: Picks the training set's features from more, as a fold does.
         loss: By default, the recipe's.
         untrained: Whether the head has yet to be suited to the data.
         earlier: The model of the run that this one starts from.
@@ -42,32 +54,65 @@ class Phase:
     model: Model
     recipe: Recipe
     splits: Splits
-    inputs: Inputs
+    source: Source | TorchExtractor
+    images: Batches | None = None
+    rows: np.ndarray | None = None
     loss: nn.Module | None = None
     untrained: bool = True
     earlier: Model | None = None
 
+    def batches(self) -> Batches:
+        data, head = self.splits.train, self.model.head
+        return self.images or FeatureBatches(data, self._features(data), head.widened, self.rows)
+
+    def scorer(self, data: LabelSet, job: Job) -> Callable[[], Rows]:
+        """A function that gives the logits [N, C] of the model as it then is.
+
+        They are computed as a loaded run's are, so that it repeats the logged score.
+        With ``half_maps`` the features are then rounded, which moves a logit by about 0.001.
+        """
+        if isinstance(self.source, TorchExtractor):
+            return partial(image_logits, self.source, data.paths, len(data.names), job.processes)
+        return partial(feature_logits, self.model, self._features(data), self.recipe.batch_size)
+
+    def _features(self, data: LabelSet) -> Tensor | Features:
+        assert callable(self.source)
+        return placed(self.source(data), hardware.device_of(self.model))
+
 
 def phases_of(plan: Plan, job: Job, int8: Converted | None, *, resumed: bool) -> list[Phase]:
     """A checkpoint is always of the last phase, so a run that is ``resumed`` has only that."""
-
-    def phase(model: Model, recipe: Recipe, splits: Splits, inputs: Inputs) -> Phase:
-        earlier = plan.own.earlier.model if plan.own.earlier else None
-        untrained = plan.own.model is None and not resumed
-        return Phase(model, recipe, splits, inputs, plan.loss, untrained, earlier)
-
-    last = phase(plan.model, plan.recipe, plan.splits, _inputs(plan, job, int8))
-    if resumed or not plan.recipe.head_first:
+    model, recipe, splits, own = plan.model, plan.recipe, plan.splits, plan.own
+    source: Source | TorchExtractor
+    if plan.precomputed:
+        source = plan.precomputed.__getitem__
+    elif recipe.freeze_backbone:
+        source = _extracted(plan, model, recipe, splits, job, int8)
+    else:
+        source = _in_torch(plan, job, None)
+    last = Phase(
+        model,
+        recipe,
+        splits,
+        source,
+        _images(plan, job),
+        loss=plan.loss,
+        untrained=own.model is None and not resumed,
+        earlier=own.earlier.model if own.earlier else None,
+    )
+    if resumed or not recipe.head_first:
         return [last]
+
     # The gradients of an untrained head would undo the backbone's pretraining, so it is fitted
     # first. That is done on a copy, whose grid may have to be coarser for its features to fit.
     job.remark("Fitting the head first, on frozen features.")
-    model, size = copied(plan.model, plan.model.backbone), plan.preprocessing.size
-    fit_to_budget(model, size, plan.splits, plan.recipe, job.remark)
-    splits = sample_in_budget(model, size, plan.splits, plan.recipe, job.remark)
-    images = len(epoch_rows(splits.train, plan.recipe))
-    recipe = head_recipe(plan.recipe.as_dict(), images, len(model.labels))
-    return [phase(model, recipe, splits, _extracted(plan, model, recipe, splits, job)), last]
+    model, size = copied(model, model.backbone), plan.preprocessing.size
+    fit_to_budget(model, size, splits, recipe, job.remark)
+    splits = sample_in_budget(model, size, splits, recipe, job.remark)
+    recipe = head_recipe(recipe.as_dict(), len(epoch_rows(splits.train, recipe)), len(model.labels))
+    source = _extracted(plan, model, recipe, splits, job)
+    first = replace(last, model=model, recipe=recipe, splits=splits, source=source, images=None)
+    return [first, last]
 
 
 def int8_backbone(plan: Plan, folder: Path, job: Job) -> Converted | None:
@@ -83,26 +128,31 @@ def int8_backbone(plan: Plan, folder: Path, job: Job) -> Converted | None:
     return faithful_int8(engine, plan.preprocessing, plan.splits.train.paths, job.track)
 
 
-def _inputs(plan: Plan, job: Job, int8: Converted | None) -> Inputs:
-    model, recipe, steps = plan.model, plan.recipe, plan.preprocessing
-    if plan.precomputed:
-        return FeatureInputs(model, plan.precomputed.__getitem__, recipe.batch_size)
-    transform = plan.own.transform and OwnTransform(plan.own.transform, steps)
-    extractor = TorchExtractor(
-        model=model,
-        head=model.head,
-        preprocessing=steps,
-        batch_size=recipe.batch_size,
-        autocast=_half_type(recipe) if recipe.freeze_backbone else None,
+def _images(plan: Plan, job: Job) -> Batches | None:
+    """A transform of the user's gets each image at its full size, anew in every epoch."""
+    data, recipe, steps = plan.splits.train, plan.recipe, plan.preprocessing
+    if plan.own.transform is not None:
+        transform = OwnTransform(plan.own.transform, steps)
+        if not recipe.freeze_backbone:
+            return ImageBatches(data, transform, None, steps.levels)
+        extract = partial(_in_torch(plan, job, _half_type(recipe)).apply, plan.model.head.compact)
+        return ImageBatches(data, transform, None, steps.levels, then=extract)
+    if recipe.freeze_backbone:
+        return None
+    if "augments on the host" in plan.habits:  # a seed gives other pictures there
+        return ImageBatches(data, train_transform(steps, recipe.augment), steps.size, steps.levels)
+    return PixelBatches(data, steps, recipe.augment)
+
+
+def _in_torch(plan: Plan, job: Job, autocast: torch.dtype | None) -> TorchExtractor:
+    return TorchExtractor(
+        model=plan.model,
+        head=plan.model.head,
+        preprocessing=plan.preprocessing,
+        batch_size=plan.recipe.batch_size,
+        autocast=autocast,
         track=job.track,
     )
-    if not recipe.freeze_backbone:
-        on_host = "augments on the host" in plan.habits
-        return ImageInputs(extractor, recipe.augment, transform, on_host, job.processes)
-    frozen = _extracted(plan, model, recipe, plan.splits, job, int8)
-    if transform is None:
-        return frozen
-    return TransformedInputs(**vars(frozen), transform=transform, extractor=extractor)
 
 
 def _extracted(
@@ -112,7 +162,7 @@ def _extracted(
     splits: Splits,
     job: Job,
     int8: Converted | None = None,
-) -> FeatureInputs:
+) -> Source:
     """A frozen backbone's features. No cached graph is at hand, so none can change the result."""
     engine, sets = _engine(plan, model, job, int8), splits.named().values()
 
@@ -130,7 +180,7 @@ def _extracted(
         with naming_every_fault(*sets, track=job.track, processes=job.processes):
             return extractor.features(data.paths, job.processes)
 
-    return FeatureInputs(model, features, recipe.batch_size)
+    return features
 
 
 def _engine(plan: Plan, model: Model, job: Job, int8: Converted | None = None) -> Engine:
@@ -142,6 +192,5 @@ def _engine(plan: Plan, model: Model, job: Job, int8: Converted | None = None) -
 def _half_type(recipe: Recipe) -> torch.dtype | None:
     """That in which a GPU extracts training features. A CPU gains nothing over ONNX Runtime."""
     device = hardware.default_device()
-    return (
-        hardware.half_precision(device) if recipe.mixed_precision and device.type != "cpu" else None
-    )
+    wanted = recipe.mixed_precision and device.type != "cpu"
+    return hardware.half_precision(device) if wanted else None

@@ -25,7 +25,7 @@ from mlic_fast.training.objective import check_loss, make_loss
 from mlic_fast.training.own import Own
 from mlic_fast.training.precomputed import split_with_features
 from mlic_fast.training.recipe import Choices, Recipe
-from mlic_fast.training.resolving import Facts, resolve
+from mlic_fast.training.resolving import Facts, for_card, resolve
 from mlic_fast.training.resume import Begun
 from mlic_fast.training.sampling import epoch_rows
 from mlic_fast.training.splits import Splits, Splitter
@@ -110,7 +110,7 @@ def make_plan(
 
     ``sets`` holds the training set, and any validation set that was given.
     """
-    processes, note = job.processes, job.remark
+    processes, note, device = job.processes, job.remark, hardware.default_device()
     record: dict[str, Any] = {"choices": choices.values} if begun is None else begun.record
     choices, habits = begun.new_choices(choices) if begun else choices, record.get("habits", [])
     with processes.together():
@@ -130,13 +130,11 @@ def make_plan(
         past = own.earlier.past if own.earlier else None
         split = Splitter(asked, note, past, "splits by rows" in habits)
         splits, precomputed = split_with_features(split, data, *sets[1:], own=own)
-        facts = _with_data(facts, asked, own, splits, precomputed, processes.count)
+        facts = _with_data(facts, asked, own, splits.train, precomputed.get(splits.train))
+        recipe = resolve(choices, facts)
     if quick and own.features is None and splits.test is not None:  # it is decoded last of all
         readable(splits.test, **checking)
 
-    recipe = processes.on_main(lambda: resolve(choices, facts))  # the processes' cards may differ
-    if recipe.batch_size != asked.batch_size and not recipe.freeze_backbone:
-        note(f"This run takes batches of {recipe.batch_size} images, at a rate of {recipe.lr:.3g}.")
     with processes.together():
         train, features = splits.train, precomputed.get(splits.train)
         if own.earlier is not None:
@@ -147,37 +145,32 @@ def make_plan(
             check_fit(model, features)
         steps = _preprocessing(model, recipe, own, train, record.get("levels"), note)
         recipe = _as_used(recipe, model, steps.size, splits, own, note)
-        loss = make_loss(recipe, train.counts, own.loss).to(hardware.default_device())
+        loss = make_loss(recipe, train.counts, own.loss).to(device)
         unknowns = any(part.unknown_counts.any() for part in splits.named().values())
-        check_loss(loss, len(train.names), hardware.default_device(), unknowns=unknowns)
+        check_loss(loss, len(train.names), device, unknowns=unknowns)
+    # The main process's card decides for all, and a resumed run keeps its batch on any card.
+    memory = 0 if begun or own.features is not None else hardware.card_memory(device)
+    grown = processes.on_main(lambda: for_card(recipe, facts.images, memory, processes.count))
+    if grown.batch_size != recipe.batch_size:
+        note(f"This run takes batches of {grown.batch_size} images, at a rate of {grown.lr:.3g}.")
     chosen = dict(record["choices"])
-    return Plan(recipe, chosen, splits, precomputed, vectors, model, steps, loss, own, habits)
+    return Plan(grown, chosen, splits, precomputed, vectors, model, steps, loss, own, habits)
 
 
 def _with_data(
-    facts: Facts,
-    asked: Recipe,
-    own: Own,
-    splits: Splits,
-    precomputed: dict[LabelSet, Features],
-    processes: int,
+    facts: Facts, asked: Recipe, own: Own, train: LabelSet, features: Features | None
 ) -> Facts:
-    train, device, inherited = splits.train, hardware.default_device(), dict(facts.inherited)
-    if own.transform and (size := own_transform.output_size(own.transform, _first_image(train))):
-        inherited["image_size"] = size
+    inherited = dict(facts.inherited)
+    if own.transform is not None:
+        size = own_transform.output_size(own.transform, load_image(train.paths[0]))
+        inherited |= {} if size is None else {"image_size": size}
     return dataclasses.replace(
         facts,
         inherited=inherited,
         images=len(epoch_rows(train, asked)),
         labels=len(train.names),
-        vectors=bool(precomputed) and len(precomputed[train].row_shape) == 1,
-        card_memory=hardware.card_memory(device),
-        processes=processes,
+        vectors=features is not None and len(features.row_shape) == 1,
     )
-
-
-def _first_image(data: LabelSet) -> Any:
-    return load_image(data.paths[0])
 
 
 def _preprocessing(
@@ -190,7 +183,7 @@ def _preprocessing(
         return Preprocessing()  # every run stores one, though this run never sees an image
     steps = preprocessing_for(model, recipe.image_size)
     if own.transform is not None:
-        steps = own_transform.matching(steps, own.transform, _first_image(data), note)
+        steps = own_transform.matching(steps, own.transform, load_image(data.paths[0]), note)
     elif recipe.reduced_decoding:
         steps = steps.reduced()
     if own.features is not None:

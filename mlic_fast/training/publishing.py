@@ -21,7 +21,7 @@ from mlic_fast.metrics.tallying import tally
 from mlic_fast.metrics.thresholds import tuned_thresholds
 from mlic_fast.runs import folder as files
 from mlic_fast.runs import training_images
-from mlic_fast.runs.evaluation import lazy_evaluation
+from mlic_fast.runs.evaluation import Evaluation, lazy_evaluation
 from mlic_fast.runs.writer import RunWriter
 from mlic_fast.training.batches import FeatureBatches
 from mlic_fast.training.fit import Fit
@@ -86,26 +86,12 @@ class Publisher:
         rows = np.sort(random.permutation(len(batches.data))[:TRAINING_SAMPLE])
         sample = batches.data.subset(rows)
         if not isinstance(batches, FeatureBatches):
-            return Scores(sample, fit.phase.inputs.scorer(sample)(), None)
+            return Scores(sample, fit.judge.scorer(sample)(), None)
         logits = feature_logits(self.plan.model, features := batches.features[rows])
         return Scores(sample, logits, features if self.plan.precomputed else None)
 
     def _write(self, best: Candidate, scores: Scores | None, **end: Any) -> None:
-        plan, splits = self.plan, self.plan.splits
-        thresholds, evaluation = torch.full([len(splits.train.names)], 0.5), None
-        if scores is not None:
-            logits, targets = scores.logits, scores.data.lazy_targets
-            ranking = scores.ranking or rank("logits", logits, targets)
-            if held_out := scores.data is splits.validation:
-                thresholds = tuned_thresholds(logits, targets, ranking, splits.train.counts)
-        decisions = {"thresholds": thresholds, "label_counts": splits.train.counts}
-        if plan.own.earlier is not None:
-            decisions = plan.own.earlier.decisions(thresholds, splits.train, plan.recipe)
-        if scores is not None:
-            cuts, paths = decisions["thresholds"], [path.absolute() for path in scores.data.paths]
-            counted = cuts, tally(logits, targets, cuts, ranking=ranking)
-            evaluation = lazy_evaluation(logits, targets, paths, held_out, counted)
-
+        plan, decisions = self.plan, self._decisions(scores)
         description = {
             "model": plan.model.config,
             "preprocessing": dataclasses.asdict(plan.preprocessing),
@@ -115,9 +101,31 @@ class Publisher:
             **self.identity,
             "summary": self._summary(best) | end,
         }
+        evaluation = scores and self._evaluation(scores, decisions["thresholds"])
         state, features = plan.model.state_dict() | best.state, scores and scores.features
         self.writer.save_model(description, state, evaluation, features, self._fixed_files)
         self._fixed_files = {}
+
+    def _decisions(self, scores: Scores | None) -> dict[str, Any]:
+        """Thresholds are tuned on held-out scores only."""
+        splits, earlier = self.plan.splits, self.plan.own.earlier
+        counts, thresholds = splits.train.counts, torch.full([len(splits.train.names)], 0.5)
+        if scores is not None and scores.data is splits.validation:
+            logits, targets = scores.logits, scores.data.lazy_targets
+            ranking = scores.ranking or rank("logits", logits, targets)
+            thresholds = tuned_thresholds(logits, targets, ranking, counts)
+        if earlier is not None:
+            return earlier.decisions(thresholds, splits.train, self.plan.recipe)
+        return {"thresholds": thresholds, "label_counts": counts}
+
+    def _evaluation(self, scores: Scores, thresholds: Tensor) -> Evaluation:
+        data, logits = scores.data, scores.logits
+        counted = thresholds, tally(logits, data.lazy_targets, thresholds, ranking=scores.ranking)
+        paths, held_out = (
+            [path.absolute() for path in data.paths],
+            data is self.plan.splits.validation,
+        )
+        return lazy_evaluation(logits, data.lazy_targets, paths, held_out, counted)
 
     def _summary(self, best: Candidate) -> dict[str, Any]:
         splits = self.plan.splits

@@ -43,7 +43,6 @@ class Facts:
         images: Those of one epoch.
         vectors: Whether each image is one vector of precomputed features.
         transform: Whether a transform of the user's makes the batches.
-        card_memory: That of each process's GPU, in bytes.
     """
 
     begun: Mapping[str, Any] | None = None
@@ -54,8 +53,6 @@ class Facts:
     labels: int = 0
     vectors: bool = False
     transform: bool = False
-    card_memory: int = 0
-    processes: int = 1
 
 
 def resolve(choices: Choices, facts: Facts) -> Recipe:
@@ -93,8 +90,21 @@ def resolve(choices: Choices, facts: Facts) -> Recipe:
     recipe = Recipe(**values | dict(facts.fixed))
     if not facts.images:
         return recipe
-    recipe = dataclasses.replace(recipe, epochs=lengthened(recipe, facts.images))
-    return dataclasses.replace(recipe, max_batch_size=0, **_grown_batch(recipe, facts))
+    return dataclasses.replace(recipe, epochs=lengthened(recipe, facts.images))
+
+
+def for_card(recipe: Recipe, images: int, memory: int, processes: int) -> Recipe:
+    """``recipe`` with the batch that suits a card of this ``memory``, if it can spare the steps.
+
+    This needs the image size, which a recipe may leave to the model. By custom, the rate grows as
+    the batch does for SGD, and as its root for Adam.
+    """
+    fitting = min(recipe.max_batch_size, memory / _BYTES_A_PIXEL / (recipe.image_size or 1) ** 2)
+    spared = images * recipe.epochs / recipe.accumulate / MIN_STEPS
+    size = _doubled(recipe.batch_size, min(fitting * processes, spared))
+    growth = size / recipe.batch_size
+    rate = recipe.lr * (growth if recipe.optimizer == "sgd" else math.sqrt(growth))
+    return dataclasses.replace(recipe, batch_size=size, lr=rate, max_batch_size=0)
 
 
 def head_recipe(recipe: Mapping[str, Any], images: int, labels: int) -> Recipe:
@@ -211,21 +221,6 @@ def _loss_options(
             )
         options[key] = chosen.pop(key)
     return options | dict(table)
-
-
-def _grown_batch(recipe: Recipe, facts: Facts) -> dict[str, Any]:
-    """The batch that suits the card, in a run that is long enough to spare the steps.
-
-    By custom, the rate grows as the batch does for SGD, and as its root for Adam.
-    """
-    if facts.begun or not recipe.image_size:
-        return {}
-    fitting = min(recipe.max_batch_size, facts.card_memory / _BYTES_A_PIXEL / recipe.image_size**2)
-    spared = facts.images * recipe.epochs / recipe.accumulate / MIN_STEPS
-    size = _doubled(recipe.batch_size, min(fitting * facts.processes, spared))
-    growth = size / recipe.batch_size
-    rate = recipe.lr * (growth if recipe.optimizer == "sgd" else math.sqrt(growth))
-    return {"batch_size": size, "lr": rate}
 
 
 def _doubled(size: int, largest: float) -> int:

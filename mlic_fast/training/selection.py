@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from mlic_fast.metrics.ranking import Ranking
 from mlic_fast.metrics.tallying import BANDS, UNSCORED, tally
 from mlic_fast.models.backbones import evaluating
 from mlic_fast.training.batches import FeatureBatches
+from mlic_fast.training.job import Job
 from mlic_fast.training.loop import Trainer
 from mlic_fast.training.phases import Phase
 
@@ -47,9 +49,10 @@ class Candidate:
 class Judge:
     """Scores the weights of ``trainer``."""
 
-    def __init__(self, trainer: Trainer, phase: Phase) -> None:
+    def __init__(self, trainer: Trainer, phase: Phase, job: Job) -> None:
         self._trainer, self._phase, validation = trainer, phase, phase.splits.validation
-        self._logits = None if validation is None else phase.inputs.scorer(validation)
+        self.scorer = partial(phase.scorer, job=job)
+        self._logits = None if validation is None else self.scorer(validation)
 
     def best_of_epoch(self) -> Candidate:
         """The raw or the averaged weights as they are now, whichever are better."""
@@ -64,7 +67,7 @@ class Judge:
         )
 
     def on_test(self, test: LabelSet) -> dict[str, float]:
-        return self._figures(self._phase.inputs.scorer(test)(), test)[0]
+        return self._figures(self.scorer(test)(), test)[0]
 
     def _candidate(self, kind: str) -> Candidate:
         trainer, validation = self._trainer, self._phase.splits.validation
@@ -100,13 +103,10 @@ class Judge:
 
     def _trial_logits(self) -> Tensor:
         """The logits of one input. Weights that are finite may still overflow on any image."""
-        model, batches, size = (
-            self._phase.model,
-            self._trainer.batches,
-            self._phase.recipe.image_size,
-        )
+        model, batches = self._phase.model, self._trainer.batches
         if isinstance(batches, FeatureBatches):
             return whole(feature_logits(model, batches.features[:1]))
+        size = self._phase.recipe.image_size
         assert size is not None  # a run on images has one
         with evaluating(model):
             return model(torch.zeros(1, 3, size, size, device=device_of(model)))

@@ -6,7 +6,6 @@ import pytest
 import mlic_fast as mf
 from mlic_fast.inference import hardware
 from mlic_fast.training import Recipe, feeding, load_recipe, resolving
-from mlic_fast.training.choices import choices_of
 from tests.gpu.test_no_waiting import CountedProcesses
 from tests.training.common import TINY
 
@@ -43,8 +42,7 @@ def test_workers_are_limited_by_shared_memory(monkeypatch, tmp_path):
 )
 def test_a_batch_grows_to_suit_the_card(images, size, memory, processes, expected):
     recipe = load_recipe(model="linear", image_size=size)
-    facts = resolving.Facts(images=images, card_memory=memory * GIB, processes=processes)
-    grown = resolving.resolve(choices_of(recipe), facts)
+    grown = resolving.for_card(recipe, images, memory * GIB, processes)
     assert (grown.batch_size, grown.lr) == (
         expected,
         pytest.approx(recipe.lr * (expected / 16) ** 0.5),
@@ -56,6 +54,14 @@ def test_a_batch_grows_to_suit_the_card(images, size, memory, processes, expecte
 )
 def test_a_batch_or_a_rate_that_was_asked_for_stays(recipe):
     assert not recipe.max_batch_size
+
+
+def test_the_batch_grows_at_the_backbones_own_image_size(squares, tmp_path, monkeypatch):
+    monkeypatch.setattr(resolving, "MIN_STEPS", 0.5)
+    monkeypatch.setattr(hardware, "card_memory", lambda _: 80 * GIB)
+    recipe = load_recipe(backbone="test_resnet", pretrained=False, epochs=1)
+    run = mf.training.train(mf.read_labels(squares), tmp_path, recipe)
+    assert (recipe.image_size, recipe.batch_size, run.recipe["batch_size"]) == (None, 32, 64)
 
 
 def stop_after_an_epoch(line):

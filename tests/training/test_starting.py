@@ -1,6 +1,5 @@
 """Where a run starts from, which stages it tunes, and how much of its features it keeps."""
 
-
 import pytest
 import timm
 import torch
