@@ -68,13 +68,14 @@ def run_record(record: dict[str, Any]) -> dict[str, Any]:
     model = model_config({"name": then["model"], "options": then["options"]})
     recipe = _UNSAID | {key: value for key, value in then.items() if key not in _DROPPED}
     habits = ["splits by rows"] * (not then.get("stable_split"))
+    base = then["name"] if then["name"] in ("default", "paper") else None
     digests = dict(record.get("digests", {}))
     if "run to start from" in digests:  # it covered the old names of that run's tensors
         digests["run to start from"] = None
     new = {
         "recipe": recipe | {"model": model["name"], "options": model["options"]},
         # A command that asks for any of these is the one that began the run.
-        "choices": {**then["options"], **then},
+        "choices": {"base": base, **then["options"], **then},
         "digests": digests,
         "habits": habits,
     }

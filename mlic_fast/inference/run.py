@@ -100,7 +100,7 @@ class Run:
     @property
     def model(self) -> Model:
         """The kept checkpoint, in eval mode. Predictions follow any change that you make to it."""
-        return self.engine.lend(self.preprocessing)
+        return self.engine.lend()
 
     @model.setter
     def model(self, model: Model) -> None:

@@ -27,9 +27,9 @@ DELETE FROM entries WHERE key IN (
 """
 _WAIT = 120  # seconds, for another process that is writing
 
-
-class _Damaged(OSError):
-    """The file was damaged, and has been deleted."""
+# The faults that come from the file's content, and not from its disk, its rights or its locks.
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+_FAULTS = (sqlite3.Error, UnicodeDecodeError, OverflowError, OSError)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Store:
     def get(self, keys: Iterable[str]) -> dict[str, bytes]:
         """The entries that are there and whole. The caller computes the others."""
         found = {}
-        with suppress(OSError):  # the folder may also be read-only
+        with suppress(*_FAULTS):  # `put` mends or names them, and the folder may be read-only
             if (self.folder / FILE).is_file():
                 with self._opened() as database:
                     for key in keys:
@@ -58,18 +58,25 @@ class Store:
         return found
 
     def put(self, entries: Mapping[str, bytes]) -> None:
-        """Store all of ``entries``, or raise OSError and store none."""
+        """Store all of ``entries``, or raise OSError and store none. A damaged file is replaced."""
         try:
-            self._put(entries)
-        except _Damaged:
-            self._put(entries)
+            try:
+                self._put(entries)
+            except (sqlite3.Error, UnicodeDecodeError) as error:
+                if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGE:
+                    raise
+                (self.folder / FILE).unlink(missing_ok=True)
+                self._put(entries)
+        except _FAULTS as error:
+            raise OSError(f"cannot write to the cache {self.folder / FILE}: {error}") from error
 
     def _put(self, entries: Mapping[str, bytes]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._opened() as database:
             database.executescript(_TABLES)
             rows = ((key, _checksum(key, value), value) for key, value in entries.items())
-            database.executemany("REPLACE INTO entries VALUES (?, ?, ?)", rows)
+            query = "REPLACE INTO entries (key, checksum, value) VALUES (?, ?, ?)"
+            database.executemany(query, rows)
             self._mark_as_used(database, entries)
             if self.most_bytes:
                 database.execute(_DROP_THE_OLDEST, [self.most_bytes])
@@ -82,15 +89,8 @@ class Store:
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
         """One transaction. No connection outlives it, so none crosses a thread or a fork."""
-        try:
-            with closing(sqlite3.connect(self.folder / FILE, _WAIT)) as database, database:
-                yield database
-        except (sqlite3.Error, OverflowError) as error:
-            message = f"cannot write to the cache {self.folder / FILE}: {error}"
-            if type(error) is sqlite3.DatabaseError:  # its other faults have subclasses
-                (self.folder / FILE).unlink(missing_ok=True)
-                raise _Damaged(message) from error
-            raise OSError(message) from error
+        with closing(sqlite3.connect(self.folder / FILE, _WAIT)) as database, database:
+            yield database
 
 
 def _checksum(key: str, value: bytes) -> int:

@@ -33,12 +33,12 @@ def load_recipe(source: str | os.PathLike[str] = "default", /, **settings: Any) 
 
 
 def choices_of(recipe: Recipe | None) -> Choices:
-    """Of a recipe that the user built, every value is a choice, unless it names no network."""
+    """Every value of a recipe that the user built or changed is a choice, but an unset network."""
     if recipe is None:
         return Choices("default", "default", {})
     if not isinstance(recipe, Recipe):
         raise TypeError(f"recipe must come from load_recipe, not be a {type(recipe).__name__}")
-    if recipe._choices is not None:
+    if recipe._choices is not None and recipe == resolve(recipe._choices, Facts()):
         return recipe._choices
     values = recipe.as_dict()
     for key in ("model", "backbone", "image_size"):

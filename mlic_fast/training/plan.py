@@ -37,7 +37,7 @@ class Plan:
     """``recipe`` is the one that is used, with what it left to the model filled in.
 
     Attributes:
-        choices: The values that the user chose when the run began.
+        choices: The base and the values that the user chose when the run began.
         precomputed: The features of each set, if they take the place of its images.
         vectors: The labels' own, [C, E].
         habits: The ways of an earlier release that a run which began under it keeps.
@@ -111,7 +111,7 @@ def make_plan(
     ``sets`` holds the training set, and any validation set that was given.
     """
     processes, note, device = job.processes, job.remark, hardware.default_device()
-    record: dict[str, Any] = {"choices": choices.values} if begun is None else begun.record
+    record: Any = begun.record if begun else {"choices": {"base": choices.base, **choices.values}}
     choices, habits = begun.new_choices(choices) if begun else choices, record.get("habits", [])
     with processes.together():
         facts = own.facts(choices, record.get("recipe"), validation=len(sets) > 1)

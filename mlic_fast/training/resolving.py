@@ -88,7 +88,7 @@ def resolve(choices: Choices, facts: Facts) -> Recipe:
         _check_options(options, model, loss, [model] if is_known else list_models())
     values |= chosen | {"name": choices.name, "options": options}
     recipe = Recipe(**values | dict(facts.fixed))
-    if not facts.images:
+    if not facts.images or (facts.begun and "epochs" not in choices.values):
         return recipe
     return dataclasses.replace(recipe, epochs=lengthened(recipe, facts.images))
 

@@ -44,16 +44,16 @@ class Begun:
 
     def new_choices(self, choices: Choices) -> Choices:
         """Those that the run did not begin with. The others are in its stored recipe already."""
-        then = self.record["choices"]
+        then, base = self.record["choices"], self.record["choices"].get("base")
+        if choices.name != "default" and choices.base and base and choices.base != base:
+            self._refuse([f"the recipe was {base!r} and is now {choices.base!r}"])
         new = {k: v for k, v in choices.values.items() if k not in then or then[k] != plain(v)}
-        return replace(choices, values=new)
+        return replace(choices, name=self.record["recipe"]["name"], values=new)
 
     def check_same(self, identity: Mapping[str, Any]) -> None:
         """Refuse a command that would train another run."""
         then, now = _settings(self.record), _settings(identity)
         changed = [key for key in then | now if then.get(key) != now.get(key)]
-        if now["name"] != "paper" or then["name"] != "default":  # a recipe file may move
-            changed = [key for key in changed if key != "name"]
         changes = [f"{key} was {then.get(key)!r} and is now {now.get(key)!r}" for key in changed]
         if _SPLITTING.isdisjoint(changed):  # else the same data gives other sets
             then, now = self.record["digests"], identity["digests"]
@@ -63,10 +63,13 @@ class Begun:
             ]
             changes += [f"other data in the {key}" for key in others]
         if changes:
-            raise ValueError(
-                f"--resume needs the data and settings that {self.folder} was started with: "
-                + "; ".join(changes)
-            )
+            self._refuse(changes)
+
+    def _refuse(self, changes: list[str]) -> None:
+        raise ValueError(
+            f"--resume needs the data and settings that {self.folder} was started with: "
+            + "; ".join(changes)
+        )
 
     def drop_damaged(self, note: Note) -> None:
         """The next save would otherwise put a damaged checkpoint in the good one's place."""

@@ -28,6 +28,10 @@ def close(found, expected):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+def halved(function):
+    return lambda x: function(x) / 2
+
+
 def on_onnx(run, count=1):
     return isinstance(run.extractor(count), OnnxExtractor)
 
@@ -135,9 +139,11 @@ def test_other_weights_or_libraries_never_get_the_graph(trained_run, warm, tmp_p
         lambda model: (w := model.backbone.conv1[0].weight.data).copy_(w.flip(1)),
         lambda model: model.backbone.layer1.register_forward_hook(lambda _, __, out: out / 2),
         lambda model: setattr(model.backbone, "act1", nn.Tanh()),
+        lambda model: setattr(model.backbone.bn1, "eps", 1.0),
+        lambda model: setattr(b := model.backbone, "forward_features", halved(b.forward_features)),
         lambda model: next(model.head.parameters()).data.mul_(2),
     ],
-    ids=["weights", "order", "hook", "layer", "head"],
+    ids=["weights", "order", "hook", "layer", "setting", "method", "head"],
 )
 @pytest.mark.parametrize("engine", ["auto", "onnx"])
 @pytest.mark.filterwarnings("ignore:This run goes on in torch")

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import sqlite3
 
 import pytest
 
@@ -28,6 +29,32 @@ def test_damage_gives_no_wrong_value_and_is_mended_by_writing(tmp_path, seed):
     assert store.get(written).items() <= written.items()
     store.put(written)
     assert store.get(written) == written
+
+
+def test_a_flipped_byte_in_the_header_or_the_tables_text_is_mended(tmp_path):
+    store, written = Store(tmp_path), entries("key", 2)
+    store.put(written)
+    whole = (tmp_path / FILE).read_bytes()
+    text = whole.index(b"CREATE TABLE entries")
+    for place in [47, *range(text, text + 76, 3)]:
+        content = bytearray(whole)
+        content[place] ^= 0x80
+        (tmp_path / FILE).write_bytes(content)
+        assert store.get(written).items() <= written.items()
+        store.put(written)
+        assert store.get(written) == written
+
+
+def test_a_value_that_is_too_large_is_refused_and_costs_no_entry(tmp_path, monkeypatch):
+    def limited(*arguments, connect=sqlite3.connect):
+        (database := connect(*arguments)).setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 1000)
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", limited)
+    (store := Store(tmp_path)).put({"small": b"a"})
+    with pytest.raises(OSError, match="too big"):
+        store.put({"large": bytes(2000)})
+    assert store.get(["small", "large"]) == {"small": b"a"}
 
 
 def fill(folder, prefix):

@@ -1,7 +1,11 @@
+import dataclasses
+
 import pytest
 
 from mlic_fast.models import list_models
 from mlic_fast.training import load_recipe
+from mlic_fast.training.choices import choices_of
+from mlic_fast.training.resolving import Facts, for_card, resolve
 
 PUBLISHED = {
     "ml_gcn": {
@@ -76,6 +80,20 @@ def test_defaults_follow_the_way_of_training():
     assert load_recipe().backbone_lr_scale < 1
     assert load_recipe(pretrained=False).backbone_lr_scale == 1
     assert load_recipe(freeze_backbone=True).augment == "none"
+
+
+def test_a_recipe_that_is_copied_or_changed_is_used_as_it_stands():
+    copy = dataclasses.replace(load_recipe(freeze_backbone=True), lr=0.5)
+    (changed := load_recipe(model="ml_gcn")).options["tau"] = 0.123
+    for recipe in (copy, changed):
+        assert resolve(choices_of(recipe), Facts(images=10**5, labels=1000)) == recipe
+
+
+def test_a_resumed_run_is_not_lengthened_again_for_its_grown_batch():
+    choices, facts = choices_of(load_recipe(min_steps=20_000)), Facts(images=8000)
+    begun = for_card(resolve(choices, facts), 8000, 80 * 2**30, 1)
+    again = dataclasses.replace(facts, begun=begun.as_dict())
+    assert begun.batch_size == 64 and resolve(choices_of(None), again) == begun
 
 
 def test_epochs_that_were_asked_for_are_exact():

@@ -16,7 +16,7 @@ from mlic_fast.runs.writer import RunWriter
 from mlic_fast.training import keeping, load, load_recipe, train
 from mlic_fast.training.loop import Trainer
 from tests.fixtures import make_squares
-from tests.training.common import assert_same_run, tiny_recipe
+from tests.training.common import assert_same_run, stop_in_epoch_2, tiny_recipe
 
 SETTINGS = {
     "model": "ml_gcn",
@@ -156,11 +156,23 @@ def test_other_settings_and_data_are_refused_but_moved_data_is_not(
 
 
 def test_a_resumed_run_needs_none_of_its_settings_again(labels, stopped, unbroken):
-    with pytest.raises(ValueError, match="name was 'default' and is now 'paper'"):
+    with pytest.raises(ValueError, match="recipe was 'default' and is now 'paper'"):
         train(read_labels(labels), stopped, load_recipe("paper"), resume=True)
     with pytest.raises(ValueError, match="model was 'ml_gcn' and is now 'linear'"):
         train(read_labels(labels), stopped, load_recipe(model="linear"), resume=True)
     assert_same_run(train(read_labels(labels), stopped, resume=True), unbroken)
+
+
+def test_a_paper_run_keeps_its_name_and_its_base(labels, tmp_path):
+    data, file = read_labels(labels), tmp_path / "mine.toml"
+    recipe = tiny_recipe("paper", batch_size=4)
+    with pytest.raises(KeyboardInterrupt):
+        train(data, tmp_path / "run", recipe, track=stop_in_epoch_2)
+    file.write_text('base = "default"')
+    with pytest.raises(ValueError, match="recipe was 'paper' and is now 'default'"):
+        train(data, tmp_path / "run", load_recipe(file), resume=True)
+    assert train(data, tmp_path / "run", resume=True).recipe["name"] == "paper"
+    assert train(data, tmp_path / "run", recipe, resume=True).summary["finished"]
 
 
 def test_resume_does_not_write_into_a_strangers_folder(labels, tmp_path):

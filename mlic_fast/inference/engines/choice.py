@@ -66,10 +66,11 @@ def float_graph(engine: Engine, steps: Preprocessing) -> Converted:
 
 
 def _wants_a_graph(engine: Engine, steps: Preprocessing, count: int) -> bool:
-    why = engine.change(steps)
     if not engine.insists:
         pays = engine.converted is not None or is_worth_converting(count)
-        return engine.name == "auto" and pays and engine.is_built_in and not (engine.lent or why)
+        as_stored = engine.name == "auto" and not engine.lent and not engine.change(steps)
+        return pays and as_stored and engine.is_built_in
+    why = engine.change(steps)
     if why and engine.name == "int8":
         raise ValueError(f"this run cannot use its int8 backbone: {why}")
     if why and why != engine.set_aside:

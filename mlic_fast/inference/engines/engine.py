@@ -16,9 +16,7 @@ from mlic_fast._json import to_json
 from mlic_fast._progress import Note
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference.engines.converted import Converted
-from mlic_fast.inference.engines.converting import trial_images
 from mlic_fast.models import Model
-from mlic_fast.models.backbones import evaluating
 from mlic_fast.models.registry import backbone_description
 
 BACKBONE = "backbone."
@@ -50,7 +48,7 @@ class Engine:
         given_code: Whether the user supplied a module, of which ``config`` may not tell all.
         converted: The graph, once there is one.
         headless: The model without its backbone, until the whole one is built.
-        lent: Whether the user has the model, and so may have changed it.
+        lent: The model's `_layers` when the user took it, who may have changed it since.
         set_aside: Why the last job could not use the graph, if it could not.
     """
 
@@ -61,10 +59,9 @@ class Engine:
     converted: Converted | None = None
     note: Note = warn
     headless: Model | None = None
-    lent: bool = False
+    lent: list[Any] | None = None
     set_aside: str = ""
     _model: Model = field(init=False)
-    _as_lent: Tensor | None = field(default=None, init=False)
 
     @classmethod
     def of(cls, model: Model, name: str = "torch", **fields: Any) -> Self:
@@ -104,30 +101,30 @@ class Engine:
         """A model with the run's name, labels and head, which may lack the backbone."""
         return self.headless or self.model()
 
-    def lend(self, steps: Preprocessing) -> Model:
-        """The model, for the user. What its backbone computes now is kept, to see a change."""
-        if self.insists and not self.lent:
-            self._as_lent = _trial(self.model(), steps)
-        self.lent = True
+    def lend(self) -> Model:
+        """The model, for the user."""
+        self.lent = self.lent or _layers(self.model())
         return self.model()
 
     def change(self, steps: Preprocessing) -> str:
         """How the run has come to differ from what a graph would compute, if it has."""
         if self.converted is not None and self.converted.facts.size != steps.size:
             return "its image size has been changed"
-        if self._as_lent is None:
-            return ""
-        model = self.model()
-        same = (
-            all(weight.is_cpu and weight.dtype == torch.float32 for weight in model.parameters())
-            and not any(map(_torch.forward_hooks, [model, *model.backbone.modules()]))
-            and (now := _trial(model, steps)).shape == self._as_lent.shape
-            and (now - self._as_lent).norm() <= 1e-5 * self._as_lent.norm()
+        same = self.lent is None or (
+            self.lent == _layers(self.model())
+            and self.key == backbone_key(self.config, self.model().state_dict())
         )
         return "" if same else "its backbone has been changed or moved since it was loaded"
 
 
-def _trial(model: Model, steps: Preprocessing) -> Tensor:
-    with evaluating(model):
-        maps = model.forward_features(trial_images(steps)[:1])
-    return torch.cat([each.flatten() for each in ([maps] if isinstance(maps, Tensor) else maps)])
+def _layers(model: Model) -> list[Any]:
+    """The backbone's devices, and each of its layers with its hooks and its settings.
+
+    The names of the attributes show a method that has been replaced on one object.
+    """
+    found: list[Any] = [{weight.device for weight in model.parameters()}]
+    for layer in [model, *model.backbone.modules()]:
+        own = {name: value for name, value in vars(layer).items() if name != "training"}
+        settings = [value for value in own.values() if isinstance(value, int | float | str | tuple)]
+        found.append((type(layer), _torch.forward_hooks(layer), list(own), repr(settings)))
+    return found
