@@ -30,6 +30,16 @@ def staged(
             file.replace(folder / file.name)
 
 
+def write_file(path: Path, content: bytes) -> None:
+    """Write one file at one stroke, and name it if that fails."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with staged(path.parent) as staging:
+            (staging / path.name).write_bytes(content)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+
+
 def remove_partial(folder: Path) -> None:
     """Delete what a killed process was writing in ``folder``."""
     for path in folder.glob(f".*{PARTIAL}"):

@@ -1,6 +1,7 @@
 """Changing how a stored run decides: thresholds for a goal, and calibrated probabilities."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from mlic_fast.metrics.goals import goal_cuts, positives_needed
 from mlic_fast.metrics.matrices import Rows, checked_pair
 from mlic_fast.metrics.ranking import rank
 from mlic_fast.metrics.tallying import tally
-from mlic_fast.runs.amending import amended
+from mlic_fast.runs import folder as files
 
 
 def set_thresholds(
@@ -68,7 +69,7 @@ def set_thresholds(
     if store and found:
         if run.calibration is not None:
             cuts = (cuts - run.calibration.shift) / run.calibration.scale
-        with amended(run.folder) as stored:
+        with _amended(run) as stored:
             goals, values = stored.setdefault("threshold_goals", {}), _probabilities(cuts).tolist()
             for label in found:
                 first = goals.get(run.labels[label], {}).get("before", stored["thresholds"][label])
@@ -78,7 +79,6 @@ def set_thresholds(
                     "before": first,
                 }
                 stored["thresholds"][label] = values[label]
-        _refresh(run, stored)
     summary = {measure: goal, "confidence": confidence, "positives_needed": needed}
     return summary | {"basis": scores.basis, "labels": rows}
 
@@ -90,13 +90,12 @@ def reset_thresholds(run: Run, labels: Iterable[str] | None = None) -> list[str]
         labels: The names of those to change; by default all.
     """
     chosen = label_indices(run, labels)
-    with amended(run.folder) as stored:
+    with _amended(run) as stored:
         goals = stored.get("threshold_goals", {})
         changed = [label for label in chosen if run.labels[label] in goals]
         for label in changed:
             goal = goals.pop(run.labels[label])
             stored["thresholds"][label] = goal.get("before", stored["thresholds"][label])
-    _refresh(run, stored)
     return [run.labels[label] for label in changed]
 
 
@@ -122,17 +121,15 @@ def calibrate(run: Run, scores: HeldOut, *, store: bool = True) -> dict[str, Any
         scale, shift = fit.scale, fit.shift
         if run.calibration is not None:
             scale, shift = scale * run.calibration.scale, fit(run.calibration.shift)
-        with amended(run.folder) as stored:
+        with _amended(run) as stored:
             stored["calibration"] = {"scale": scale.tolist(), "shift": shift.tolist(), **result}
-        _refresh(run, stored)
     return result
 
 
 def reset_calibration(run: Run) -> None:
     """Let the run give its model's own probabilities again."""
-    with amended(run.folder) as stored:
+    with _amended(run) as stored:
         stored.pop("calibration", None)
-    _refresh(run, stored)
 
 
 def checked_goal(
@@ -172,6 +169,10 @@ def _probabilities(cuts: Tensor) -> Tensor:
     return cuts.sigmoid().float().nextafter(torch.zeros(()))
 
 
-def _refresh(run: Run, description: dict[str, Any]) -> None:
+@contextmanager
+def _amended(run: Run) -> Iterator[dict[str, Any]]:
+    """Gives the run's description. If the block succeeds, that is saved, and the run follows it."""
+    yield (description := files.amendable(run.folder))
+    files.write_json(run.folder / files.DESCRIPTION, description)
     vars(run).update(stored_decisions(description))
     vars(run).pop("evaluation", None)

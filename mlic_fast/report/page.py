@@ -12,7 +12,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from rich.cells import cell_len, set_cell_size
 
-from mlic_fast._files import staged
+from mlic_fast._files import write_file
 from mlic_fast._progress import Track, untracked
 from mlic_fast.analysis.thresholds import overlap_warnings, training_counts
 from mlic_fast.data import LabelSet
@@ -62,13 +62,8 @@ def write_report(
         scored = lazy_evaluation(logits, data.lazy_targets, list(data.paths), held_out=False)
 
     page = _template().render(_content(run, scored, data is None, track))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with staged(path.parent) as staging:
-            # A file name that is not valid text holds surrogates, which UTF-8 cannot encode.
-            (staging / path.name).write_text(page, "utf-8", "backslashreplace")
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror}") from error
+    # A file name that is not valid text holds surrogates, which UTF-8 cannot encode.
+    write_file(path, page.encode("utf-8", "backslashreplace"))
     return path
 
 

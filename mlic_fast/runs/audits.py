@@ -6,13 +6,12 @@ from typing import Any
 
 from mlic_fast.data.names import listing
 from mlic_fast.runs import folder as files
-from mlic_fast.runs.amending import write_json
 
 
 def write_audit(folder: Path, found: Mapping[str, Any]) -> None:
     suspects = [each | {"image": each["image"].absolute()} for each in found["suspects"]]
     pairs = [p | {"images": [i.absolute() for i in p["images"]]} for p in found["duplicates"]]
-    write_json(folder / files.AUDIT, {**found, "suspects": suspects, "duplicates": pairs})
+    files.write_json(folder / files.AUDIT, {**found, "suspects": suspects, "duplicates": pairs})
 
 
 def read_audit(folder: Path) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self, cast
+from typing import Any, Protocol
 
 import numpy as np
 import safetensors.numpy
@@ -15,7 +15,6 @@ from mlic_fast import _upgrade
 from mlic_fast._json import to_json
 from mlic_fast.data.targets import SparseTargets
 from mlic_fast.metrics.matrices import LazyMatrix, Rows, checked_pair, row_slices, whole
-from mlic_fast.metrics.ranking import Ranking
 from mlic_fast.metrics.tallying import Tally, tally
 from mlic_fast.runs import folder as files
 
@@ -32,6 +31,8 @@ class Inputs(Protocol):
 
 Rescore = Callable[[list[Path] | np.ndarray], Tensor]
 """From some image files, or some rows of features, to the run's logits for them."""
+Counted = tuple[Tensor, Tally]
+"""Thresholds, and the tally at them."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,20 +49,6 @@ class Evaluation:
     paths: list[Path]
     held_out: bool
 
-    @classmethod
-    def _lazy(
-        cls,
-        logits: Rows,
-        targets: Rows,
-        paths: list[Path],
-        held_out: bool,
-        counted: tuple[Tensor, Tally] | None = None,
-    ) -> Self:
-        """``counted`` holds thresholds, and the tally at them."""
-        evaluation = cls(cast(Tensor, logits), cast(Tensor, targets), paths, held_out)
-        vars(evaluation)["counted"] = counted
-        return evaluation
-
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
         if isinstance(value, LazyMatrix):
@@ -75,7 +62,13 @@ class Evaluation:
         return f"Evaluation(images={len(self.paths)}, held_out={self.held_out})"
 
 
-lazy_evaluation = Evaluation._lazy
+def lazy_evaluation(
+    logits: Any, targets: Any, paths: list[Path], held_out: bool, counted: Counted | None = None
+) -> Evaluation:
+    """From matrices that may be lazy."""
+    evaluation = Evaluation(logits, targets, paths, held_out)
+    vars(evaluation)["counted"] = counted
+    return evaluation
 
 
 def matrices_of(evaluation: Evaluation) -> tuple[Rows, Rows]:
@@ -89,11 +82,10 @@ def has_logits_at_hand(evaluation: Evaluation) -> bool:
 
 
 def tally_of(evaluation: Evaluation, thresholds: Tensor) -> Tally:
-    ranking: Ranking | None = None
-    if counted := vars(evaluation).get("counted"):
-        if torch.equal(counted[0], thresholds):
-            return counted[1]
-        ranking = counted[1].ranking
+    counted = vars(evaluation).get("counted")
+    if counted and torch.equal(counted[0], thresholds):
+        return counted[1]
+    ranking = counted[1].ranking if counted else None
     return tally(*checked_pair("logits", *matrices_of(evaluation)), thresholds, ranking=ranking)
 
 
@@ -165,7 +157,7 @@ def read_evaluation(folder: Path, labels: int, rescore: Rescore | None = None) -
 
 def _targets_and_tally(
     tensors: dict[str, Tensor], shape: tuple[int, int], *, with_tally: bool
-) -> tuple[SparseTargets, tuple[Tensor, Tally] | None]:
+) -> tuple[SparseTargets, Counted | None]:
     arrays = {name.removeprefix("targets."): tensor.numpy() for name, tensor in tensors.items()}
     targets = SparseTargets.from_arrays(arrays, shape)
     if not with_tally:

@@ -10,6 +10,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from mlic_fast import __version__, _upgrade
+from mlic_fast._files import write_file
+from mlic_fast._json import to_json
 
 FORMAT_VERSION = 3
 DESCRIPTION = "run.json"
@@ -46,6 +48,14 @@ def stored_description(folder: Path) -> dict[str, Any]:
     for key in _SUMMARY:
         if not isinstance(summary, dict) or key not in summary:
             raise ValueError(f"{folder / DESCRIPTION} is damaged: it has no summary with {key!r}")
+    return description
+
+
+def amendable(folder: Path) -> dict[str, Any]:
+    """The description as it is stored, unless training would write over a change to it."""
+    description = stored_description(folder)
+    if not description["summary"]["finished"]:
+        raise ValueError(f"{folder} has not finished training; train --resume finishes it")
     return description
 
 
@@ -93,3 +103,7 @@ def parsed(path: Path, text: bytes) -> dict[str, Any]:
         return dict(json.loads(text))
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_file(path, f"{to_json(content, indent=2)}\n".encode())
