@@ -14,7 +14,6 @@ from mlic_fast._checks import check_count
 from mlic_fast._labels import UNKNOWN
 from mlic_fast._sparse import make_csr
 from mlic_fast.data import _in_memory
-from mlic_fast.data._origin import Origin, feature_rows
 from mlic_fast.data.images import StrPath
 from mlic_fast.data.locate import ImagePaths
 from mlic_fast.data.names import counted, listing, name_key
@@ -49,6 +48,21 @@ def mark_matrix(
     row_ptr = np.searchsorted(packed, np.arange(shape[0] + 1) * shape[1])
     packed %= max(shape[1], 1)
     return sparse.csr_array((values, packed, row_ptr), shape=shape)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A whole label file, before a split or a subset was taken from it.
+
+    Attributes:
+        title: How a message names the file.
+        images: Its distinct image names, in order.
+        rows: Its number of rows, which is larger if a table has several rows for one image.
+    """
+
+    title: str
+    images: list[str]
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -225,7 +239,25 @@ class LabelSet:
         """
         whole = self if within is None else within
         origins, covered = ([part.origin for part in data._parts] for data in (self, whole))
-        return feature_rows(origins, self._part, self._places, covered, count)
+        # The features cover these files end to end. A repeated one counts once.
+        files = [origin for index, origin in enumerate(covered) if origin not in covered[:index]]
+        titles = " and ".join(file.title for file in files)
+        if others := [origin.title for origin in origins if origin not in files]:
+            raise ValueError(
+                f"the features belong to {titles}, so they hold no rows for {others[0]}; take both "
+                "sets from one label file"
+            )
+        sizes = np.array([(len(file.images), file.rows) for file in files])
+        images, rows = totals = sizes.sum(0).tolist()
+        if count not in totals:
+            in_rows = f" in {rows:,} rows" if rows != images else ""
+            raise ValueError(
+                f"the features have {counted(count, 'row')}, but there are "
+                f"{counted(images, 'image')}{in_rows} in {titles}; row i of the features belongs "
+                "to row i of the whole label file, before any split is chosen"
+            )
+        starts = (sizes.cumsum(0) - sizes)[[files.index(origin) for origin in origins]]
+        return (starts[self._part] + self._places)[:, totals.index(count)]
 
     def renumbered(self) -> "LabelSet":
         """The same set as a whole file of its own, so that `feature_rows` counts from 0."""
@@ -323,6 +355,16 @@ def label_set(
     places = _in_order(len(paths)) if places is None else places
     part = _Part(origin, np.full(len(names), unmarked, dtype=np.int8), unnamed)
     return LabelSet(names, paths, notes, marks, (part,), np.zeros(len(paths), np.int32), places)
+
+
+def unlabelled(paths: Iterable[StrPath]) -> LabelSet:
+    """Images as a set with no labels."""
+    files = list(map(str, paths))
+    marks, origin = (
+        mark_matrix([], [], [], (len(files), 0)),
+        Origin("the images", files, len(files)),
+    )
+    return label_set([], ImagePaths(files, None), [], marks, origin)
 
 
 def _in_order(count: int) -> np.ndarray:

@@ -12,9 +12,16 @@ from numpy.typing import ArrayLike
 
 from mlic_fast._checks import check_flag
 from mlic_fast._labels import UNKNOWN
-from mlic_fast.data._origin import Origin
 from mlic_fast.data.images import is_hidden
-from mlic_fast.data.labelset import NEGATIVE, POSITIVE, UNSURE, LabelSet, label_set, mark_matrix
+from mlic_fast.data.labelset import (
+    NEGATIVE,
+    POSITIVE,
+    UNSURE,
+    LabelSet,
+    Origin,
+    label_set,
+    mark_matrix,
+)
 from mlic_fast.data.locate import SPLIT_FOLDER, ImagePaths, locate
 from mlic_fast.data.names import Vocabulary, counted, listing
 

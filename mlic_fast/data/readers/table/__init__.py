@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlic_fast.data._origin import Origin
-from mlic_fast.data.labelset import LabelSet
+from mlic_fast.data.labelset import LabelSet, Origin
 from mlic_fast.data.names import counted, listing, name_key
 from mlic_fast.data.readers import common
 from mlic_fast.data.readers.common import Options, named_for_split
