@@ -2,10 +2,10 @@
 
 A command is a function in a file of its own, listed in ``COMMANDS``. It imports the library
 inside its body, so that ``--help`` stays quick, and raises where the user made a mistake.
+A parameter whose type is a dataclass stands for a group of flags, one for each of its fields.
 """
 
 import atexit
-import functools
 import gc
 import os
 import re
@@ -14,7 +14,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from importlib import import_module
+from inspect import Parameter, Signature, signature
 from typing import Any, NoReturn
 
 import typer
@@ -69,12 +71,25 @@ def _import_torch() -> None:
         atexit.register(gc.freeze)
 
 
+def _flags(function: Any) -> Iterator[Parameter]:
+    for each in signature(function).parameters.values():
+        is_group = is_dataclass(each.annotation)
+        yield from _flags(each.annotation) if is_group else [each.replace(kind=each.KEYWORD_ONLY)]
+
+
+def _called(function: Any, flags: dict[str, Any]) -> Any:
+    arguments = {
+        name: _called(each.annotation, flags) if is_dataclass(each.annotation) else flags[name]
+        for name, each in signature(function).parameters.items()
+    }
+    return function(**arguments)
+
+
 def _wrapped(command: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(command)
     def run(**arguments: Any) -> None:
         _import_torch()
         try:
-            command(**arguments)
+            _called(command, arguments)
             sys.stdout.flush()
         except OSError as error:
             for stream in (sys.stdout, sys.stderr):
@@ -86,6 +101,8 @@ def _wrapped(command: Callable[..., None]) -> Callable[..., None]:
                 raise typer.Exit(128 + signal.SIGPIPE) from None
             raise
 
+    run.__doc__, run.__annotations__ = command.__doc__, {}
+    run.__signature__ = Signature(list(_flags(command)))  # type: ignore[attr-defined]
     return run
 
 
@@ -97,7 +114,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _name in COMMANDS:
-    app.command()(_wrapped(getattr(import_module(f"{__name__}.{_name}"), _name)))
+    app.command(_name)(_wrapped(getattr(import_module(f"{__name__}.{_name}"), _name)))
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -4,47 +4,37 @@ from typing import Annotated
 
 from typer import Option
 
-from mlic_fast.cli import console, labelled
-from mlic_fast.cli.label_options import LabelReader, with_label_options
-from mlic_fast.cli.run_options import EngineName, FeatureCache, FeatureFile, RunFolder, SkipBroken
+from mlic_fast.cli import console
+from mlic_fast.cli.labelled import Folding, after_a_change
+from mlic_fast.cli.options import AsJson, DryRun, OptionalData, RunFolder
 
 
-@with_label_options
 def calibrate(
     folder: RunFolder,
-    data: labelled.OptionalData = None,
+    data: OptionalData = None,
     reset: Annotated[
         bool, Option("--reset", help="Go back to the model's own probabilities.")
     ] = False,
-    dry_run: labelled.DryRun = False,
-    as_json: labelled.AsJson = False,
-    split: labelled.Split = None,
-    folds: labelled.Folds = 4,
-    features: FeatureFile = None,
-    feature_cache: FeatureCache = None,
-    skip_broken: SkipBroken = False,
-    engine: EngineName = "auto",
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
     *,
-    read: LabelReader,
+    source: Folding,
 ) -> None:
     """Make a run's probabilities match how often its labels are right. No decision changes."""
     from mlic_fast.analysis import decisions
-    from mlic_fast.cli.opening import open_run
-    from mlic_fast.runs.amending import amendable
+    from mlic_fast.runs.folder import amendable
 
-    run = open_run(folder, engine=engine, on_features=features is not None or data is None)
+    run = source.open(folder, data)
     if reset:
         if data or dry_run or as_json:
             raise ValueError("--reset goes with no other argument")
         decisions.reset_calibration(run)
         console.result("The run gives its model's own probabilities.")
-        labelled.after_a_change(run)
+        after_a_change(run)
         return
     if not dry_run:
         amendable(folder)
-    options = {"folds": folds, "features": features, "feature_cache": feature_cache}
-    scores = labelled.scores_of(run, read, data, split, skip_broken=skip_broken, **options)
-    result = decisions.calibrate(run, scores, store=not dry_run)
+    result = decisions.calibrate(run, source.scores(run, data), store=not dry_run)
     console.note(result["basis"])
     if as_json:
         console.print_json(result)
@@ -58,4 +48,4 @@ def calibrate(
             )
             console.result()
     if not dry_run:
-        labelled.after_a_change(run)
+        after_a_change(run)

@@ -9,39 +9,33 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from mlic_fast.cli import console
-from mlic_fast.cli.label_options import LabelReader, with_label_options
-from mlic_fast.cli.run_options import BatchSize, EngineName, FeatureCache, SkipBroken, Threshold
+from mlic_fast.cli.labelled import Labelled
+from mlic_fast.cli.options import AsJson, BatchSize, EngineName, FeatureCache, Threshold
 
 _RUN_COLUMNS = ("run", "model", "thresholds", "mAP", "P@5", "CF1", "OF1", "accuracy")
 _ITEMS = {"accuracy": "image", "AP": "label"}
 
 
-@with_label_options
 def compare(
     folders: Annotated[list[Path], Argument(metavar="RUN", help="Two or more run folders.")],
     data: Annotated[Path, Option(help="Labelled images that none of the runs trained on.")],
-    split: Annotated[str | None, Option(help="The split to score.")] = None,
     threshold: Threshold = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     batch_size: BatchSize = 32,
     feature_cache: FeatureCache = None,
-    skip_broken: SkipBroken = False,
     engine: EngineName = "auto",
     *,
-    read: LabelReader,
+    source: Labelled,
 ) -> None:
     """Test whether runs differ, by paired t-tests on per-image accuracy and per-label AP."""
     if len(folders) < 2:
         raise ValueError("compare needs at least two runs; evaluate scores one")
     from mlic_fast.analysis import compare_runs
     from mlic_fast.cli.opening import open_run
-    from mlic_fast.inference.checking import on_readable
 
     runs = [open_run(folder, engine=engine) for folder in folders]
     for run in runs:
         run.check_takes_images()
-    labelled = read(data, split=split)
-    console.note(*labelled.notes)
     job = partial(
         compare_runs,
         runs,
@@ -50,7 +44,7 @@ def compare(
         feature_cache=feature_cache,
         track=console.track,
     )
-    result = on_readable(job, labelled, skip=skip_broken, track=console.track, note=console.note)
+    result = source.do(job, source.read(data, runs[0]))
     console.note(*result["notes"])
     if len({row["thresholds"] for row in result["runs"]}) > 1:
         console.note("Only some runs have tuned thresholds; --threshold 0.5 treats all alike.")

@@ -134,3 +134,7 @@ def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
     )
     with bar:
         yield from bar.track(items, total=total, description=literal(description))
+
+
+PROGRESS: dict[str, Any] = {"track": track, "note": note}
+"""The arguments with which a function of the library reports to the user."""

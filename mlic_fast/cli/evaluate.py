@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from mlic_fast.cli import console
-from mlic_fast.cli.label_options import LabelReader, with_label_options
-from mlic_fast.cli.run_options import (
+from mlic_fast.cli.labelled import Labelled
+from mlic_fast.cli.options import (
+    AsJson,
     BatchSize,
     EngineName,
     FeatureCache,
     FeatureFile,
     Half,
     RunFolder,
-    SkipBroken,
     Threshold,
     TopK,
 )
@@ -28,29 +28,25 @@ _SCORES = ("mAP", "CP", "CR", "CF1", "OP", "OR", "OF1", "accuracy", "N+")
 _RANKING = ("P@1", "P@3", "P@5", "nDCG@5", "mAP_frequent", "mAP_middling", "mAP_rare")
 
 
-@with_label_options
 def evaluate(
     folder: RunFolder,
     data: Annotated[Path, Argument(help="A label file or a data set's folder.")],
-    split: Annotated[str | None, Option(help="The split to score.")] = None,
     threshold: Threshold = None,
     top_k: TopK = None,
     per_label: Annotated[bool, Option("--per-label", help="Also score each label.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     batch_size: BatchSize = 32,
     feature_cache: FeatureCache = None,
-    skip_broken: SkipBroken = False,
     features: FeatureFile = None,
     half: Half = False,
     engine: EngineName = "auto",
     *,
-    read: LabelReader,
+    source: Labelled,
 ) -> None:
     """Score a run on labelled images."""
     from mlic_fast.analysis.thresholds import PER_LABEL, figures_at, overlap_warnings
     from mlic_fast.cli.opening import joined, open_run
     from mlic_fast.data.names import counted, listing
-    from mlic_fast.inference.checking import on_readable
     from mlic_fast.inference.features import open_features
 
     processes = joined()
@@ -59,11 +55,8 @@ def evaluate(
     )
     with processes.together():
         run.decision_rule(threshold, top_k)  # refused before any image is read
-        if features is None:
-            run.check_takes_images()
-        labelled = read(data, split=split, locate=features is None).aligned(run.labels)
+        labelled = source.read(data, run, features).aligned(run.labels)
         rows = None if features is None else open_features(features).of(labelled)
-    console.note(*labelled.notes)
 
     def scored(kept: "LabelSet") -> Any:
         return kept, run.lazy_logits(
@@ -75,12 +68,7 @@ def evaluate(
             processes=processes,
         )
 
-    checking = {"skip": skip_broken, "track": console.track, "note": console.note}
-    labelled, logits = (
-        on_readable(scored, labelled, processes=processes, **checking)
-        if rows is None
-        else scored(labelled)
-    )
+    labelled, logits = source.do(scored, labelled, features, processes=processes)
     scores = figures_at(
         run, logits, labelled.lazy_targets, threshold=threshold, top_k=top_k, per_label=per_label
     )

@@ -7,7 +7,7 @@ import typer
 from rich.filesize import decimal
 
 from mlic_fast.cli import console
-from mlic_fast.cli.run_options import RunFolder
+from mlic_fast.cli.options import RunFolder
 
 
 def export(

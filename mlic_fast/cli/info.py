@@ -1,14 +1,11 @@
 """``mlic-fast info``."""
 
-from typing import Annotated
-
-import typer
-
 from mlic_fast.cli import console
+from mlic_fast.cli.options import AsJson
 
 
 def info(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show the versions, and which back ends can run here."""
     import platform

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from mlic_fast.cli import console
-from mlic_fast.cli.label_options import LabelReader, with_label_options
+from mlic_fast.cli.options import AsJson, LabelReader, Split
 
 if TYPE_CHECKING:
     from mlic_fast.data import LabelSet
@@ -18,15 +18,14 @@ _SHOWN_LABELS = 30
 _SHOWN_IMAGES = 10
 
 
-@with_label_options
 def inspect(
     data: Annotated[Path, Argument(help="A label file or a data set's folder.")],
-    split: Annotated[str | None, Option(help="The split to read.")] = None,
+    split: Split = None,
     check_images: Annotated[bool, Option(help="Open every image, to find broken ones.")] = True,
     show_all: Annotated[
         bool, Option("--all", help="List every label, and every missing or broken image.")
     ] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     min_count: Annotated[
         int, Option(metavar="N", min=0, help="Leave out the labels that fewer than N images have.")
     ] = 0,

@@ -1,13 +1,22 @@
 """What the commands that score a run on labelled images share."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-from typer import Argument, Option
+from typer import Option
 
 from mlic_fast.cli import console
-from mlic_fast.cli.label_options import LabelReader
+from mlic_fast.cli.options import (
+    EngineName,
+    FeatureCache,
+    FeatureFile,
+    LabelReader,
+    SkipBroken,
+    Split,
+)
 
 if TYPE_CHECKING:
     from mlic_fast.analysis import HeldOut
@@ -16,61 +25,66 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-OptionalData = Annotated[
-    Path | None,
-    Argument(help="Labelled images, even those it trained on. By default, its validation set."),
-]
-Split = Annotated[str | None, Option(help="The split of DATA to use.")]
-Folds = Annotated[int, Option(min=2, help="The parts into which training images are cut.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Show the result, and leave the run as it is.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+@dataclass(frozen=True, kw_only=True)
+class Labelled:
+    """The flags that say which labelled images DATA stands for."""
+
+    split: Split = None
+    skip_broken: SkipBroken = False
+    reader: LabelReader
+
+    def read(self, data: Path, run: "Run", features: Path | None = None) -> "LabelSet":
+        """With ``features`` in their place, the images are not looked for."""
+        if features is None:
+            run.check_takes_images()
+        return self.reader(data, split=self.split, locate=features is None)
+
+    def do(
+        self,
+        job: Callable[["LabelSet"], T],
+        data: "LabelSet",
+        features: Path | None = None,
+        **more: Any,
+    ) -> T:
+        """Show how ``data`` was read, and do ``job`` on it, without broken images."""
+        from mlic_fast.inference.checking import on_readable
+
+        console.note(*data.notes)
+        if features is not None:
+            return job(data)
+        return on_readable(job, data, skip=self.skip_broken, **console.PROGRESS, **more)
 
 
-def on_labelled(
-    job: Callable[["LabelSet"], T],
-    run: "Run",
-    read: Callable[..., "LabelSet"],
-    *,
-    on_features: bool = False,
-    skip_broken: bool,
-) -> T:
-    """Do ``job`` on what ``read`` gives, over the run's labels and without broken images."""
-    from mlic_fast.inference.checking import on_readable
+@dataclass(frozen=True, kw_only=True)
+class Folding(Labelled):
+    """Those of the commands that can score the training images too, by cross-validation."""
 
-    if not on_features:
-        run.check_takes_images()
-    labelled = read(locate=not on_features).aligned(run.labels)
-    console.note(*labelled.notes)
-    if on_features:
-        return job(labelled)
-    return on_readable(job, labelled, skip=skip_broken, track=console.track, note=console.note)
+    folds: Annotated[int, Option(min=2, help="The parts into which training images are cut.")] = 4
+    features: FeatureFile = None
+    feature_cache: FeatureCache = None
+    engine: EngineName = "auto"
 
+    def open(self, folder: Path, data: Path | None) -> "Run":
+        from mlic_fast.cli.opening import open_run
 
-def scores_of(
-    run: "Run",
-    read: LabelReader,
-    data: Path | None,
-    split: str | None,
-    *,
-    skip_broken: bool,
-    **options: Any,
-) -> "HeldOut":
-    from mlic_fast.analysis import held_out_scores
+        return open_run(folder, engine=self.engine, on_features=bool(self.features or not data))
 
-    def job(labelled: "LabelSet | None") -> "HeldOut":
-        return held_out_scores(run, labelled, track=console.track, note=console.note, **options)
+    @property
+    def arguments(self) -> dict[str, Any]:
+        own = {"folds": self.folds, "features": self.features, "feature_cache": self.feature_cache}
+        return own | console.PROGRESS
 
-    if data is None:
-        if split is not None:
+    def scores(self, run: "Run", data: Path | None) -> "HeldOut":
+        from mlic_fast.analysis import held_out_scores
+
+        job = partial(held_out_scores, run, **self.arguments)
+        if data is not None:
+            labelled = self.read(data, run, self.features).aligned(run.labels)
+            return self.do(job, labelled, self.features)
+        if self.split is not None:
             raise ValueError("--split needs DATA")
         return job(None)
-    return on_labelled(
-        job,
-        run,
-        lambda locate: read(data, split=split, locate=locate),
-        on_features=options["features"] is not None,
-        skip_broken=skip_broken,
-    )
 
 
 def renew_report(run: "Run") -> Path | None:

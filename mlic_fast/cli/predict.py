@@ -12,7 +12,8 @@ from rich.cells import cell_len
 
 from mlic_fast._json import to_json
 from mlic_fast.cli import console
-from mlic_fast.cli.run_options import (
+from mlic_fast.cli.options import (
+    AsJson,
     BatchSize,
     EngineName,
     FeatureCache,
@@ -34,7 +35,7 @@ def predict(
     ] = None,
     threshold: Threshold = None,
     top_k: TopK = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print a row per image and label.")] = False,
     batch_size: BatchSize = 32,
     features: Annotated[

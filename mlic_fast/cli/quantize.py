@@ -1,49 +1,37 @@
 """``mlic-fast quantize``."""
 
 import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from mlic_fast.cli import console
-from mlic_fast.cli.label_options import LabelReader, with_label_options
-from mlic_fast.cli.run_options import RunFolder, SkipBroken
+from mlic_fast.cli.labelled import Labelled
+from mlic_fast.cli.options import AsJson, RunFolder
 
 
-@with_label_options
 def quantize(
     folder: RunFolder,
     data: Annotated[Path, Argument(help="Labelled images, best ones that the run never saw.")],
-    split: Annotated[str | None, Option(help="The split of DATA to use.")] = None,
     max_drop: Annotated[
         float, Option(metavar="POINTS", min=0, help="The most mAP to lose, out of 100.")
     ] = 0.5,
     sample: Annotated[int, Option(metavar="N", min=2, help="The most images to score.")] = 1000,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    skip_broken: SkipBroken = False,
+    as_json: AsJson = False,
     *,
-    read: LabelReader,
+    source: Labelled,
 ) -> None:
     """Give a run a faster backbone in int8, if it loses little accuracy. The float weights stay."""
     from mlic_fast import inference
     from mlic_fast.analysis.thresholds import overlap_warnings
     from mlic_fast.data.names import counted
-    from mlic_fast.inference.checking import on_readable
 
     run = inference.load(folder, device="cpu", engine="torch")
-    run.check_takes_images()
-    labelled = read(data, split=split).aligned(run.labels)
-    console.note(*labelled.notes)
-    result = on_readable(
-        lambda kept: inference.quantize(
-            run, kept, max_drop=max_drop, sample=sample, track=console.track, note=console.note
-        ),
-        labelled,
-        skip=skip_broken,
-        track=console.track,
-        note=console.note,
-    )
+    labelled = source.read(data, run).aligned(run.labels)
+    job = partial(inference.quantize, run, max_drop=max_drop, sample=sample, **console.PROGRESS)
+    result = source.do(job, labelled)
     console.note(*overlap_warnings(run, run.trained_on(labelled.paths)))
     if run.threshold_goals or run.calibration is not None:
         console.note("int8 moves the scores a little, so run thresholds or calibrate again.")

@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mlic_fast.cli import console
-from mlic_fast.cli.labelled import AsJson
-from mlic_fast.cli.run_options import EngineName, FeatureCache, RunFolder
+from mlic_fast.cli.options import AsJson, EngineName, FeatureCache, RunFolder
 
 
 def suggest(

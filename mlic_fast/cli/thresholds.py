@@ -4,15 +4,14 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from mlic_fast.cli import console, labelled
-from mlic_fast.cli.label_options import LabelReader, with_label_options
-from mlic_fast.cli.run_options import EngineName, FeatureCache, FeatureFile, RunFolder, SkipBroken
+from mlic_fast.cli import console
+from mlic_fast.cli.labelled import Folding, after_a_change
+from mlic_fast.cli.options import AsJson, DryRun, OptionalData, RunFolder
 
 
-@with_label_options
 def thresholds(
     folder: RunFolder,
-    data: labelled.OptionalData = None,
+    data: OptionalData = None,
     recall: Annotated[
         float | None, Option(metavar="R", help="Find at least this share of a label's images.")
     ] = None,
@@ -26,39 +25,31 @@ def thresholds(
     reset: Annotated[
         bool, Option("--reset", help="Go back to the thresholds that training left.")
     ] = False,
-    dry_run: labelled.DryRun = False,
-    as_json: labelled.AsJson = False,
-    split: labelled.Split = None,
-    folds: labelled.Folds = 4,
-    features: FeatureFile = None,
-    feature_cache: FeatureCache = None,
-    skip_broken: SkipBroken = False,
-    engine: EngineName = "auto",
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
     *,
-    read: LabelReader,
+    source: Folding,
 ) -> None:
     """Store thresholds that keep a recall or a precision on new images."""
     from mlic_fast.analysis import decisions
-    from mlic_fast.cli.opening import open_run
     from mlic_fast.data.names import counted
-    from mlic_fast.runs.amending import amendable
+    from mlic_fast.runs.folder import amendable
 
-    run = open_run(folder, engine=engine, on_features=features is not None or data is None)
+    run = source.open(folder, data)
     if reset:
         if data or dry_run or as_json or (recall, precision) != (None, None):
             raise ValueError("--reset goes with nothing but --label")
         changed = decisions.reset_thresholds(run, labels or None)
         console.result(f"Reset the thresholds of {counted(len(changed), 'label')}.")
-        labelled.after_a_change(run)
+        after_a_change(run)
         return
     measure, _ = decisions.checked_goal(recall, precision, confidence)
     decisions.label_indices(run, labels or None)  # all is refused before any image is read
     if not dry_run:
         amendable(folder)
-    options = {"folds": folds, "features": features, "feature_cache": feature_cache}
     result = decisions.set_thresholds(
         run,
-        labelled.scores_of(run, read, data, split, skip_broken=skip_broken, **options),
+        source.scores(run, data),
         recall=recall,
         precision=precision,
         labels=labels or None,
@@ -80,7 +71,7 @@ def thresholds(
         console.error("no threshold could be set, so the run is as it was")
         raise Exit(2)
     if not dry_run:
-        labelled.after_a_change(run)
+        after_a_change(run)
 
 
 def _shortfalls(result: dict[str, Any], measure: str, *, has_data: bool) -> list[str]:

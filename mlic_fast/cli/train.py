@@ -9,15 +9,13 @@ from typer import Argument, Exit, Option
 
 from mlic_fast.cli import console
 from mlic_fast.cli.evaluate import print_scores
-from mlic_fast.cli.label_options import LabelReader, with_label_options
 from mlic_fast.cli.labelled import renew_report
-from mlic_fast.cli.run_options import FeatureCache, FeatureFile, SkipBroken
+from mlic_fast.cli.options import FeatureCache, FeatureFile, LabelReader, SkipBroken
 
 if TYPE_CHECKING:
     from mlic_fast.inference import Run
 
 
-@with_label_options
 def train(
     data: Annotated[
         list[Path], Argument(help="A label file or a data set's folder; several are joined.")
