@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlic_fast._checks import check_flag
 from mlic_fast.graph import Graph
 from mlic_fast.models.base import Model, Spec
 from mlic_fast.nn import GraphBuffer
@@ -42,7 +41,6 @@ def node_vectors(spec: Spec, one_hot: bool, *, width: int, length: float) -> Ten
 
     The fixed ones have this ``width`` and ``length``.
     """
-    check_flag("one_hot", one_hot)
     size = len(spec.labels)
     if one_hot and size > MAX_ONE_HOT_LABELS:
         raise ValueError(f"one_hot takes at most {MAX_ONE_HOT_LABELS:,} labels, got {size:,}")

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast._autocast import without_autocast
-from mlic_fast._checks import check_choice, check_count, check_flag, check_number
+from mlic_fast._checks import check_choice
 from mlic_fast.models._pooling import PEAK_SHARE, POOLINGS, merged_bias, peak_logits, peak_places
 from mlic_fast.models._summary import Standardizer, Summary
 from mlic_fast.models.backbones import create_backbone, evaluating
-from mlic_fast.models.base import OptionGroup, PooledHead, Spec
+from mlic_fast.models.base import Flag, OptionalSize, OptionGroup, PooledHead, Share, Spec
 
 Affine = tuple[Tensor, Tensor | None]
 """The W [C, D] and the b [C] of x·Wᵀ + b."""
@@ -63,19 +63,15 @@ class Reading(OptionGroup):
     """The options that say how a `Readout` reads the backbone."""
 
     pooling: str = "avg"
-    standardize: bool = False
-    grid: int | None = None
-    peak_share: float = PEAK_SHARE
+    standardize: Flag = False
+    grid: OptionalSize = None
+    peak_share: Share = PEAK_SHARE
     class_token: float = 0.0
 
     def __post_init__(self) -> None:
         check_choice("pooling", self.pooling, POOLINGS)
-        check_flag("standardize", self.standardize)
-        check_number("peak_share", self.peak_share, 0.0, 1.0, high_included=True)
-        if self.grid is not None:
-            check_count("grid", self.grid, 1)
-            if self.pooling != "peaks":
-                raise ValueError(f"grid goes with pooling=peaks, not with {self.pooling}")
+        if self.grid is not None and self.pooling != "peaks":
+            raise ValueError(f"grid goes with pooling=peaks, not with {self.pooling}")
 
     def backbone(self, spec: Spec) -> tuple[nn.Module, list[int]]:
         return create_backbone(spec.backbone, spec.pretrained, class_token=self.class_token)

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast._autocast import without_autocast
-from mlic_fast._checks import check_choice, check_flag, check_number
+from mlic_fast._checks import check_choice
 from mlic_fast.models._pooling import PEAK_SHARE, merge_regions, peak_logits, peak_places, pool
 from mlic_fast.models._readout import Affine, Classifier, Reading, Readout
 from mlic_fast.models._summary import Standardizer, Summary
 from mlic_fast.models.backbones import evaluating
-from mlic_fast.models.base import Features, Head, OptionGroup
+from mlic_fast.models.base import Features, Flag, Head, OptionGroup, Share
 
 _SHORTCUT_GAIN = 10.0  # a linear classifier wants ten times the learning rate of a deep head
 
@@ -81,14 +81,12 @@ class Wrapper(Head):
 class ShortcutOptions(OptionGroup):
     """The options that say whether a deep head gets a `Shortcut`, and what that reads."""
 
-    shortcut: bool = False
+    shortcut: Flag = False
     pooling: str = "regions"
-    peak_share: float = PEAK_SHARE
+    peak_share: Share = PEAK_SHARE
 
     def __post_init__(self) -> None:
-        check_flag("shortcut", self.shortcut)
         check_choice("pooling", self.pooling, ("regions", "peaks"))
-        check_number("peak_share", self.peak_share, 0.0, 1.0, high_included=True)
 
     def around(self, head: Head, labels: int, channels: int) -> Head:
         return Shortcut(head, labels, channels, self) if self.shortcut else head

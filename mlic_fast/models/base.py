@@ -1,15 +1,16 @@
 """The contract that every model meets."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import partial
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from mlic_fast import _upgrade
-from mlic_fast._checks import check_choice, check_count
+from mlic_fast._checks import check_amount, check_choice, check_count, check_flag, check_number
 from mlic_fast.graph import Graph
 from mlic_fast.models import backbones
 from mlic_fast.models._pooling import PEAK_SHARE, POOLINGS, coarsened, merge_regions, pool
@@ -36,6 +37,18 @@ class Spec:
 @dataclass(frozen=True)
 class OptionGroup:
     """Options that several models share. As a model's argument, each field is an option."""
+
+
+class Check(partial[None]):
+    """In an option's annotation, it is given the name and the value before the model is built."""
+
+
+Flag = Annotated[bool, Check(check_flag)]
+Count = Annotated[int, Check(check_count)]
+Size = Annotated[int, Check(check_count, low=1)]
+OptionalSize = Annotated[int | None, Check(check_count, low=1)]
+Share = Annotated[float, Check(check_number, low=0, high=1, high_included=True)]
+Dropout = Annotated[float, Check(check_amount, below=1)]
 
 
 def hidden_widths(hidden: int | Sequence[int]) -> list[int]:
@@ -152,13 +165,10 @@ class PooledHead(Head):
         return f"{super().signature} {name}" if own_steps else name
 
     def forward(self, features: Tensor) -> Tensor:
-        return self._merged(self.score, self.compact(features))
-
-    def _merged(self, score: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        if x.ndim == 2:
-            return score(x)
+        if (x := self.compact(features)).ndim == 2:
+            return self.score(x)
         x = as_tokens(x)
-        logits = score(x.flatten(0, 1)).unflatten(0, (-1, x.shape[1]))
+        logits = self.score(x.flatten(0, 1)).unflatten(0, (-1, x.shape[1]))
         if self.pooling == "regions":
             return merge_regions(logits)
         return torch.lerp(logits.mean(1), logits.amax(1), self.peak_share)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from mlic_fast import ops
 from mlic_fast._autocast import under_autocast
-from mlic_fast._checks import check_amount, check_count, check_flag
+from mlic_fast._checks import check_amount
 from mlic_fast.models._summary import Summary, as_tokens
 from mlic_fast.models.backbones import create_backbone
-from mlic_fast.models.base import Head, Model, Spec
+from mlic_fast.models.base import Flag, Head, Model, Size, Spec
 from mlic_fast.models.registry import register
 
 TEMPERATURES: dict[int, tuple[float, ...]] = {
@@ -104,16 +104,14 @@ class CSRA(Model):
     name = "csra"
 
     def __init__(
-        self, spec: Spec, *, heads: int = 1, lam: float = 0.1, affine: bool = False
+        self, spec: Spec, *, heads: Size = 1, lam: float = 0.1, affine: Flag = False
     ) -> None:
         super().__init__(spec)
-        check_count("heads", heads, 1)
         if heads not in TEMPERATURES:
             raise ValueError(
                 f"heads must be one of {', '.join(map(str, TEMPERATURES))}; got {heads}"
             )
         check_amount("lam", lam)
-        check_flag("affine", affine)
         self.backbone, (channels,) = create_backbone(spec.backbone, spec.pretrained, spatial=True)
         self.head = ResidualAttentionHead(
             len(spec.labels), channels, heads=heads, lam=float(lam), affine=affine

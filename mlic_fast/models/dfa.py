@@ -13,11 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mlic_fast._checks import check_count, check_number
 from mlic_fast.models._summary import as_tokens
 from mlic_fast.models._wrappers import NO_SHORTCUT, ShortcutOptions
 from mlic_fast.models.backbones import create_backbone
-from mlic_fast.models.base import Head, Model, Spec
+from mlic_fast.models.base import Count, Dropout, Head, Model, OptionalSize, Size, Spec
 from mlic_fast.models.registry import register
 
 _MOST_SCORES = 1 << 24
@@ -152,25 +151,19 @@ class DFA(Model):
         self,
         spec: Spec,
         *,
-        dim: int | None = None,
-        image_layers: int = 3,
-        joint_layers: int = 3,
-        heads: int = 4,
-        dropout: float = 0.1,
+        dim: OptionalSize = None,
+        image_layers: Count = 3,
+        joint_layers: Size = 3,
+        heads: Size = 4,
+        dropout: Dropout = 0.1,
         stage: int = -1,
         shortcut: ShortcutOptions = NO_SHORTCUT,
     ) -> None:
         super().__init__(spec)
-        check_count("image_layers", image_layers)
-        check_count("joint_layers", joint_layers, 1)
-        check_count("heads", heads, 1)
-        check_number("dropout", dropout, 0.0, 1.0)
         if type(stage) is not int:
             raise TypeError(f"stage must be an integer, got {stage!r}")
-        if dim is not None:
-            check_count("dim", dim, 1)
-            if dim % heads:
-                raise ValueError(f"dim must be a multiple of heads ({heads}), got {dim}")
+        if dim is not None and dim % heads:
+            raise ValueError(f"dim must be a multiple of heads ({heads}), got {dim}")
         stages = None if stage == -1 else [stage]
         self.backbone, (channels,) = create_backbone(
             spec.backbone, spec.pretrained, stages, spatial=True

@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlic_fast._checks import check_amount, check_count, check_flag
 from mlic_fast.models._summary import Standardizer, Summary, as_tokens
 from mlic_fast.models.backbones import create_backbone
-from mlic_fast.models.base import Head, Model, Spec
+from mlic_fast.models.base import Dropout, Flag, Head, Model, Size, Spec
 from mlic_fast.models.registry import register
 
 
@@ -77,13 +76,12 @@ class DecoderHead(Head):
         self,
         labels: int,
         channels: int,
-        *,
         dim: int,
         queries: int,
         heads: int,
         feed_forward: int,
         dropout: float,
-        standardize: bool = False,
+        standardize: bool,
     ) -> None:
         super().__init__()
         self.standardizer = Standardizer(channels) if standardize else None
@@ -141,22 +139,17 @@ class MLDecoder(Model):
         self,
         spec: Spec,
         *,
-        dim: int = 768,
-        queries: int = 100,
-        heads: int = 8,
-        feed_forward: int = 2048,
-        dropout: float = 0.1,
-        standardize: bool = False,
+        dim: Size = 768,
+        queries: Size = 100,
+        heads: Size = 8,
+        feed_forward: Size = 2048,
+        dropout: Dropout = 0.1,
+        standardize: Flag = False,
     ) -> None:
         super().__init__(spec)
-        sizes = {"dim": dim, "queries": queries, "heads": heads, "feed_forward": feed_forward}
-        for option, size in sizes.items():
-            check_count(option, size, 1)
-        check_amount("dropout", dropout, 1)
-        check_flag("standardize", standardize)
         if dim % heads:
             raise ValueError(f"dim must be a multiple of heads ({heads}), got {dim}")
         self.backbone, (channels,) = create_backbone(spec.backbone, spec.pretrained, spatial=True)
         self.head = DecoderHead(
-            len(spec.labels), channels, dropout=dropout, standardize=standardize, **sizes
+            len(spec.labels), channels, dim, queries, heads, feed_forward, dropout, standardize
         )

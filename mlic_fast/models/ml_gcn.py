@@ -12,12 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast._autocast import without_autocast
-from mlic_fast._checks import check_flag
 from mlic_fast.graph import Graph
 from mlic_fast.models._label_inputs import GraphModel, node_vectors, pair_counts
 from mlic_fast.models._readout import AVERAGED, Affine, Classifier, Reading, Readout
 from mlic_fast.models._wrappers import Residual
-from mlic_fast.models.base import Spec, hidden_widths
+from mlic_fast.models.base import Flag, Spec, hidden_widths
 from mlic_fast.models.registry import register
 from mlic_fast.nn import GraphBuffer, GraphConv
 from mlic_fast.ops import reweight_adjacency
@@ -101,12 +100,11 @@ class MLGCN(GraphModel):
         p: float = 0.2,
         scheme: str = "reweighted",
         hidden: int | Sequence[int] = (1024,),
-        one_hot: bool = False,
-        residual: bool = False,
+        one_hot: Flag = False,
+        residual: Flag = False,
         reading: Reading = AVERAGED,
     ) -> None:
         super().__init__(spec)
-        check_flag("residual", residual)
         widths = hidden_widths(hidden)
         # The vectors' length acts as a learning rate: short ones stall SGD, and long ones overfit.
         embeddings = node_vectors(spec, one_hot, width=300, length=3.0)

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlic_fast._checks import check_count, check_flag
 from mlic_fast.graph import Graph
 from mlic_fast.models._label_inputs import GraphModel, node_vectors, pair_counts
 from mlic_fast.models._readout import AVERAGED, Affine, Classifier, Reading, Readout
-from mlic_fast.models.base import Spec
+from mlic_fast.models.base import Flag, OptionalSize, Size, Spec
 from mlic_fast.models.registry import register
 from mlic_fast.nn import GraphAttention, GraphBuffer
 from mlic_fast.reference.reweight_adjacency import BAD_COUNT, NO_DIAGONAL
@@ -103,21 +102,15 @@ class MLMGAT(GraphModel):
         self,
         spec: Spec,
         *,
-        residual: bool = True,
-        edge_prior: bool = False,
-        heads: int = 8,
-        hidden: int | None = None,
-        label_dim: int = 256,
-        one_hot: bool = False,
+        residual: Flag = True,
+        edge_prior: Flag = False,
+        heads: Size = 8,
+        hidden: OptionalSize = None,
+        label_dim: Size = 256,
+        one_hot: Flag = False,
         reading: Reading = AVERAGED,
     ) -> None:
         super().__init__(spec)
-        check_flag("residual", residual)
-        check_flag("edge_prior", edge_prior)
-        check_count("heads", heads, 1)
-        check_count("label_dim", label_dim, 1)
-        if hidden is not None:
-            check_count("hidden", hidden, 1)
         embeddings = node_vectors(spec, one_hot, width=1024, length=6.0)
         graph = conditional_graph(pair_counts(spec))
         self.backbone, (width,) = reading.backbone(spec)

@@ -9,10 +9,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlic_fast._checks import check_count, check_flag
 from mlic_fast.models._readout import Affine, Classifier, Reading, Readout
 from mlic_fast.models.backbones import create_backbone
-from mlic_fast.models.base import Model, Spec
+from mlic_fast.models.base import Flag, Model, Size, Spec
 from mlic_fast.models.registry import register
 from mlic_fast.nn import InteractionLinear
 
@@ -72,15 +71,12 @@ class MLCNNIF(Model):
         self,
         spec: Spec,
         *,
-        interactions: bool = True,
+        interactions: Flag = True,
         blocks: int = 5,
-        hidden: int = 1024,
-        normalize: bool = False,
+        hidden: Size = 1024,
+        normalize: Flag = False,
     ) -> None:
         super().__init__(spec)
-        check_flag("interactions", interactions)
-        check_flag("normalize", normalize)
-        check_count("hidden", hidden, 1)
         if type(blocks) is not int or blocks not in STAGE_COUNTS:
             raise ValueError(f"blocks must be one of 1, 3, 5; got {blocks!r}")
         if spec.backbone:  # precomputed features take the place of the network

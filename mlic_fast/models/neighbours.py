@@ -9,12 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlic_fast import ops
-from mlic_fast._checks import check_count, check_number
 from mlic_fast._sparse import checked_csr, to_csr
 from mlic_fast.graph import Graph
 from mlic_fast.models._label_inputs import GraphModel, given_vectors, pair_counts
 from mlic_fast.models._readout import AVERAGED, Affine, Classifier, Reading, Readout
-from mlic_fast.models.base import Spec
+from mlic_fast.models.base import Count, Share, Size, Spec
 from mlic_fast.models.registry import register
 from mlic_fast.nn import GraphBuffer
 from mlic_fast.reference.reweight_adjacency import BAD_COUNT, NO_DIAGONAL
@@ -86,15 +85,12 @@ class NeighboursModel(GraphModel):
         self,
         spec: Spec,
         *,
-        neighbours: int = 32,
-        p: float = 0.2,
-        heads: int = 0,
+        neighbours: Size = 32,
+        p: Share = 0.2,
+        heads: Count = 0,
         reading: Reading = AVERAGED,
     ) -> None:
         super().__init__(spec)
-        check_count("neighbours", neighbours, 1)
-        check_number("p", p, 0.0, 1.0, high_included=True)
-        check_count("heads", heads)
         link = partial(neighbour_graph, vectors=given_vectors(spec), neighbours=neighbours, p=p)
         counts = pair_counts(spec)
         self.backbone, (width,) = reading.backbone(spec)

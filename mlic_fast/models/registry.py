@@ -4,8 +4,7 @@ import inspect
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -21,7 +20,7 @@ from mlic_fast.models._published import FOLDER, HUB, Published
 from mlic_fast.models._readout import Readout
 from mlic_fast.models._wrappers import Anchored, Kept
 from mlic_fast.models.backbones import OWN_MODULE, Source, copied, source_name
-from mlic_fast.models.base import Head, Model, OptionGroup, Spec
+from mlic_fast.models.base import Check, Head, Model, OptionGroup, Spec
 
 _MODELS: dict[str, type[Model]] = {}
 _M = TypeVar("_M", bound=type[Model])
@@ -42,7 +41,7 @@ def register(model_class: _M) -> _M:
     taken = _MODELS.get(name, model_class)
     if taken.__name__ != title or (_is_built_in(taken) and not _is_built_in(model_class)):
         raise ValueError(f"the model name {name!r} is taken by {taken.__module__}.{taken.__name__}")
-    _, _, *options = inspect.signature(model_class.__init__).parameters.values()
+    options = _keywords(model_class)
     if odd := [p.name for p in options if p.kind is not p.KEYWORD_ONLY or p.default is p.empty]:
         raise TypeError(
             f"the options of {title} must be keyword-only and have defaults, as in "
@@ -59,15 +58,17 @@ def list_models() -> list[str]:
 
 def model_options(name: str) -> dict[str, Any]:
     """A model's options, with their defaults."""
-    options: dict[str, Any] = {}
-    for key, default in _keywords(_model_class(name)).items():
-        options |= asdict(default) if isinstance(default, OptionGroup) else {key: default}
-    return options
+    return {option.name: option.default for option in _options(_model_class(name))}
 
 
-def _keywords(model_class: type[Model]) -> dict[str, Any]:
-    parameters = inspect.signature(model_class.__init__).parameters.values()
-    return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+def _keywords(model_class: type[Model]) -> list[inspect.Parameter]:
+    return list(inspect.signature(model_class.__init__).parameters.values())[2:]
+
+
+def _options(model_class: type[Model]) -> Iterator[inspect.Parameter]:
+    for each in _keywords(model_class):
+        is_group = isinstance(each.default, OptionGroup)
+        yield from inspect.signature(type(each.default)).parameters.values() if is_group else [each]
 
 
 def create_model(
@@ -251,13 +252,13 @@ def assemble_model(
         )
     check_flag("pretrained", pretrained)
     names = label_names(labels, model_class, options)
-    options = {key: _option_value(key, value) for key, value in (defaults | options).items()}
+    options = {p.name: _checked(p, options.get(p.name, p.default)) for p in _options(model_class)}
     source = _source(model_class, backbone)
     arguments = {
-        key: type(default)(**{field: options[field] for field in asdict(default)})
-        if isinstance(default, OptionGroup)
-        else options[key]
-        for key, default in _keywords(model_class).items()
+        p.name: type(p.default)(**{field: options[field] for field in vars(p.default)})
+        if isinstance(p.default, OptionGroup)
+        else options[p.name]
+        for p in _keywords(model_class)
     }
     spec = Spec(names, source, pretrained, cooccurrence, embeddings, options)
     model = model_class(spec, **arguments)
@@ -336,14 +337,18 @@ def _unknown_model(name: str) -> str:
     )
 
 
-def _option_value(key: str, value: Any) -> Any:
+def _checked(option: inspect.Parameter, value: Any) -> Any:
     """The value as a saved run will hold it, so that a restored model has the same config."""
     if isinstance(value, float) and not math.isfinite(value):  # JSON would turn it into null
-        raise ValueError(f"{key} must be a finite number, got {value}")
+        raise ValueError(f"{option.name} must be a finite number, got {value}")
     try:
-        return plain(value)
+        value = plain(value)
     except TypeError:
-        raise TypeError(f"{key} cannot be a {type(value).__name__}") from None
+        raise TypeError(f"{option.name} cannot be a {type(value).__name__}") from None
+    for check in getattr(option.annotation, "__metadata__", ()):
+        if isinstance(check, Check) and value is not option.default:
+            check(option.name, value)
+    return value
 
 
 def label_names(

@@ -13,12 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlic_fast._checks import check_count, check_number
 from mlic_fast.models import backbones
 from mlic_fast.models._pooling import grid_windows
 from mlic_fast.models._precomputed import Precomputed
 from mlic_fast.models._wrappers import NO_SHORTCUT, Packed, ShortcutOptions
-from mlic_fast.models.base import Features, Head, Model, Spec, hidden_widths
+from mlic_fast.models.base import Dropout, Features, Head, Model, Size, Spec, hidden_widths
 from mlic_fast.models.registry import register
 
 TAPS = 3
@@ -122,16 +121,13 @@ class SKFusion(Model):
         self,
         spec: Spec,
         *,
-        reduction_dim: int = 32,
-        width: int = 512,
+        reduction_dim: Size = 32,
+        width: Size = 512,
         hidden: int | Sequence[int] = (4096, 4096),
-        dropout: float = 0.5,
+        dropout: Dropout = 0.5,
         shortcut: ShortcutOptions = NO_SHORTCUT,
     ) -> None:
         super().__init__(spec)
-        check_count("reduction_dim", reduction_dim, 1)
-        check_count("width", width, 1)
-        check_number("dropout", dropout, 0.0, 1.0)
         widths = hidden_widths(hidden)
         # timm counts VGG's fifth pooling as a stage of its own, which the paper leaves out.
         is_vgg = backbones.architecture(spec.backbone).startswith("vgg")
