@@ -1,7 +1,6 @@
 """What is learned from a run's scores: thresholds, faulty labels, comparison and retrieval."""
 
-from mlic_fast.analysis.audit_table import write_audit_table
-from mlic_fast.analysis.auditing import audit
+from mlic_fast.analysis.auditing import audit, write_audit_table
 from mlic_fast.analysis.comparison import PairedTest, compare_runs, paired_t_test
 from mlic_fast.analysis.decisions import (
     calibrate,

@@ -1,6 +1,8 @@
 """Finding the labels that are most likely wrong, and images that are nearly the same."""
 
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.analysis import held_out, vectors
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import counted
+from mlic_fast.data.tags.table import write_label_set
 from mlic_fast.inference import Run
 from mlic_fast.inference.features import FeatureSource
 from mlic_fast.metrics.matrices import Rows, block_pairs
@@ -71,6 +74,27 @@ def audit(
         "duplicates": pairs[:top_k],
         "duplicates_found": len(pairs),
     }
+
+
+def write_audit_table(
+    path: str | os.PathLike[str], data: LabelSet, found: Mapping[str, Any], *, note: Note = unnoted
+) -> None:
+    """Write all of ``data`` as a CSV file that ``train`` reads, with a column of what to check.
+
+    Args:
+        path: The ``.csv`` file. One that is there is kept as a copy.
+        found: What `audit` returned for ``data``.
+    """
+    remarks: dict[Path, list[str]] = {}
+    for each in found["suspects"]:
+        question = f"{'remove' if each['given'] else 'add'} {each['label']}?"
+        remarks.setdefault(each["image"], []).append(f"{question} ({each['probability']:.2f})")
+    for pair in found["duplicates"]:
+        for image, other in (pair["images"], pair["images"][::-1]):
+            remarks.setdefault(image, []).append(f"looks like {other.name}.")
+    # Row i of precomputed features belongs to row i of the table, so no row may then move.
+    joined = {image: " ".join(each) for image, each in remarks.items()}
+    write_label_set(path, data, joined, in_order=found.get("on_features", False), note=note)
 
 
 def surest_disagreements(

@@ -187,8 +187,7 @@ def _galleries(
     jobs = [(name, example) for name, gallery in chosen.items() for example in gallery]
     cards: dict[str, list[pictures.Card]] = {name: [] for name in chosen}
     for name, (example, logit) in track(jobs, "Report", len(jobs)):
-        heat = name == "heat_maps"
-        cards[name].append(pictures.card(run, scored, example, heat=heat, logit=logit))
+        cards[name].append(pictures.card(run, scored, example, logit, heat=name == "heat_maps"))
     return cards
 
 

@@ -29,13 +29,9 @@ class Card:
     """A data URI, or None if the file cannot be read."""
 
 
-def card(
-    run: Run, scored: Evaluation, example: Example, *, heat: bool, logit: float | None = None
-) -> Card:
-    """Without the example's ``logit``, it is read from ``scored``."""
+def card(run: Run, scored: Evaluation, example: Example, logit: float, *, heat: bool) -> Card:
     path, row = scored.paths[example.image], slice(example.image, example.image + 1)
-    logits, targets = matrices_of(scored)
-    probability = float(expit(float(logits[row][0, example.label]) if logit is None else logit))
+    probability, (_, targets) = float(expit(logit)), matrices_of(scored)
     present = (targets[row][0] == 1).nonzero().flatten().tolist()
     remark = _labelled([run.labels[label] for label in present])
     try:
