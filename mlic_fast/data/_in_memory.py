@@ -9,8 +9,8 @@ import torch
 from scipy import sparse
 
 from mlic_fast._labels import UNKNOWN
-from mlic_fast._sparse import checked_csr
 from mlic_fast.data.names import Vocabulary, counted, listing
+from mlic_fast.metrics.matrices import as_scipy, to_numpy
 
 
 def checked_paths(paths: Any) -> list[str]:
@@ -77,14 +77,8 @@ def listed_pairs(
 def nonzero_targets(targets: Any, images: int, names: list[str]) -> tuple[np.ndarray, ...]:
     """The image, the label and the value of each target that is 1 or `UNKNOWN`."""
     if isinstance(targets, torch.Tensor):
-        targets = targets.detach().cpu()
-        targets = targets.float() if targets.dtype == torch.bfloat16 else targets
-        if targets.layout != torch.strided and targets.ndim == 2:
-            csr = checked_csr("targets", targets)
-            parts = csr.values(), csr.col_indices(), csr.crow_indices()
-            targets = sparse.csr_array(tuple(part.numpy() for part in parts), shape=csr.shape)
-        else:
-            targets = targets.to_dense()
+        is_sparse = targets.layout != torch.strided and targets.ndim == 2
+        targets = as_scipy(targets) if is_sparse else to_numpy(targets.to_dense())
     if np.ma.is_masked(targets):  # np.asarray would take the values under the mask
         raise TypeError("targets is a masked array: give targets.astype(int).filled(mf.UNKNOWN)")
     if not sparse.issparse(targets):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from mlic_fast._checks import check_count
+from mlic_fast._checks import check_choice, check_count
 from mlic_fast.data.pixels import Levels, checked_levels
 
 Transform = Callable[[Image.Image], torch.Tensor]
@@ -53,10 +53,7 @@ class Preprocessing:
             object.__setattr__(self, name, values)
         if min(self.std) < 1e-6:
             raise ValueError(f"std must be positive, and at least 1e-6, not {self.std}")
-        if self.interpolation not in _INTERPOLATIONS:
-            raise ValueError(
-                f"interpolation must be one of {_INTERPOLATIONS}, not {self.interpolation!r}"
-            )
+        check_choice("interpolation", self.interpolation, _INTERPOLATIONS)
 
     def reduced(self) -> "Preprocessing":
         """With the ``min_side`` that hardly moves a score. ``docs/engines.md`` has the figures."""
@@ -72,8 +69,7 @@ def train_transform(preprocessing: Preprocessing, augment: str) -> Transform:
     """As `eval_transform`, with one of `AUGMENTATIONS`, which draw from torch's generator."""
     from torchvision.transforms import v2  # takes seconds, and reading labels does not need it
 
-    if augment not in AUGMENTATIONS:
-        raise ValueError(f"augment must be one of {AUGMENTATIONS}, not {augment!r}")
+    check_choice("augment", augment, AUGMENTATIONS)
     size = preprocessing.size
     mode = v2.InterpolationMode(preprocessing.interpolation)
 

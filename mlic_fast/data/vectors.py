@@ -1,7 +1,6 @@
 """Label vectors from word-vector files, arrays and sentence encoders."""
 
 import gzip
-import hashlib
 import os
 import re
 import zlib
@@ -12,6 +11,7 @@ from typing import IO, cast
 import numpy as np
 import torch
 
+from mlic_fast._fingerprint import fingerprint
 from mlic_fast.data.images import StrPath
 from mlic_fast.data.names import listing, name_key
 
@@ -105,7 +105,7 @@ def _average_words(path: Path, names: Sequence[str]) -> tuple[np.ndarray, list[s
         present = [vector for vector in words if vector is not None]
         if len(present) < len(words):
             # Without it, "potted plant" with no "potted" would be the same label as "plant".
-            seed = int.from_bytes(hashlib.sha256(name_key(name).encode()).digest()[:8])
+            seed = int(fingerprint(name_key(name))[:16], 16)
             present.append(scale * np.random.default_rng(seed).standard_normal(found.shape[1]))
             missing.append(name)
         vectors.append(np.mean(present, axis=0))

@@ -5,7 +5,7 @@ computed from those counts.
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,19 +31,16 @@ class Calibration:
     scale: Tensor
     shift: Tensor
 
-    @classmethod
-    def _read(cls, stored: Any, labels: int) -> Self:
-        scale, shift = (torch.tensor(stored[k], dtype=torch.float64) for k in ("scale", "shift"))
-        fits = scale.shape == shift.shape == (labels,)
-        if not (fits and (scale > 0).all() and (scale + shift).isfinite().all()):
-            raise ValueError("its calibration needs a positive scale and a shift for each label")
-        return cls(scale, shift)
-
     def __call__(self, logits: Tensor) -> Tensor:
         return logits * self.scale.to(logits) + self.shift.to(logits)
 
 
-read_calibration = Calibration._read
+def read_calibration(stored: Any, labels: int) -> Calibration:
+    scale, shift = (torch.tensor(stored[k], dtype=torch.float64) for k in ("scale", "shift"))
+    fits = scale.shape == shift.shape == (labels,)
+    if not (fits and (scale > 0).all() and (scale + shift).isfinite().all()):
+        raise ValueError("its calibration needs a positive scale and a shift for each label")
+    return Calibration(scale, shift)
 
 
 def calibrated(logits: Rows, calibration: Calibration | None) -> Rows:

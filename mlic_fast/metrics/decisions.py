@@ -1,11 +1,12 @@
 """Which labels are predicted, by a threshold, a top k or both."""
 
 from collections.abc import Callable, Sequence
-from numbers import Integral
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from mlic_fast._checks import check_count
 
 Threshold = float | Sequence[float] | Tensor | np.ndarray | None
 
@@ -14,10 +15,8 @@ def decider(
     labels: int, threshold: Threshold, top_k: int | None
 ) -> Callable[[np.ndarray], np.ndarray]:
     """The checked rule, as a function from logits [n, C] to decisions [n, C]."""
-    if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, Integral)):
-        raise TypeError(f"top_k must be an integer or None; got {top_k!r}")
-    if top_k is not None and top_k < 1:
-        raise ValueError(f"top_k must be at least 1; got {top_k}")
+    if top_k is not None:
+        check_count("top_k", top_k, 1)
     cuts = None if threshold is None else _logit_cuts(threshold, labels).numpy()
 
     def decide(logits: np.ndarray) -> np.ndarray:

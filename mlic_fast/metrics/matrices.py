@@ -1,6 +1,7 @@
 """Scores and targets [N, C] in the forms that the metrics take, and reading them in blocks."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -111,24 +112,22 @@ def checked_pair(
     return held_if_small(checked[0]), held_if_small(checked[1])
 
 
-def _lazy_if_sparse(targets: Matrix | LazyMatrix) -> Matrix | LazyMatrix:
-    if hasattr(targets, "tocsr"):
-        _check_rank("targets", targets.shape)
-        csr = targets.tocsr()
-        return LazyMatrix(csr.shape, lambda rows: torch.from_numpy(csr[rows].toarray()))
-    if not isinstance(targets, Tensor) or targets.layout == torch.strided:
+def as_scipy(targets: Tensor) -> Any:
+    """A sparse tensor [N, C] as a SciPy array."""
+    from scipy import sparse
+
+    csr = checked_csr("targets", targets.detach())
+    values = csr.values().float() if csr.dtype == torch.float16 else csr.values()
+    parts = values, csr.col_indices(), csr.crow_indices()
+    return sparse.csr_array(tuple(map(to_numpy, parts)), shape=csr.shape)
+
+
+def _lazy_if_sparse(targets: Any) -> Matrix | LazyMatrix:
+    if not hasattr(targets, "tocsr") and getattr(targets, "layout", torch.strided) == torch.strided:
         return targets
     _check_rank("targets", targets.shape)
-    csr = checked_csr("targets", targets.detach())
-    ptr, labels, values = csr.crow_indices().long(), csr.col_indices().long(), csr.values()
-
-    def read(rows: slice) -> Tensor:
-        own = slice(ptr[rows.start], ptr[rows.stop])
-        dense = values.new_zeros(rows.stop - rows.start, csr.shape[1])
-        images = torch.repeat_interleave(ptr[rows.start : rows.stop + 1].diff())
-        return dense.index_put_((images, labels[own]), values[own])
-
-    return LazyMatrix((csr.shape[0], csr.shape[1]), read)
+    csr = as_scipy(targets) if isinstance(targets, Tensor) else targets.tocsr()
+    return LazyMatrix(csr.shape, lambda rows: torch.from_numpy(csr[rows].toarray()))
 
 
 def _check_rank(name: str, shape: tuple[int, ...]) -> None:

@@ -139,7 +139,7 @@ def _read(path: Path, options: Options) -> LabelSet:
     if path.is_file() and is_voc and not cvat.find(path, None):
         raise ValueError("this is one file of a VOC data set; give its folder, and --split")
     found = _find(path, options.split, _FILES)
-    if not found and not yolo.has_trees(path) and (parts := _split_folders(path)):
+    if not found and not yolo.trees_in(path) and (parts := _split_folders(path)):
         data = _read_splits(parts, options)
         named = (f.name for f in common.subfolders(path) if common.split_word(f.name))
         if options.split is None and (bare := [name for name in named if name not in parts]):

@@ -1,12 +1,12 @@
 """A folder for each label. An image that is in several, as a copy or a link, has each label."""
 
-import hashlib
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
+from mlic_fast._fingerprint import fingerprint
 from mlic_fast.data.images import files_under, is_image_name
 from mlic_fast.data.labelset import LabelSet
 from mlic_fast.data.names import counted, listing
@@ -76,13 +76,12 @@ def _first_copies(files: list[str]) -> list[str]:
     return [firsts.setdefault(key, file) for key, file in zip(keys, files, strict=True)]
 
 
-def _middle(name: str) -> bytes:
+def _middle(name: str) -> str:
     with Path(name).open("rb") as file:
         file.seek(file.seek(0, os.SEEK_END) // 2)
-        return hashlib.sha256(file.read(_SAMPLE_BYTES)).digest()
+        return fingerprint(file.read(_SAMPLE_BYTES))
 
 
-def _whole(name: str) -> bytes | str:
-    with Path(name).open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").digest()
-        return digest if file.tell() else name  # empty files are broken, and no copies
+def _whole(name: str) -> str:
+    """Empty files are broken, and no copies."""
+    return fingerprint(Path(name)) if Path(name).stat().st_size else name

@@ -20,18 +20,13 @@ _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "darknet.labels", "_
 def find(path: Path, split: str | None) -> list[Path]:
     if not path.is_dir():
         return [path] if path.suffix.lower() in name_files.YAML else []
-    return [path] if _trees(path) or _has_boxes_beside_images(path) else []
-
-
-def has_trees(path: Path) -> bool:
-    """Such a folder has splits of its own, with one file of names for all."""
-    return bool(_trees(path))
+    return [path] if trees_in(path) or _has_boxes_beside_images(path) else []
 
 
 def read(path: Path, options: Options) -> LabelSet:
     path = path.absolute()
     root = path if path.is_dir() else _root_of(path, options.encoding)
-    if not (trees := _trees(root) or ([(root, root)] if _has_boxes_beside_images(root) else [])):
+    if not (trees := trees_in(root) or ([(root, root)] if _has_boxes_beside_images(root) else [])):
         raise ValueError("expected the folders images and labels beside it, or in each split's")
     pairs = [  # each image from the root, and its file of boxes
         (image, os.path.splitext(str(labels) + image[len(str(images)) :])[0] + ".txt")  # noqa: PTH122
@@ -74,7 +69,7 @@ def _root_of(file: Path, encoding: str) -> Path:
         part for part in train.parts[:1] if part not in ("..", "/") and not common.split_word(part)
     ]
     places = (file.parent.joinpath(b, *a) for b in (base, base.name, "") for a in (above, ()))
-    return next((place for place in places if _trees(place)), file.parent)
+    return next((place for place in places if trees_in(place)), file.parent)
 
 
 def _unlabelled_splits(trees: list[tuple[Path, Path]]) -> list[str]:
@@ -86,8 +81,8 @@ def _unlabelled_splits(trees: list[tuple[Path, Path]]) -> list[str]:
     ]
 
 
-def _trees(root: Path) -> list[tuple[Path, Path]]:
-    """Each folder of images, with that of their boxes."""
+def trees_in(root: Path) -> list[tuple[Path, Path]]:
+    """Each folder of images, with that of their boxes. Such a root has splits of its own."""
     for bases in ([root], common.subfolders(root)):
         if any((base / "images").is_dir() and (base / "labels").is_dir() for base in bases):
             return [(b / "images", b / "labels") for b in bases if (b / "labels").is_dir()]
