@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -78,7 +77,9 @@ class Folding(Labelled):
     def scores(self, run: "Run", data: Path | None) -> "HeldOut":
         from mlic_fast.analysis import held_out_scores
 
-        job = partial(held_out_scores, run, **self.arguments)
+        def job(labelled: "LabelSet | None") -> "HeldOut":
+            return held_out_scores(run, labelled, **self.arguments)
+
         if data is not None:
             labelled = self.read(data, run, self.features).aligned(run.labels)
             return self.do(job, labelled, self.features)

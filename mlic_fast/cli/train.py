@@ -143,7 +143,7 @@ def train(
     if features is not None:
         if chosen.keys() & {"backbone", "image_size"} or chosen.get("freeze_backbone") is False:
             raise ValueError("with --features there is no backbone to choose or tune, and no image")
-        chosen["freeze_backbone"], read = True, functools.partial(read, locate=False)
+        chosen["freeze_backbone"] = True
     with processes.together():
         resolved = recipe_for_named_sets(
             recipe,
@@ -152,7 +152,8 @@ def train(
             validation=val is not None or val_split is not None,
             note=console.note,
         )
-        labelled, validation = read_sets(read, data, split, val, val_split)
+        read_one = functools.partial(read, locate=features is None)
+        labelled, validation = read_sets(read_one, data, split, val, val_split)
     console.note(*labelled.notes)
 
     try:
