@@ -52,13 +52,6 @@ class SparseTargets(LazyMatrix):
         return dict(zip(_ARRAYS, self._arrays, strict=True))
 
     @classmethod
-    def from_dense(cls, targets: Tensor) -> Self:
-        dense = targets.to("cpu", torch.int8).numpy()
-        images, labels = np.nonzero(dense)
-        ptr, part = images.searchsorted(np.arange(len(dense) + 1)), np.zeros(len(dense), np.int32)
-        return cls(ptr, labels, dense[images, labels], np.zeros((1, dense.shape[1]), np.int8), part)
-
-    @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray], shape: tuple[int, int]) -> Self:
         """The inverse of `arrays`. Raises ValueError unless they are targets of this ``shape``."""
         if not all(name in arrays and arrays[name].dtype.kind == "i" for name in _ARRAYS):

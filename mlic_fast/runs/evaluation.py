@@ -100,8 +100,7 @@ def write_evaluation(folder: Path, evaluation: Evaluation, features: Inputs | No
     kept = "nothing" if features is None else "features"
     if counted is None or labels <= max(width, _NARROW) or images * labels <= _SMALL:
         kept = "logits"
-    if not isinstance(targets, SparseTargets):
-        targets = SparseTargets.from_dense(whole(targets))
+    assert isinstance(targets, SparseTargets)  # as a label set gives them
     arrays = {f"targets.{name}": array for name, array in targets.arrays().items()}
     if counted and kept != "logits":
         arrays |= counted[1].arrays() | {"thresholds": counted[0].numpy()}

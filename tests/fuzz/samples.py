@@ -82,8 +82,8 @@ def pictures():
 
 def run_folder(name):
     """The files of a run of this model, untrained, by their names."""
-    from mlic_fast.data import Preprocessing
-    from mlic_fast.runs.evaluation import Evaluation
+    from mlic_fast.data import LabelSet, Preprocessing
+    from mlic_fast.runs.evaluation import lazy_evaluation
     from mlic_fast.runs.writer import RunWriter
     from mlic_fast.training import Recipe
     from tests.models.common import LABELS, TARGETS, image_size, small_model
@@ -99,8 +99,9 @@ def run_folder(name):
         "recipe": Recipe().as_dict(),
         "summary": json.loads((STORED / "format1/linear/run.json").read_text())["summary"],
     }
-    targets = TARGETS[:2].to(torch.int8)
-    scored = Evaluation(targets.float(), targets, [Path("a.jpg"), Path("b.jpg")], True)
+    paths = [Path("a.jpg"), Path("b.jpg")]
+    targets = LabelSet.from_targets(paths, TARGETS[:2], LABELS).lazy_targets
+    scored = lazy_evaluation(TARGETS[:2].float(), targets, paths, True)
     with tempfile.TemporaryDirectory() as folder, RunWriter(Path(folder)) as writer:
         writer.save_model(description, model.state_dict(), scored)
         writer.log({"epoch": 1, "loss": 0.5})
