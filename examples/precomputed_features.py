@@ -2,7 +2,7 @@
 
 On the command line, the same is:
 
-    mlic-fast train labels.csv --split train --features features.npy --model ml_gcn --out run
+    mlic-fast train labels.csv --split train --features features.npy --out run
     mlic-fast evaluate run labels.csv --split test --features features.npy
 """
 
@@ -29,9 +29,7 @@ with tempfile.TemporaryDirectory() as name:
     np.save(file, features)  # row i belongs to row i of the whole label file, whatever its split
 
     train, test = (mf.read_labels(labels, split=part, locate=False) for part in ("train", "test"))
-    recipe = mf.training.load_recipe(
-        model="ml_gcn", freeze_backbone=True, hidden=32, lr=0.01, epochs=5
-    )
+    recipe = mf.training.load_recipe(freeze_backbone=True, hidden=32, lr=0.01, epochs=5)
     run = mf.training.train(train, Path(name, "run"), recipe, features=file)
 
     logits = run.logits(features=features[test.feature_rows(len(features))])

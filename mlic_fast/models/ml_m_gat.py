@@ -1,4 +1,7 @@
-"""ML-M-GAT: graph attention over the labels gives a matrix that mixes the label scores."""
+"""ML-M-GAT: graph attention over the labels gives a matrix that mixes the label scores.
+
+Shi, Li and Han's multi-label classification by a multi-head graph attention network.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -69,6 +72,8 @@ class GAT(Classifier):
         scores = self.scores(self.hidden(x))  # (1), (2)
         nodes = self.projection(self.embeddings)  # (3)
         prior = graph.weight.log() if self.edge_prior else None
+        # Z[i] = ELU(mean over heads of Σⱼ αᵢⱼ·W·nodes[j]), where αᵢ is a softmax over the
+        # neighbours j of LeakyReLU(a·[W·nodes[i], W·nodes[j]]).
         z = F.elu(self.attention(nodes, graph, prior))  # (5) to (8)
         mixed = F.linear(scores, z)
         return self.classifier(scores + mixed if self.residual else mixed)  # (10)

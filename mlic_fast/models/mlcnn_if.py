@@ -53,7 +53,9 @@ class Interactions(Classifier):
             # Maxima are all large and positive, and so are their thousands of products. One step of
             # Adam then moves a hidden unit so far that most never fire again.
             x = F.layer_norm(x, x.shape[-1:])
-        return self.classifier(self.dropout(self.hidden(x).relu()))
+        # h = ReLU(W·[x, x_i·x_j for i ≤ j] + b). The fused layer never stores the products.
+        h = self.hidden(x).relu()
+        return self.classifier(self.dropout(h))  # logits = fc(h)
 
     def start_biases(self, values: Tensor) -> None:
         self.classifier.bias.copy_(values)

@@ -91,7 +91,9 @@ class Own:
         fixed |= {} if self.features is None else {"freeze_backbone": True}
         inherited = self.earlier.inherited_settings() if self.earlier else {}
         built, transform = self.model is not None, self.transform is not None
-        return Facts(begun, inherited, fixed, built, transform=transform)
+        return Facts(
+            begun, inherited, fixed, built, self.embeddings is not None, transform=transform
+        )
 
     def labelled(
         self, data: LabelSet, min_count: int, note: Note

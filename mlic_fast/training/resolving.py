@@ -40,6 +40,7 @@ class Facts:
         inherited: Settings that the run's inputs suggest. The user's choices come before them.
         fixed: Settings that its inputs dictate, such as the backbone of a model that is built.
         built: Whether the user built the model.
+        label_vectors: Whether the user gave any.
         images: Those of one epoch.
         vectors: Whether each image is one vector of precomputed features.
         transform: Whether a transform of the user's makes the batches.
@@ -49,6 +50,7 @@ class Facts:
     inherited: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)
     built: bool = False
+    label_vectors: bool = False
     images: int = 0
     labels: int = 0
     vectors: bool = False
@@ -127,7 +129,14 @@ def _model(choices: Choices, facts: Facts) -> str:
     name = (facts.begun or facts.fixed).get("model")
     if choices.base == "paper" and not facts.begun:
         return name if name in _built_in("paper") else "ml_gcn"
-    return name or ("neighbours" if choices.base and facts.labels >= MANY_LABELS else "linear")
+    if name or not choices.base:
+        return name or Recipe.model
+    # The default is the first of these that has a use for the options and vectors that were given.
+    usual = ["linear", "ml_gcn", "neighbours"]
+    usual = ["neighbours", "ml_gcn"] if facts.labels >= MANY_LABELS else usual
+    usual = [name for name in usual if name != "linear" or not facts.label_vectors]
+    given = {key for name in usual for key in model_options(name) if key in choices.values}
+    return next((name for name in usual if given <= model_options(name).keys()), usual[0])
 
 
 def _built_in(name: str) -> dict[str, Any]:

@@ -150,10 +150,29 @@ def test_a_name_means_one_model_at_any_number_of_labels(name, labels):
     assert suited(labels=labels).model == ("linear" if labels < 200 else "neighbours")
 
 
-def test_an_option_that_the_default_model_lacks_names_the_models_that_have_it():
-    assert suited(p=0.1).options["p"] == 0.1
-    with pytest.raises(ValueError, match="linear has no option 'tau', which needs --model ml_gcn"):
-        suited(labels=20, tau=0.3)
+@pytest.mark.parametrize(
+    ("labels", "options", "model"),
+    [
+        (20, {"pooling": "max"}, "linear"),
+        (20, {"p": 0.1}, "ml_gcn"),
+        (20, {"neighbours": 4, "p": 0.1}, "neighbours"),
+        (3000, {"p": 0.1}, "neighbours"),
+        (3000, {"tau": 0.3, "p": 0.1}, "ml_gcn"),
+    ],
+)
+def test_the_default_model_has_a_use_for_the_options_that_were_given(labels, options, model):
+    found = suited(labels=labels, **options)
+    assert found.model == model and found.options.items() >= options.items()
+
+
+def test_label_vectors_go_to_a_model_that_reads_them(squares, tmp_path):
+    data, recipe = mf.read_labels(squares), load_recipe(**TINY, epochs=1)
+    assert train(data, tmp_path, recipe, embeddings=torch.eye(3)).model.name == "ml_gcn"
+
+
+def test_an_option_of_another_model_names_that_model():
+    with pytest.raises(ValueError, match="linear has no option 'lam', which needs --model csra"):
+        suited(labels=20, lam=0.3)
 
 
 @pytest.mark.parametrize("labels", [20, 3000])
