@@ -61,6 +61,7 @@ def small_training(monkeypatch):
 
     monkeypatch.setattr(backbones, "_create_timm_model", tiny)
     monkeypatch.setattr(mf.training, "load_recipe", short)
+    monkeypatch.setattr("mlic_fast.training.sources.load_recipe", short)  # for the commands
 
 
 @pytest.fixture
