@@ -55,7 +55,7 @@ TABLES = {
     ],
     "small": [
         Variant(model, {}, Data(images=images), 3)
-        for model in ("ml_gcn", LOGISTIC)
+        for model in ("linear", "ml_gcn", LOGISTIC)
         for images in SMALL_SETS
     ],
     "tuning": [

@@ -20,6 +20,9 @@ BUILT_IN = ("default", "paper")
 MANY_LABELS = 200
 """From this many labels on, the default recipe's ``many_labels`` tables apply."""
 
+FEW_IMAGES = 500
+"""Below this many training images, its ``few_images`` tables apply."""
+
 MIN_STEPS = 2000
 """On a GPU, a batch grows only while the run keeps this many steps."""
 
@@ -152,12 +155,13 @@ def _paper(model: str) -> dict[str, Any]:
 
 def _defaults(model: str, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
     """The default recipe's values for this data, but for any that would clash with a choice."""
-    usual = _from_tables(model, given, [])
+    cases = ["few_images"] * (0 < facts.images < FEW_IMAGES and not facts.built)
+    usual = _from_tables(model, given, cases)
     if model == WholeNetwork.name or given.get("model") == WholeNetwork.name:
         usual["lr"] = _built_in("default")["all"]["lr"]  # the low rate is for a fitted head
     if facts.built:
         return usual
-    cases = ["vectors"] * facts.vectors + ["many_labels"] * (facts.labels >= MANY_LABELS)
+    cases += ["vectors"] * facts.vectors + ["many_labels"] * (facts.labels >= MANY_LABELS)
     suited = _from_tables(model, given, cases)
     wanted = suited | given.get("options", {}) | given
     stays = ["pooling"] * bool(given.keys() & {"grid", "peak_share"})

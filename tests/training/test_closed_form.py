@@ -165,6 +165,12 @@ def test_the_default_model_has_a_use_for_the_options_that_were_given(labels, opt
     assert found.model == model and found.options.items() >= options.items()
 
 
+def test_a_small_set_gets_a_higher_rate_unless_its_head_is_solved_for():
+    usual = load_recipe(freeze_backbone=True).lr
+    assert suited(499, 20).lr > usual == suited(500, 20).lr
+    assert suited(499, 20, vectors=True).lr == suited(500, 20, vectors=True).lr < usual
+
+
 def test_label_vectors_go_to_a_model_that_reads_them(squares, tmp_path):
     data, recipe = mf.read_labels(squares), load_recipe(**TINY, epochs=1)
     assert train(data, tmp_path, recipe, embeddings=torch.eye(3)).model.name == "ml_gcn"
