@@ -194,8 +194,11 @@ NARROW = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", list_models())
-@pytest.mark.parametrize("source", ["paper", "default"])
+@pytest.mark.parametrize(
+    ("source", "model"),
+    [("default", name) for name in list_models()]
+    + [("paper", name) for name in list_models() if name != "neighbours"],  # it has no paper
+)
 def test_every_model_trains_by_each_recipe_and_reloads(squares, tmp_path, source, model):
     settings = {"backbone": "test_resnet", "pretrained": False, "image_size": 32, "epochs": 2}
     settings["freeze_backbone"] = source == "default" and model != "mlcnn_if"

@@ -152,9 +152,10 @@ def test_a_run_goes_on_under_the_defaults_that_it_began_with(squares, tmp_path, 
     older, tables = {"half_maps": False, "lr": 7e-4, "pooling": "regions"}, resolving._from_tables
     with monkeypatch.context() as then:
         then.setattr(resolving, "_from_tables", lambda *given: tables(*given) | older)
-        expected = train(data, tmp_path / "whole", today)
+        before = tiny_recipe(model="ml_gcn", freeze_backbone=True)
+        expected = train(data, tmp_path / "whole", before)
         with pytest.raises(KeyboardInterrupt):
-            train(data, tmp_path / "run", today, track=stop_in_epoch_2)
+            train(data, tmp_path / "run", before, track=stop_in_epoch_2)
     asked = tiny_recipe(model="ml_gcn", freeze_backbone=True, lr=today.lr)
     with pytest.raises(ValueError, match=r"lr was 0\.0007"):
         train(data, tmp_path / "run", asked, resume=True)
