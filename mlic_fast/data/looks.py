@@ -1,0 +1,85 @@
+"""What a picture or a row of features is known by, whatever its name."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mlic_fast._fingerprint import Part, fingerprint
+from mlic_fast._progress import Track, untracked
+from mlic_fast.data.images import CHECK_BATCH, _opened, read_image
+from mlic_fast.data.pixels import value_range
+
+_MIN_SIDE = 32  # Stored marks depend on it.
+_SIDE = 8
+_PLACES = np.arange(_SIDE * _SIDE).reshape(_SIDE, _SIDE)
+# The order of a thumbnail's pixels under each flip and quarter-turn.
+_TURNS = np.array([np.rot90(p, turn).ravel() for p in (_PLACES, _PLACES.T) for turn in range(4)])
+_SLOPE = (2 * (_PLACES // _SIDE) + _PLACES % _SIDE).ravel().astype(np.float32)
+
+
+class Looks(NamedTuple):
+    marks: np.ndarray
+    """[N] int64. A picture keeps its mark when its file is moved or its metadata is edited."""
+    vectors: np.ndarray
+    """[N, 192] float16: thumbnails, which stay the same under flips and quarter-turns."""
+
+
+def look_at(paths: Sequence[Path], track: Track = untracked) -> Looks:
+    """The mark and the thumbnail of each picture.
+
+    Raises:
+        UnreadableImage: A file is missing or broken.
+    """
+    looks = Looks(np.empty(len(paths), np.int64), np.empty((len(paths), 3 * _SIDE**2), np.float16))
+    starts = range(0, len(paths), CHECK_BATCH)
+    # Whatever is odd about a picture is said when it is loaded for the model.
+    with (
+        warnings.catch_warnings(action="ignore"),
+        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+    ):
+        for start in track(starts, "Looking for copies", len(starts)):
+            for row, look in enumerate(pool.map(_look, paths[start : start + CHECK_BATCH]), start):
+                looks.marks[row], looks.vectors[row] = look
+    return looks
+
+
+def row_marks(blocks: Iterable[Tensor]) -> np.ndarray:
+    """[N] int64: the mark of each row of these blocks, by its numbers as float32."""
+    # Adding zero turns -0.0 into 0.0.
+    rows = (row for block in blocks for row in (block.detach().cpu().float() + 0.0).numpy())
+    return np.fromiter((_mark(row.tobytes()) for row in rows), np.int64)
+
+
+def _mark(*parts: Part) -> int:
+    return int.from_bytes(bytes.fromhex(fingerprint(*parts)[:16]), "big", signed=True)
+
+
+def _look(path: Path) -> tuple[int, np.ndarray]:
+    # A deep picture is spread over its own range, so that its mark depends on no other picture.
+    with _opened(path) as file:
+        ends = value_range(file)
+        scan = _scan(Path(path).read_bytes()) if file.format in ("JPEG", "MPO") else b""
+    image = read_image(path, _MIN_SIDE, ends if ends and ends[0] < ends[1] else "file")
+    return _mark(f"{image.size} {ends}", image.tobytes(), scan), _thumbnail(image)
+
+
+def _scan(jpeg: bytes) -> bytes:
+    """A JPEG's compressed pixels. They hold the fine detail that a small decoding leaves out."""
+    start = 2
+    while jpeg[start : start + 1] == b"\xff" and (kind := jpeg[start + 1 : start + 2]) != b"\xda":
+        start += 1 if kind == b"\xff" else 2 + int.from_bytes(jpeg[start + 2 : start + 4], "big")
+    return jpeg[start:].partition(b"\xff\xd9")[0]
+
+
+def _thumbnail(image: Image.Image) -> np.ndarray:
+    """Turned so that it grows brighter downwards, and less so to the right."""
+    fine = np.asarray(image.resize((4 * _SIDE, 4 * _SIDE), Image.Resampling.BILINEAR), np.float32)
+    turned = fine.reshape(_SIDE, 4, _SIDE, 4, 3).mean((1, 3)).reshape(-1, 3)[_TURNS]
+    return turned[(turned.sum(2) @ _SLOPE).argmax()].ravel()
