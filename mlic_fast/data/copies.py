@@ -1,19 +1,35 @@
 """Finding the copies of a picture, so that they stay on one side of a split."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 _ROBOFLOW = re.compile(r"(.+)_[A-Za-z0-9]+\.rf\.[0-9a-f]{32}\.\w+")
-_WIDTH = 128
-_BLOCK = 1024
+_MOST_JOINED = 32  # groups, by likeness alone
+
+# A set of up to _WHOLE rows is searched whole. A larger one is cut into blocks, several times.
+_WHOLE, _WHOLE_WIDTH = 5000, 512
+_BLOCK, _BLOCK_WIDTH = 1024, 128
 _ROUNDS = 4
-_MOST_JOINED = 32
+
+# A row's neighbours from the _NEAR-th to the _FAR-th show how near distinct rows come to it.
+_NEAR, _FAR = 10, 32
+_CHANCE = 0.01  # that a distinct row comes as near to a row as a copy must
+_THUMBNAIL_SHARE, _FEATURE_SHARE = 0.4, 0.65  # of the distance to the _NEAR-th, at most
+
+
+class Rows(Protocol):
+    """[N, D] numbers, of which a slice is a tensor or an array."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Tensor | np.ndarray: ...
 
 
 def source_names(paths: Sequence[Path]) -> np.ndarray:
@@ -22,33 +38,95 @@ def source_names(paths: Sequence[Path]) -> np.ndarray:
     return np.array([match[1] if match else "" for match in matches], str)
 
 
-def near_pairs(vectors: Any) -> np.ndarray:
-    """[M, 2]: the rows that are near-copies."""
-    if len(vectors) < 10:
+def near_pairs(vectors: Rows, *, thumbnails: bool = False) -> np.ndarray:
+    """[M, 2] int64: the pairs of rows that are near-copies, each with the lower row first.
+
+    Two rows are copies if they are far nearer to each other than their other neighbours lead one
+    to expect. So a set in which everything looks alike has few. None are found among under
+    five rows, or of a picture that is there more than ten times.
+
+    Args:
+        vectors: Features of any width and scale. They are read once, in slices.
+        thumbnails: Whether they are the vectors of `look_at`, which must be nearer still.
+    """
+    if len(vectors) < 5:
         return np.empty((0, 2), np.int64)
     random = torch.Generator().manual_seed(0)
-    width = vectors[:1].shape[1]
-    onto = torch.randn(width, _WIDTH, generator=random) if width > _WIDTH else torch.eye(width)
-    starts = range(0, len(vectors), _BLOCK)
-    points = torch.cat([torch.as_tensor(vectors[s : s + _BLOCK]).float() @ onto for s in starts])
-    found = []
-    for _ in range(_ROUNDS if len(points) > _BLOCK else 1):
-        for rows in _blocks(points, torch.arange(len(points)), random):
-            block = points[rows] - points[rows].mean(0)
-            near, which = torch.cdist(block, block).fill_diagonal_(torch.inf).topk(8, largest=False)
-            reach = near[:, -1].clamp(max=near[:, -1].median()) * (0.3 if width > 16 else 0.0)
-            row, rank = (near < torch.minimum(reach[:, None], reach[which])).nonzero().T
-            found.append(torch.stack([rows[row], rows[which[row, rank]]], 1))
-    return np.unique(np.sort(torch.cat(found).numpy(), 1), axis=0)
+    whole = len(vectors) <= _WHOLE
+    points = _narrowed(vectors, _WHOLE_WIDTH if whole else _BLOCK_WIDTH, random)
+    every = torch.arange(len(points))
+    cuts = (rows for _ in range(_ROUNDS) for rows in _blocks(points, every, random))
+    share = _THUMBNAIL_SHARE if thumbnails else _FEATURE_SHARE
+    pairs = [rows[_pairs(_whitened(points[rows]), share)] for rows in ([every] if whole else cuts)]
+    return np.unique(np.sort(torch.cat(pairs).numpy()), axis=0)
+
+
+def _narrowed(vectors: Rows, width: int, random: torch.Generator) -> Tensor:
+    """The rows in float32, projected at random if they are wider than this."""
+    for start in range(0, len(vectors), _BLOCK):
+        given = vectors[start : min(start + _BLOCK, len(vectors))]
+        block = given if isinstance(given, Tensor) else torch.from_numpy(given.astype(np.float32))
+        block = block.detach().cpu().float().nan_to_num(0, 0, 0)
+        if not start:
+            centre = block.median(0).values  # An offset would use up the digits.
+            width = min(width, len(centre))
+            onto = torch.randn(len(centre), width, generator=random) / len(centre)
+            points = torch.empty(len(vectors), width)
+        block = block - centre
+        points[start : start + _BLOCK] = block @ onto if len(centre) > width else block
+    return points
 
 
 def _blocks(points: Tensor, rows: Tensor, random: torch.Generator) -> Iterator[Tensor]:
+    """Halve the rows across random directions, which seldom parts two that are near."""
     if len(rows) <= _BLOCK:
         yield rows
         return
-    along = points[rows] @ torch.randn(points.shape[1], generator=random)
+    direction = torch.randn(points.shape[1], generator=random)
+    along = torch.cat([points[part] @ direction for part in rows.split(_BLOCK)])
     for half in rows[along.argsort(stable=True)].chunk(2):
         yield from _blocks(points, half, random)
+
+
+def _whitened(points: Tensor) -> Tensor:
+    """Shrink the directions in which many rows vary together, such as the light or a label.
+
+    Few rows are shrunk less, because each of them, with its copies, is such a direction.
+    """
+    points = points - points.mean(0)
+    points /= points.abs().max().clamp(min=1e-30)
+    spread = (points.T @ points).double()
+    spread.diagonal().add_((0.005 + 2 / len(points)) * spread.trace() + 1e-9)
+    root = torch.linalg.cholesky(spread).float()
+    return torch.linalg.solve_triangular(root.T, points, upper=True, left=False)
+
+
+def _pairs(points: Tensor, share: float) -> Tensor:
+    """[M, 2]: the rows of one block that are each within the other's reach."""
+    far = min(_FAR, len(points) - 1)
+    near = min(_NEAR, far // 2)
+    logs, neighbours = _nearest(points, far)
+    # In d dimensions, the number of rows within a distance grows as its d-th power. Each of these
+    # steps is then exponential with the mean 1 / d, and their sum tells what gap chance can leave.
+    steps = logs[:, near - 1 :].diff() * torch.arange(near, far)
+    gap = steps.sum(1) * ((near / _CHANCE) ** (1 / (far - near)) - 1)
+    # The rows of a rare label are far from all others, but no nearer to each other than is usual.
+    usual = logs[:, near - 1].clamp(max=logs[:, near - 1].median())
+    reach = usual - gap.clamp(min=-math.log(share))
+    row, rank = (logs < torch.minimum(reach[:, None], reach[neighbours])).nonzero().T
+    return torch.stack([row, neighbours[row, rank]], 1)
+
+
+def _nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The logarithms of each row's distances to its nearest rows, rising, and those rows."""
+    squares, found = points.square().sum(1), []
+    for start in range(0, len(points), _BLOCK):
+        partial = torch.addmm(squares, points[start : start + _BLOCK], points.T, alpha=-2)
+        partial.diagonal(start).fill_(math.inf)
+        found.append(partial.topk(count, largest=False))
+    values, rows = map(torch.cat, zip(*found, strict=True))
+    rounding = 1e-5 * squares[:, None] + 1e-30
+    return (values + squares[:, None]).clamp(min=rounding).log() / 2, rows
 
 
 def group_numbers(

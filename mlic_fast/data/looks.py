@@ -17,18 +17,20 @@ from mlic_fast.data.images import CHECK_BATCH, _opened, read_image
 from mlic_fast.data.pixels import value_range
 
 _MIN_SIDE = 32  # Stored marks depend on it.
-_SIDE = 8
-_PLACES = np.arange(_SIDE * _SIDE).reshape(_SIDE, _SIDE)
-# The order of a thumbnail's pixels under each flip and quarter-turn.
-_TURNS = np.array([np.rot90(p, turn).ravel() for p in (_PLACES, _PLACES.T) for turn in range(4)])
-_SLOPE = (2 * (_PLACES // _SIDE) + _PLACES % _SIDE).ravel().astype(np.float32)
+_SIDE = 32
+_GREY, _COLOUR = 16, 4  # how many waves a thumbnail keeps, across and down
+_WIDTH = _GREY**2 + 2 * _COLOUR**2
+_WAVES = np.cos(np.outer(np.arange(_GREY), np.arange(_SIDE) + 0.5) * np.pi / _SIDE) / _SIDE
+_WAVES[1:] *= np.sqrt(2)
+_ODD = np.logical_or.outer(np.arange(_GREY) % 2, np.arange(_GREY) % 2)
+_LOWER = np.tri(_GREY, dtype=bool)
 
 
 class Looks(NamedTuple):
     marks: np.ndarray
     """[N] int64. A picture keeps its mark when its file is moved or its metadata is edited."""
     vectors: np.ndarray
-    """[N, 192] float16: thumbnails, which stay the same under flips and quarter-turns."""
+    """[N, 288] float16: thumbnails, in a form that stays the same under flips and quarter-turns."""
 
 
 def look_at(paths: Sequence[Path], track: Track = untracked) -> Looks:
@@ -37,7 +39,7 @@ def look_at(paths: Sequence[Path], track: Track = untracked) -> Looks:
     Raises:
         UnreadableImage: A file is missing or broken.
     """
-    looks = Looks(np.empty(len(paths), np.int64), np.empty((len(paths), 3 * _SIDE**2), np.float16))
+    looks = Looks(np.empty(len(paths), np.int64), np.empty((len(paths), _WIDTH), np.float16))
     starts = range(0, len(paths), CHECK_BATCH)
     # Whatever is odd about a picture is said when it is loaded for the model.
     with (
@@ -79,7 +81,16 @@ def _scan(jpeg: bytes) -> bytes:
 
 
 def _thumbnail(image: Image.Image) -> np.ndarray:
-    """Turned so that it grows brighter downwards, and less so to the right."""
-    fine = np.asarray(image.resize((4 * _SIDE, 4 * _SIDE), Image.Resampling.BILINEAR), np.float32)
-    turned = fine.reshape(_SIDE, 4, _SIDE, 4, 3).mean((1, 3)).reshape(-1, 3)[_TURNS]
-    return turned[(turned.sum(2) @ _SLOPE).argmax()].ravel()
+    """The slowest waves of the cosine transform.
+
+    A flip changes the signs of the odd waves, and a quarter-turn also swaps across with down. Both
+    are left out. Choosing one of the eight turns instead would part copies where two nearly tie.
+    """
+    small = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
+    red, green, blue = _WAVES @ np.asarray(small, float).transpose(2, 0, 1) @ _WAVES.T
+    grey = 0.3 * red + 0.59 * green + 0.11 * blue
+    waves = np.stack([grey, 0.3 * (red - grey), 0.3 * (blue - grey)])
+    waves = np.where(_ODD, abs(waves), waves)
+    swapped = waves.swapaxes(1, 2)
+    waves = np.where(_LOWER, np.maximum(waves, swapped), np.minimum(waves, swapped))
+    return np.append(waves[0], waves[1:, :_COLOUR, :_COLOUR])
