@@ -55,7 +55,7 @@ def renamed_keys(stored: Iterable[str], own: Iterable[str], prefix: str = "") ->
 _UNSAID = {
     **dict.fromkeys(("half_maps", "head_first", "closed_form", "reduced_decoding"), False),
     **{"onnx": False, "int8": False, "loss_options": {}, "cache_gb": 0.0},
-    **{"max_batch_size": 0, "tune_stages": 0, "min_count": 0},
+    **{"max_batch_size": 0, "tune_stages": 0, "min_count": 0, "folds": 0},
 }
 _DROPPED = ("edition", "stable_split", "half_scoring")
 
@@ -67,7 +67,8 @@ def run_record(record: dict[str, Any]) -> dict[str, Any]:
     then = dict(record["recipe"])
     model = model_config({"name": then["model"], "options": then["options"]})
     recipe = _UNSAID | {key: value for key, value in then.items() if key not in _DROPPED}
-    habits = ["splits by rows"] * (not then.get("stable_split"))
+    habits = ["ignores groups and named splits", "is not calibrated"]
+    habits += ["splits by rows"] * (not then.get("stable_split"))
     base = then["name"] if then["name"] in ("default", "paper") else None
     digests = dict(record.get("digests", {}))
     if "run to start from" in digests:  # it covered the old names of that run's tensors

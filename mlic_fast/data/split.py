@@ -1,11 +1,13 @@
-"""A seeded validation split that looks after rare labels."""
+"""Seeded validation splits and folds, which look after rare labels and keep groups whole."""
 
 import hashlib
 import os
 from pathlib import Path
 
 import numpy as np
+from scipy import sparse
 
+from mlic_fast.data.copies import group_numbers
 from mlic_fast.data.labelset import LabelSet
 
 _FREE, _TRAIN, _VAL = range(3)
@@ -17,7 +19,8 @@ def split_labels(
     """Split into training and validation images, each part in the file's order.
 
     From the rarest label on, each gets one positive image in the training part and, if it has
-    another and there is room, one in the validation part. The other images fall at random.
+    another and there is room, one in the validation part. The other images fall at random. Those
+    that share one of ``data.groups`` stay together.
 
     Args:
         data: At least two images.
@@ -26,46 +29,76 @@ def split_labels(
         stable: Order the images by a hash of each file's name and size, and not by their rows.
             Hardly any then changes sides when rows are added or sorted. ``train`` does this.
     """
-    held = held_out(data, fraction, seed, stable=stable)
+    held = held_out(data, fraction, seed, group_numbers(len(data), [data.groups], []), stable=stable)
     return data.subset(~held), data.subset(held)
 
 
-def held_out(data: LabelSet, fraction: float, seed: int, *, stable: bool) -> np.ndarray:
-    """The mask [N] of `split_labels`' validation part."""
+def held_out(
+    data: LabelSet, fraction: float, seed: int, groups: np.ndarray, *, stable: bool
+) -> np.ndarray:
+    """The mask [N] of `split_labels`' validation part. ``groups`` [N] numbers each image's."""
     if not 0 < fraction < 1:
         raise ValueError(f"the validation fraction must be between 0 and 1, not {fraction}")
     if len(data) < 2:
         raise ValueError(f"a validation split needs at least 2 images, not {len(data)}")
-    room = min(max(round(fraction * len(data)), 1), len(data) - 1)
+    place, by_group = _shuffled(data, groups, seed, stable=stable)
+    if len(sizes := np.bincount(place)) < 2:
+        raise ValueError("a validation split needs at least 2 groups, and all images are in one")
+    room, by_label = min(max(round(fraction * len(data)), 1), len(data) - 1), by_group.tocsc()
+    outside_val = np.diff(by_label.indptr)
+    side = np.full(len(sizes), _FREE, dtype=np.int8)
 
-    # The rows are shuffled once, so taking the first image that fits is a random choice.
-    order = np.random.default_rng(seed % 2**64).permutation(len(data))
-    if stable:
-        order = order[np.argsort(_lots(data, seed)[order], kind="stable")]
-    by_image = data.positive_matrix()[order]
-    by_label = by_image.tocsc()
-    outside_val = data.counts.numpy().copy()
-    side = np.full(len(data), _FREE, dtype=np.int8)
-
+    # The groups are shuffled, so taking the first that fits is a random choice.
     for label in np.argsort(outside_val, kind="stable"):
-        images = by_label.indices[by_label.indptr[label] : by_label.indptr[label + 1]]
-        free = images[side[images] == _FREE]
-        if room and _VAL not in side[images]:
-            for image in free:
-                labels = by_image.indices[by_image.indptr[image] : by_image.indptr[image + 1]]
+        having = by_label.indices[by_label.indptr[label] : by_label.indptr[label + 1]]
+        free = having[side[having] == _FREE]
+        if room and _VAL not in side[having]:
+            for group in free[sizes[free] <= room]:
+                labels = by_group.indices[by_group.indptr[group] : by_group.indptr[group + 1]]
                 if outside_val[labels].min() > 1:  # each of its labels keeps a training image
-                    side[image] = _VAL
+                    side[group] = _VAL
                     outside_val[labels] -= 1
-                    room -= 1
+                    room -= sizes[group]
                     break
-        if _TRAIN not in side[images]:
+        if _TRAIN not in side[having]:
             side[free[side[free] == _FREE][:1]] = _TRAIN
 
-    side[np.flatnonzero(side == _FREE)[:room]] = _VAL
-    if _VAL not in side:  # every image has a label of its own
-        side[0] = _VAL
-    held = (side == _VAL)[np.argsort(order)]
+    for group in np.flatnonzero(side == _FREE):
+        if sizes[group] <= room:
+            side[group] = _VAL
+            room -= sizes[group]
+    if _VAL not in side:  # every group is too large, or has a label of its own
+        side[sizes.argmin()] = _VAL
+    held = (side == _VAL)[place]
     return _whole_images(data, held) if stable else held
+
+
+def fold_numbers(data: LabelSet, count: int, seed: int, groups: np.ndarray) -> np.ndarray:
+    """[N]: each image's fold, of ``count`` or of as many as there are ``groups``.
+
+    The groups are sorted by their rarest label and dealt out in turn, which spreads that label.
+    """
+    place, by_group = _shuffled(data, groups, seed, stable=True)
+    rarity = np.argsort(np.argsort(-by_group.sum(0), kind="stable")) + 1
+    rarest = by_group.multiply(rarity).max(axis=1).toarray().ravel()
+    return (np.argsort(np.argsort(-rarest, kind="stable")) % count)[place]
+
+
+def _shuffled(
+    data: LabelSet, groups: np.ndarray, seed: int, *, stable: bool
+) -> tuple[np.ndarray, sparse.csr_array]:
+    """The place [N] of each image's group in a random order, and the groups' labels in that order."""
+    names, number = np.unique(groups, return_inverse=True)
+    order = np.random.default_rng(seed % 2**64).permutation(len(names))
+    if stable:
+        lots = np.zeros(len(names), np.uint64)
+        np.add.at(lots, number, _lots(data, seed))  # it wraps around, so it stays as random
+        order = order[np.argsort(lots[order], kind="stable")]
+    place, images = np.argsort(order)[number], np.arange(len(data))
+    members = sparse.csr_array((np.ones(len(data), bool), (place, images)))
+    by_group = members @ data.positive_matrix()
+    by_group.sort_indices()
+    return place, by_group
 
 
 def _whole_images(data: LabelSet, held: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,18 +62,31 @@ class Features:
 
         With ``within``, ``data`` must come from the same file as that set.
         """
-        taken = copy.copy(self)
         try:
-            taken._rows = self._rows[data.feature_rows(len(self), within=within)]
+            return self.take(data.feature_rows(len(self), within=within))
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from error
+
+    def take(self, rows: np.ndarray) -> Self:
+        taken = copy.copy(self)
+        taken._rows = self._rows[rows]
         return taken
+
+    def blocks(self) -> Iterator[Tensor]:
+        """All the rows, some at a time."""
+        step = max(_BLOCK // self[:1].numel(), 1)
+        return (self[start : start + step] for start in range(0, len(self), step))
 
     def digest(self) -> str:
         """A SHA-256 of all the rows. Reading them also shows that all are finite."""
-        step = max(_BLOCK // self[:1].numel(), 1)
-        blocks = (self[start : start + step] for start in range(0, len(self), step))
-        return fingerprint(repr(self.row_shape), blocks)
+        return fingerprint(repr(self.row_shape), self.blocks())
+
+
+class Extracted(Features):
+    """Some rows of what an extractor gave, which keep their type."""
+
+    def __getitem__(self, index: slice | list[int] | np.ndarray) -> Tensor:
+        return self._array[torch.from_numpy(self._rows[index])]
 
 
 FeatureSource = str | os.PathLike[str] | np.ndarray | Tensor | Features

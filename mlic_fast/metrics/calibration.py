@@ -5,7 +5,7 @@ computed from those counts.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -30,6 +30,10 @@ class Calibration:
 
     scale: Tensor
     shift: Tensor
+
+    @classmethod
+    def neutral(cls, labels: int) -> Self:
+        return cls(*(torch.full([labels], value, dtype=torch.float64) for value in (1, 0)))
 
     def __call__(self, logits: Tensor) -> Tensor:
         return logits * self.scale.to(logits) + self.shift.to(logits)

@@ -1,7 +1,7 @@
-"""Which image files a run trained on.
+"""Which images, or rows of precomputed features, a run trained on.
 
-Each is known by its content, so that it may move. It is also known by its path and its last bytes,
-so that a photo manager may rewrite the metadata at its start.
+A picture is known by its pixels, and a row by its numbers. A picture's file is also known by its
+content and by its place, which takes no decoding.
 """
 
 import io
@@ -13,40 +13,70 @@ from pathlib import Path
 import numpy as np
 
 from mlic_fast._fingerprint import Part, fingerprint
+from mlic_fast.data.images import UnreadableImage
+from mlic_fast.data.looks import look_at
 from mlic_fast.runs import folder as files
 
 _AT_ONCE, _END_BYTES = 1024, 64
+_PLACE, _PIXELS, _NUMBERS = -1, -2, -3  # the kinds of mark; any other is a file's size
 
 
-def record(paths: Sequence[Path], earlier: Path | None = None) -> bytes | None:
+def record(paths: Sequence[Path] | None, marks: np.ndarray, earlier: Path | None) -> bytes | None:
     """The content of the run's file: int64 [N, 2], with a row for each way to know an image.
 
-    It takes in the images of the ``earlier`` run that it began from. If those are unknown, so are
-    its own, and this gives None.
+    ``marks`` are of the pixels at ``paths``, or without those of rows of features. It takes in the
+    images of the ``earlier`` run that it began from. If those are unknown, this gives None.
     """
     if (before := np.empty((0, 2), np.int64) if earlier is None else _stored(earlier)) is None:
         return None
-    places = np.array([(-1, _place(path)) for path in paths], np.int64).reshape(-1, 2)
-    marks = np.unique(np.concatenate([before, _marks(paths), places]), axis=0)
-    np.save(content := io.BytesIO(), marks)
+    parts = [before, _of_kind(_NUMBERS if paths is None else _PIXELS, marks)]
+    if paths is not None:
+        parts += [_contents(paths), _of_kind(_PLACE, np.array(list(map(_place, paths))))]
+    np.save(content := io.BytesIO(), np.unique(np.concatenate(parts), axis=0))
     return content.getvalue()
 
 
-def among(folder: Path, paths: Sequence[Path], *, copies: bool = True) -> np.ndarray | None:
-    """The mask of those that the run trained on, or None if its folder does not say.
+def among(
+    folder: Path, paths: Sequence[Path], *, marks: np.ndarray | None = None, copies: bool = True
+) -> np.ndarray | None:
+    """The mask of the pictures that the run trained on, or None if its folder does not say.
 
-    Without ``copies``, a file counts only at the place where it was then.
+    Their ``marks`` save decoding them. Without ``copies``, a file counts only where it was then.
     """
-    if (stored := _stored(folder)) is None:
+    if (stored := _stored(folder)) is None or _NUMBERS in stored[:, 0]:
         return None
-    sizes, mask = set(stored[:, 0].tolist()), np.zeros(len(paths), bool)
+    kinds, mask = set(stored[:, 0].tolist()), np.zeros(len(paths), bool)
     found = [at for at, path in enumerate(paths) if path.is_file() and os.access(path, os.R_OK)]
     mask[found] = np.isin([_place(paths[at]) for at in found], stored[:, 1])
     if not copies:
         return mask
-    alike = [at for at in found if not mask[at] and paths[at].stat().st_size in sizes]
-    mask[alike] = np.isin(_marks([paths[at] for at in alike])[:, 1], stored[:, 1])
+    alike = [at for at in found if not mask[at] and paths[at].stat().st_size in kinds]
+    mask[alike] = np.isin(_contents([paths[at] for at in alike])[:, 1], stored[:, 1])
+    if _PIXELS in kinds:
+        rest = [at for at in found if not mask[at]]
+        own = _pixel_marks([paths[at] for at in rest]) if marks is None else marks[rest]
+        mask[rest] = np.isin(own, stored[:, 1])
     return mask
+
+
+def among_rows(folder: Path, marks: np.ndarray) -> np.ndarray | None:
+    """The same for rows of features with these marks."""
+    stored = _stored(folder)
+    return None if stored is None or _NUMBERS not in stored[:, 0] else np.isin(marks, stored[:, 1])
+
+
+def _of_kind(kind: int, marks: np.ndarray) -> np.ndarray:
+    return np.stack([np.full_like(marks, kind), marks], axis=1)
+
+
+def _pixel_marks(paths: Sequence[Path]) -> np.ndarray:
+    """A picture that cannot be read gets 0."""
+    try:
+        return look_at(paths).marks
+    except UnreadableImage:
+        if (half := len(paths) // 2) == 0:
+            return np.zeros(1, np.int64)
+        return np.append(_pixel_marks(paths[:half]), _pixel_marks(paths[half:]))
 
 
 def _stored(folder: Path) -> np.ndarray | None:
@@ -68,7 +98,7 @@ def _number(*parts: Part) -> int:
     return int.from_bytes(bytes.fromhex(fingerprint(*parts))[:8], signed=True)
 
 
-def _marks(paths: Sequence[Path]) -> np.ndarray:
+def _contents(paths: Sequence[Path]) -> np.ndarray:
     def mark(path: Path) -> tuple[int, int]:
         return path.stat().st_size, _number(path)
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -89,7 +88,7 @@ class FeatureBatches(Batches):
     """Over features [N, ...]: a frozen backbone's, or precomputed ones.
 
     Of a tensor that is on the device already, only the numbers of the rows are sent. ``widened`` is
-    the head's method of that name. ``rows`` [N] picks the images of ``data`` from more features.
+    the head's method of that name.
     """
 
     def __init__(
@@ -97,14 +96,12 @@ class FeatureBatches(Batches):
         data: LabelSet,
         features: Tensor | Features,
         widened: Callable[[Tensor], Tensor] = lambda features: features,
-        rows: np.ndarray | None = None,
     ) -> None:
-        self.data, self.features, self._widened, self._rows = data, features, widened, rows
+        self.data, self.features, self._widened = data, features, widened
         self._resident = isinstance(features, Tensor) and not features.is_cpu
 
     def inputs(self, draw: Draw) -> tuple[Tensor, ...]:
-        rows = draw.rows if self._rows is None else self._rows[draw.rows].tolist()
-        return (torch.tensor(rows) if self._resident else self.features[rows],)
+        return (torch.tensor(draw.rows) if self._resident else self.features[draw.rows],)
 
     def finisher(self, device: torch.device) -> Callable[..., Tensor]:
         return lambda sent: self._widened(self.features[sent] if self._resident else sent)
@@ -116,7 +113,10 @@ def placed(features: Tensor | Features, device: torch.device) -> Tensor | Featur
         return features
     if isinstance(features, Tensor):
         return features.to(device)
-    kept = torch.empty(len(features), *features[:1].shape[1:], device=device)
+    first = features[:1]
+    layout = torch.channels_last if first.ndim == 4 else torch.contiguous_format
+    shape = len(features), *first.shape[1:]
+    kept = torch.empty(shape, dtype=first.dtype, device=device, memory_format=layout)
     for start in range(0, len(features), _ROWS_AT_ONCE):  # a mapped file may outgrow the host
         kept[start : start + _ROWS_AT_ONCE] = features[start : start + _ROWS_AT_ONCE]
     return kept

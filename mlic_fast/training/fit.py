@@ -57,7 +57,8 @@ class Fit:
             if self.trainer.meeting:
                 meeting()
         latest = self.judge.best_of_epoch()
-        if self.best is None or latest.merit > self.best.merit:
+        # Folds speak for the last epoch, and a validation set beside them is too small to choose.
+        if self.best is None or self.phase.recipe.folds or latest.merit > self.best.merit:
             self.best = latest
         record = self.trainer.end_epoch() | (latest.metrics or {}) | {"weights": latest.kind}
         now = time.monotonic()

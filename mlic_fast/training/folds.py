@@ -1,80 +1,93 @@
-"""Training a run's head again on parts of a data set, so that it can score the other parts."""
+"""Training a head again on parts of a data set, so that it can score the other parts."""
 
-import dataclasses
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mlic_fast import ops
-from mlic_fast._progress import Track
+from mlic_fast._progress import Track, unnoted
 from mlic_fast.data import LabelSet
 from mlic_fast.inference import hardware
+from mlic_fast.inference.batching import on_features
 from mlic_fast.inference.features import Features
-from mlic_fast.inference.run import Run
+from mlic_fast.metrics.matrices import LazyMatrix, Rows, held_if_small
 from mlic_fast.models import Head, Model
 from mlic_fast.models.registry import assemble_like
 from mlic_fast.training.fit import Fit
 from mlic_fast.training.job import Job
-from mlic_fast.training.losses import list_losses
+from mlic_fast.training.losses import Loss
+from mlic_fast.training.objective import make_loss
 from mlic_fast.training.phases import Phase
 from mlic_fast.training.recipe import Recipe
-from mlic_fast.training.resolving import head_recipe
 from mlic_fast.training.splits import Splits
+from mlic_fast.training.warm_start import WarmStart
+
+TITLE = "Scoring folds"
+_BATCH = 64
 
 
-def why_not_repeatable(run: Run) -> str:
-    """What keeps its head from being trained again in the same way, or "" if nothing does."""
-    summary, recipe = run.summary, run.recipe
-    reasons = {
-        "its backbone was trained too": not recipe["freeze_backbone"],
-        "it began from another run": summary.get("init"),
-        "it began from a model that you built": summary.get("built"),
-        "it had label vectors": summary.get("embeddings"),
-        "it had a loss or a transform of your own": (
-            summary.get("own") or recipe["loss"] not in list_losses()
-        ),
-    }
-    return next((reason for reason, holds in reasons.items() if holds), "")
+@dataclass(frozen=True)
+class Again:
+    """How to train heads ``like`` that of a model.
+
+    Attributes:
+        epochs: Those of the recipe's to train for, or None for all.
+        vectors: The labels' own.
+        loss: The user's own.
+        earlier: A run to start from, which must have seen none of the images.
+    """
+
+    like: Model
+    recipe: Recipe
+    epochs: int | None = None
+    vectors: Tensor | None = None
+    loss: Loss | None = None
+    earlier: WarmStart | None = None
+
+    def heads(
+        self, data: LabelSet, features: Features, folds: np.ndarray, count: int, track: Track
+    ) -> list[Head]:
+        """Head k, of ``count``, learns from the other folds. ``folds`` is [N], with -1 for none."""
+        heads = []
+        with torch.random.fork_rng():
+            for fold in track(range(count), TITLE, count):
+                rows = np.flatnonzero((folds >= 0) & (folds != fold))
+                heads.append(self._trained(data.subset(rows), features.take(rows)))
+        return heads
+
+    def _trained(self, data: LabelSet, features: Features) -> Head:
+        model, earlier = self._untrained(data), self.earlier and self.earlier.model
+        own = copy.deepcopy(self.loss) if isinstance(self.loss, nn.Module) else self.loss
+        loss = make_loss(self.recipe, data.counts, own)
+        phase = Phase(model, self.recipe, Splits(data), lambda _: features, loss=loss, earlier=earlier)
+        Fit(phase, Job()).run(epochs=self.epochs)
+        return model.head.fold().requires_grad_(False)
+
+    def _untrained(self, data: LabelSet) -> Model:
+        """Its label graph knows nothing of the images that it is to score."""
+        if self.earlier is not None:
+            return self.earlier.model_for(data, self.recipe, self.vectors, unnoted)
+        torch.manual_seed(self.recipe.seed)
+        like, counts = self.like, ops.cooccurrence(data.positives)
+        module = like.backbone if like.own_backbone else None
+        model = assemble_like(like.config, like.labels, module, counts, self.vectors)
+        hardware.place(model, hardware.device_of(like))
+        return model
 
 
-def fold_heads(
-    run: Run,
-    data: LabelSet,
-    features: Tensor | Features,
-    folds: np.ndarray,
-    track: Track,
-    *,
-    like_the_run: bool,
-) -> list[Head]:
-    """Head k is trained on the rows of the other folds. ``folds`` is [N], with -1 for no fold."""
-    count, heads = int(folds.max()) + 1, []
-    with torch.random.fork_rng():
-        for fold in track(range(count), "Cross-validating", count):
-            rows = np.flatnonzero((folds >= 0) & (folds != fold))
-            heads.append(_trained(run, data.subset(rows), features, rows, like_the_run))
-    return heads
+def fold_logits(heads: Sequence[Head], folds: np.ndarray, features: Features, labels: int) -> Rows:
+    """[N, C]: each row by the head of its fold. The last head scores fold -1."""
 
+    def read(rows: slice) -> Tensor:
+        block = torch.empty(rows.stop - rows.start, labels)
+        for number in np.unique(folds[rows]).tolist():
+            own, head = np.flatnonzero(folds[rows] == number), heads[number]
+            for part in np.split(own, range(_BATCH, len(own), _BATCH)):
+                block[part] = on_features(head, head, features[rows.start + part]).float().cpu()
+        return block
 
-def _trained(
-    run: Run, data: LabelSet, features: Tensor | Features, rows: np.ndarray, like_the_run: bool
-) -> Head:
-    if like_the_run:  # it stops where the run's kept weights are from, to score as they do
-        recipe, epochs = Recipe(**run.recipe), run.summary["epoch"]
-        if run.summary["weights"] == "raw":
-            recipe = dataclasses.replace(recipe, ema=0.0)
-    else:
-        recipe = head_recipe(run.recipe | {"balance": False}, len(data), len(data.names))
-        epochs = recipe.epochs
-    torch.manual_seed(recipe.seed)
-    model = _untrained(run.engine.model(), data)
-    phase = Phase(model, recipe, Splits(data, None, None), lambda _: features, rows=rows)
-    Fit(phase, Job()).run(epochs=epochs)
-    return model.head.fold().requires_grad_(False)
-
-
-def _untrained(like: Model, data: LabelSet) -> Model:
-    module = like.backbone if like.own_backbone else None
-    model = assemble_like(like.config, like.labels, module, ops.cooccurrence(data.positives), None)
-    hardware.place(model, hardware.device_of(like))
-    return model
+    return held_if_small(LazyMatrix((len(folds), labels), read))

@@ -6,12 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from mlic_fast._progress import Stopped
 from mlic_fast.data.names import counted
 from mlic_fast.training.fit import Fit
 from mlic_fast.training.job import Job
 from mlic_fast.training.loop import Diverged
 from mlic_fast.training.publishing import Publisher
+
+NOTE_EVERY = 60.0
+"""The fewest seconds between two lines about an epoch."""
 
 _SAVING_SHARE = 0.05  # an epoch's end is saved unless that takes more than this part of the time
 
@@ -32,6 +37,7 @@ class Keeper:
     def __post_init__(self) -> None:
         self._writer, self._on_main = self.publisher.writer, self.job.processes.on_main
         self._saved_at, self._saving_took = time.monotonic(), 0.0
+        self._noted_at = self._saved_at
 
     def begin(self, checkpoint: Mapping[str, Any] | None) -> None:
         """Go back to the checkpoint, or else save what an earlier phase has learned."""
@@ -40,7 +46,8 @@ class Keeper:
             fit.load_state_dict(checkpoint)
             self.publisher.started -= checkpoint["seconds"]
             self.publisher.facts["notes"] = checkpoint["notes"] or self.publisher.facts["notes"]
-            note(f"Resuming epoch {fit.trainer.epoch} after {counted(fit.trainer.step, 'step')}.")
+            done = f" after {counted(fit.trainer.step, 'step')}" if fit.trainer.step else ""
+            note("Resuming after the last epoch." if fit.is_over else f"Resuming epoch {fit.trainer.epoch}{done}.")
         elif fit.best is not None:
             if fit.best.metrics is not None:
                 note(f"With the backbone as it was: mAP {fit.best.metrics['mAP']:.4f}")
@@ -54,7 +61,7 @@ class Keeper:
                 self._epoch()
             if len(fit.history) < fit.phase.recipe.epochs:
                 note(f"Stopping early: no gain for {fit.phase.recipe.patience} epochs.")
-            self.publisher.finish(fit)
+            self.publisher.finish(fit, self.job.track)
             self._on_main(self._writer.drop_checkpoints)
         except Diverged:
             self.publisher.publish(fit)
@@ -75,7 +82,9 @@ class Keeper:
             is_first = self.publisher.published is None or len(fit.history) == 1
             self._save_after(0 if is_first else wait)
         self._on_main(lambda: self._writer.log(fit.history[-1]))
-        self.job.note(_epoch_line(fit.history[-1], fit.phase.recipe.epochs))
+        if time.monotonic() - self._noted_at >= NOTE_EVERY:
+            self._noted_at = time.monotonic()
+            self.job.note(_epoch_line(fit.history[-1], fit.phase.recipe.epochs))
 
     def _save_after(self, seconds: float) -> None:
         if self._on_main(lambda: time.monotonic() - self._saved_at >= seconds):
@@ -87,6 +96,7 @@ class Keeper:
             **publisher.identity,
             **self.fit.state_dict(),
             "levels": publisher.plan.preprocessing.levels,
+            "groups": torch.from_numpy(publisher.plan.splitter.groups),
             "seconds": now - publisher.started,
             "notes": publisher.facts["notes"],
         }

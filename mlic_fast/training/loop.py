@@ -118,8 +118,16 @@ class Trainer:
             self.between_steps = False
             with _tuned_convolutions():
                 self._take_step(batches)
+            self._schedule.step()
+            self.step, self._unchecked = self.step + 1, self._unchecked + 1
             self.between_steps, self.meeting = True, meeting
             yield
+
+    def try_step(self, batches: list[Batch]) -> None:
+        """Take one step outside any epoch and its schedule, and wait for the device to finish it."""
+        self._set_training_mode()
+        self._take_step(batches)
+        self._loss_sum.item()
 
     def end_epoch(self) -> dict[str, Any]:
         """Move on to the next epoch, and return this one's number, mean loss and last rate."""
@@ -212,11 +220,8 @@ class Trainer:
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
-        self._schedule.step()
         if self._average is not None:
             self._average.update()
-        self.step += 1
-        self._unchecked += 1
 
     def _passes(self, targets: Tensor, *inputs: Tensor, weight: float = 1.0) -> None:
         """Forward and backward, for a batch that is this ``weight`` of the step's images."""

@@ -76,10 +76,8 @@ class Own:
     def earlier_folder(self) -> Path | None:
         return None if self.earlier is None else self.earlier.run.folder
 
-    def facts(
-        self, choices: Choices, begun: Mapping[str, Any] | None, *, validation: bool
-    ) -> Facts:
-        """What these parts, and a given ``validation`` set, say of the recipe."""
+    def facts(self, choices: Choices, begun: Mapping[str, Any] | None) -> Facts:
+        """What these parts say of the recipe."""
         fixed: dict[str, Any] = {}
         if self.earlier is not None:
             fixed = self.earlier.fixed_settings(choices)
@@ -87,12 +85,15 @@ class Own:
             fixed = settings_of(self.model)
         elif self.model is not None:
             fixed = {"model": WholeNetwork.name, "backbone": "", "options": {}}
-        fixed |= {"val_fraction": 0.0} if validation else {}
         fixed |= {} if self.features is None else {"freeze_backbone": True}
-        inherited = self.earlier.inherited_settings() if self.earlier else {}
-        built, transform = self.model is not None, self.transform is not None
         return Facts(
-            begun, inherited, fixed, built, self.embeddings is not None, transform=transform
+            begun,
+            self.earlier.inherited_settings() if self.earlier else {},
+            fixed,
+            built=self.model is not None,
+            label_vectors=self.embeddings is not None,
+            transform=self.transform is not None,
+            learned=self.earlier is not None and self.earlier.has_learned_backbone,
         )
 
     def labelled(
@@ -127,7 +128,9 @@ class Own:
         if isinstance(source, Tensor | np.ndarray):
             source = f"an array {list(source.shape)}"
         facts: dict[str, Any] = {"embeddings": source}
-        facts |= {"init": self.earlier.run.folder} if self.earlier else {}
+        if self.earlier is not None:
+            facts["init"] = self.earlier.run.folder
+            facts["init_tuned"] = self.earlier.has_learned_backbone
         facts |= {} if self.model is None else {"built": True}
         return facts | ({"own": own} if (own := self.described()) else {})
 

@@ -1,22 +1,21 @@
 """A run as a list of phases. Frozen training is one, and fine-tuning adds another after it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mlic_fast._progress import Note, unnoted
 from mlic_fast.data import LabelSet, train_transform
 from mlic_fast.inference import hardware
-from mlic_fast.inference.checking import naming_every_fault
 from mlic_fast.inference.engines.choice import choose_extractor, engine_named
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.engine import Engine
 from mlic_fast.inference.engines.in_torch import TorchExtractor
-from mlic_fast.inference.features import Features
+from mlic_fast.inference.features import Extracted, Features
 from mlic_fast.inference.loading import read_run
 from mlic_fast.inference.quantizing import faithful_int8
 from mlic_fast.inference.scoring import feature_logits, image_logits
@@ -34,7 +33,7 @@ from mlic_fast.training.resolving import head_recipe
 from mlic_fast.training.sampling import epoch_rows
 from mlic_fast.training.splits import Splits
 
-Source = Callable[[LabelSet], Tensor | Features]
+Source = Callable[[LabelSet], Features]
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,6 @@ class Phase:
         source: Gives a set's features, for a head that learns alone. Otherwise it is the
             extractor that scores images through the whole network.
         images: What is trained on, if that is not features which stay the same in every epoch.
-        rows: Picks the training set's features from more, as a fold does.
         loss: By default, the recipe's.
         untrained: Whether the head has yet to be suited to the data.
         earlier: The model of the run that this one starts from.
@@ -56,14 +54,13 @@ class Phase:
     splits: Splits
     source: Source | TorchExtractor
     images: Batches | None = None
-    rows: np.ndarray | None = None
     loss: nn.Module | None = None
     untrained: bool = True
     earlier: Model | None = None
 
     def batches(self) -> Batches:
         data, head = self.splits.train, self.model.head
-        return self.images or FeatureBatches(data, self._features(data), head.widened, self.rows)
+        return self.images or FeatureBatches(data, self._features(data), head.widened)
 
     def scorer(self, data: LabelSet, job: Job) -> Callable[[], Rows]:
         """A function that gives the logits [N, C] of the model as it then is.
@@ -80,22 +77,39 @@ class Phase:
         return placed(self.source(data), hardware.device_of(self.model))
 
 
-def phases_of(plan: Plan, job: Job, int8: Converted | None, *, resumed: bool) -> list[Phase]:
+def fixed_features(
+    plan: Plan, job: Job, int8: Converted | None, *, resumed: bool
+) -> Extracted | None:
+    """Those of all the images that were given, if a phase trains on them and they have room."""
+    if plan.features is not None:
+        return None
+    model, sets = plan.model, plan.splitter.given.named().values()
+    if not plan.recipe.freeze_backbone:
+        if resumed or not plan.recipe.head_first:
+            return None
+        job.remark("Fitting the head first, on frozen features.")
+        model, splits = _for_the_head(plan, job.remark)
+        if splits is not plan.splits:
+            return None
+    return _extracted(plan, model, [path for data in sets for path in data.paths], job, int8)
+
+
+def phases_of(plan: Plan, features: Extracted | None, job: Job, *, resumed: bool) -> list[Phase]:
     """A checkpoint is always of the last phase, so a run that is ``resumed`` has only that."""
     model, recipe, splits, own = plan.model, plan.recipe, plan.splits, plan.own
-    source: Source | TorchExtractor
-    if plan.precomputed:
-        source = plan.precomputed.__getitem__
-    elif recipe.freeze_backbone:
-        source = _extracted(plan, model, recipe, splits, job, int8)
-    else:
-        source = _in_torch(plan, job, None)
+
+    def fixed(data: LabelSet) -> Features:
+        if features is not None:
+            return features.take(plan.splits.rows[data])
+        return plan.precomputed.get(data) or _extracted(plan, model, data.paths, job)
+
+    source: Source | TorchExtractor = fixed if recipe.freeze_backbone else in_torch(plan, job, None)
     last = Phase(
         model,
         recipe,
         splits,
         source,
-        _images(plan, job),
+        image_batches(plan, job),
         loss=plan.loss,
         untrained=own.model is None and not resumed,
         earlier=own.earlier.model if own.earlier else None,
@@ -104,15 +118,19 @@ def phases_of(plan: Plan, job: Job, int8: Converted | None, *, resumed: bool) ->
         return [last]
 
     # The gradients of an untrained head would undo the backbone's pretraining, so it is fitted
-    # first. That is done on a copy, whose grid may have to be coarser for its features to fit.
-    job.remark("Fitting the head first, on frozen features.")
-    model, size = copied(model, model.backbone), plan.preprocessing.size
-    fit_to_budget(model, size, splits, recipe, job.remark)
-    splits = sample_in_budget(model, size, splits, recipe, job.remark)
+    # first.
+    model, sample = _for_the_head(plan, unnoted)
+    splits = splits if features else sample
     recipe = head_recipe(recipe.as_dict(), len(epoch_rows(splits.train, recipe)), len(model.labels))
-    source = _extracted(plan, model, recipe, splits, job)
-    first = replace(last, model=model, recipe=recipe, splits=splits, source=source, images=None)
+    first = replace(last, model=model, recipe=recipe, splits=splits, source=fixed, images=None)
     return [first, last]
+
+
+def _for_the_head(plan: Plan, note: Note) -> tuple[Model, Splits]:
+    """A copy of the model and some of the images, as coarse and as few as their features need."""
+    model, size = copied(plan.model, plan.model.backbone), plan.preprocessing.size
+    fit_to_budget(model, size, plan.splits, plan.recipe, note)
+    return model, sample_in_budget(model, size, plan.splits, plan.recipe, note)
 
 
 def int8_backbone(plan: Plan, folder: Path, job: Job) -> Converted | None:
@@ -128,14 +146,14 @@ def int8_backbone(plan: Plan, folder: Path, job: Job) -> Converted | None:
     return faithful_int8(engine, plan.preprocessing, plan.splits.train.paths, job.track)
 
 
-def _images(plan: Plan, job: Job) -> Batches | None:
+def image_batches(plan: Plan, job: Job) -> Batches | None:
     """A transform of the user's gets each image at its full size, anew in every epoch."""
     data, recipe, steps = plan.splits.train, plan.recipe, plan.preprocessing
     if plan.own.transform is not None:
         transform = OwnTransform(plan.own.transform, steps)
         if not recipe.freeze_backbone:
             return ImageBatches(data, transform, None, steps.levels)
-        extract = partial(_in_torch(plan, job, _half_type(recipe)).apply, plan.model.head.compact)
+        extract = partial(in_torch(plan, job, _half_type(recipe)).apply, plan.model.head.compact)
         return ImageBatches(data, transform, None, steps.levels, then=extract)
     if recipe.freeze_backbone:
         return None
@@ -144,7 +162,7 @@ def _images(plan: Plan, job: Job) -> Batches | None:
     return PixelBatches(data, steps, recipe.augment)
 
 
-def _in_torch(plan: Plan, job: Job, autocast: torch.dtype | None) -> TorchExtractor:
+def in_torch(plan: Plan, job: Job, autocast: torch.dtype | None) -> TorchExtractor:
     return TorchExtractor(
         model=plan.model,
         head=plan.model.head,
@@ -156,31 +174,21 @@ def _in_torch(plan: Plan, job: Job, autocast: torch.dtype | None) -> TorchExtrac
 
 
 def _extracted(
-    plan: Plan,
-    model: Model,
-    recipe: Recipe,
-    splits: Splits,
-    job: Job,
-    int8: Converted | None = None,
-) -> Source:
+    plan: Plan, model: Model, paths: Sequence[Path], job: Job, int8: Converted | None = None
+) -> Extracted:
     """A frozen backbone's features. No cached graph is at hand, so none can change the result."""
-    engine, sets = _engine(plan, model, job, int8), splits.named().values()
-
-    def features(data: LabelSet) -> Tensor:
-        extractor = choose_extractor(
-            engine,
-            plan.preprocessing,
-            sum(map(len, sets)),
-            _half_type(recipe) if data is splits.train else None,
-            batch_size=min(recipe.batch_size, 32) if recipe.closed_form else recipe.batch_size,
-            half_maps=recipe.half_maps,
-            cache=job.feature_cache,
-            track=job.track,
-        )
-        with naming_every_fault(*sets, track=job.track, processes=job.processes):
-            return extractor.features(data.paths, job.processes)
-
-    return features
+    recipe = plan.recipe
+    extractor = choose_extractor(
+        _engine(plan, model, job, int8),
+        plan.preprocessing,
+        len(paths),
+        _half_type(recipe),
+        batch_size=min(recipe.batch_size, 32) if recipe.closed_form else recipe.batch_size,
+        half_maps=recipe.half_maps,
+        cache=job.feature_cache,
+        track=job.track,
+    )
+    return Extracted(extractor.features(paths, job.processes))
 
 
 def _engine(plan: Plan, model: Model, job: Job, int8: Converted | None = None) -> Engine:
@@ -190,7 +198,7 @@ def _engine(plan: Plan, model: Model, job: Job, int8: Converted | None = None) -
 
 
 def _half_type(recipe: Recipe) -> torch.dtype | None:
-    """That in which a GPU extracts training features. A CPU gains nothing over ONNX Runtime."""
+    """That in which a GPU extracts features. A CPU gains nothing over ONNX Runtime."""
     device = hardware.default_device()
     wanted = recipe.mixed_precision and device.type != "cpu"
     return hardware.half_precision(device) if wanted else None

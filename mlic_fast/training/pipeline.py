@@ -15,7 +15,7 @@ from mlic_fast._checks import check_number
 from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet
 from mlic_fast.data.images import StrPath
-from mlic_fast.inference.features import FeatureSource
+from mlic_fast.inference.features import Extracted, FeatureSource
 from mlic_fast.inference.loading import read_run, restore_run
 from mlic_fast.inference.processes import join
 from mlic_fast.inference.run import Run
@@ -23,18 +23,21 @@ from mlic_fast.inference.store import Store
 from mlic_fast.runs.writer import RunWriter
 from mlic_fast.training.choices import choices_of
 from mlic_fast.training.fit import Fit
+from mlic_fast.training.forecast import Forecast
+from mlic_fast.training.grouping import groups_of
 from mlic_fast.training.job import Job
 from mlic_fast.training.keeping import Keeper
 from mlic_fast.training.losses import Loss
 from mlic_fast.training.own import Own
-from mlic_fast.training.phases import int8_backbone, phases_of
-from mlic_fast.training.plan import Plan, make_plan
+from mlic_fast.training.phases import fixed_features, int8_backbone, phases_of
+from mlic_fast.training.plan import UNGROUPED, Plan, make_plan
 from mlic_fast.training.publishing import Publisher
 from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.resume import Begun
 from mlic_fast.training.stages import trainable_again
 from mlic_fast.training.stopping import StopSignals
 from mlic_fast.training.warm_start import WarmStart
+from mlic_fast.training.workload import stages_of
 
 
 def train(
@@ -70,8 +73,8 @@ def train(
         data: A ``LabelSet``, such as ``read_labels`` returns.
         out: A folder that is absent or empty.
         recipe: From ``load_recipe``.
-        validation: Chooses the checkpoint and the thresholds. Without it, the recipe's
-            ``val_fraction`` of ``data`` is held out.
+        validation: Chooses the checkpoint and the thresholds. Without it, the split ``val`` of
+            ``data`` does, or else the recipe's ``folds`` or its ``val_fraction``.
         model: Is trained, in place, instead of the recipe's. It comes from ``create_model``, or
             is any module that maps images [B, 3, S, S] to logits [B, C].
         loss: Replaces the recipe's. It maps float32 logits and targets, both [B, C], to their
@@ -95,7 +98,7 @@ def train(
         init: A run to start from, or its folder. It gives the model, the backbone and the
             preprocessing, its labels keep their classifiers, and it is left as it was.
         track: Draws progress bars.
-        note: Receives what the user should know, and a line per epoch.
+        note: Receives what the user should know, and how a long run is getting on.
     """
     started, folder, processes = time.monotonic(), Path(out), join()
     earlier = None if init is None else WarmStart.of(init, processes)
@@ -104,7 +107,8 @@ def train(
     _check_arguments(sets, folder, own, feature_cache, checkpoint_every)
     if not processes.is_main:
         track, note = untracked, unnoted
-    notes, signals = list(data.notes), StopSignals(track)
+    notes, forecast = list(data.notes), Forecast(track, note)
+    signals = StopSignals(forecast.track if processes.is_main else track)
 
     def remark(text: str) -> None:
         notes.append(text)
@@ -117,20 +121,26 @@ def train(
     with signals, writer, trainable_again(model):
         processes.on_main(writer.open)
         begun = processes.on_main(lambda: Begun.find(folder) if resume else None)
-        plan = make_plan(sets, choices, own, job, begun)
+        plan = make_plan(data, validation, choices, own, job, begun)
         identity = _agreed_identity(plan, job, begun)
         if begun is not None and begun.is_finished:
             note(f"{folder} has already finished.")
             processes.on_main(writer.drop_checkpoints)
         else:
             note(plan.announcement(processes.count))
-            int8 = processes.on_main(lambda: int8_backbone(plan, folder, job))
             checkpoint = begun.record if begun and "trainer" in begun.record else None
-            *first, last = phases_of(plan, job, int8, resumed=checkpoint is not None)
+            resumed = checkpoint is not None
+            forecast.expect(stages_of(plan, job, checkpoint))
+            plan.known()  # a broken image is found before the long work
+            int8 = processes.on_main(lambda: int8_backbone(plan, folder, job))
+            fixed = fixed_features(plan, job, int8, resumed=resumed)
+            plan = plan.kept_apart(_groups(plan, fixed, job, checkpoint), job.remark)
+            *first, last = phases_of(plan, fixed, job, resumed=resumed)
+            del fixed  # each phase holds what it needs
             # Compiling and graphs pay only in the last phase, which is the long one.
             best, brief = None, dataclasses.replace(job, compile=False, cuda_graphs=False)
-            for phase in first:
-                best = Fit(phase, brief, best).run(job.track)
+            while first:
+                best = Fit(first.pop(0), brief, best).run(job.track)
             fit, facts = Fit(last, job, best), own.summary() | {"notes": notes}
             publisher = Publisher(plan, writer, processes, identity, facts, int8, started)
             keeper = Keeper(fit, publisher, job, checkpoint_every)
@@ -140,6 +150,20 @@ def train(
             keeper.run()
     # The main process reads the folder for all, since other machines may not see it.
     return restore_run(processes.on_main(lambda: read_run(folder, note=note)), model=model)
+
+
+def _groups(
+    plan: Plan, fixed: Extracted | None, job: Job, checkpoint: dict[str, Any] | None
+) -> np.ndarray:
+    """A number for each image that was given. A resumed run keeps those that it began with."""
+    if UNGROUPED in plan.habits:
+        return plan.splitter.groups
+    if checkpoint is not None:
+        return checkpoint["groups"].numpy()
+    given, known = plan.splitter.given, plan.known()
+    features = [*plan.features.of(given).values()] if plan.features else [fixed] if fixed else []
+    sets = list(given.named().values())
+    return job.processes.on_main(lambda: groups_of(sets, known, features, plan.model.head))
 
 
 def _agreed_identity(plan: Plan, job: Job, begun: Begun | None) -> dict[str, Any]:

@@ -1,35 +1,43 @@
 """All that is settled, and checked, before the first step of training."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from mlic_fast._fingerprint import fingerprint, named
 from mlic_fast._json import plain
-from mlic_fast._progress import Note
+from mlic_fast._progress import Note, unnoted
 from mlic_fast.data import LabelSet, Preprocessing, load_image
 from mlic_fast.data.images import fitting_levels
 from mlic_fast.data.names import counted
 from mlic_fast.inference import hardware
-from mlic_fast.inference.checking import labels_digest, readable
+from mlic_fast.inference.checking import labels_digest
 from mlic_fast.inference.features import Features
 from mlic_fast.inference.scoring import check_fit, preprocessing_for
 from mlic_fast.models import Model
 from mlic_fast.training import own_transform
 from mlic_fast.training.cache_budget import blank_features, fit_to_budget
+from mlic_fast.training.given import by_name, check_learnable, known_by, readable_sets
+from mlic_fast.training.grouping import Known
 from mlic_fast.training.job import Job
 from mlic_fast.training.network import recipe_model
 from mlic_fast.training.objective import check_loss, make_loss
 from mlic_fast.training.own import Own
-from mlic_fast.training.precomputed import split_with_features
+from mlic_fast.training.precomputed import Precomputed, with_features
 from mlic_fast.training.recipe import Choices, Recipe
-from mlic_fast.training.resolving import Facts, for_card, resolve
+from mlic_fast.training.resolving import Facts, for_card, resolve, with_folds
 from mlic_fast.training.resume import Begun
 from mlic_fast.training.sampling import epoch_rows
 from mlic_fast.training.splits import Splits, Splitter
 from mlic_fast.training.stages import early_layers
+
+UNGROUPED = "ignores groups and named splits"
+"""The habit of a run that began before these were respected."""
 
 
 @dataclass(frozen=True)
@@ -38,21 +46,53 @@ class Plan:
 
     Attributes:
         choices: The base and the values that the user chose when the run began.
-        precomputed: The features of each set, if they take the place of its images.
+        splitter: Has made the ``splits``. It knows no groups until `kept_apart`.
+        known: Gives what the splitter's images are known by. It decodes them when first called.
+        features: Those that take the place of the images, if any.
         vectors: The labels' own, [C, E].
         habits: The ways of an earlier release that a run which began under it keeps.
     """
 
     recipe: Recipe
     choices: dict[str, Any]
+    splitter: Splitter
     splits: Splits
-    precomputed: dict[LabelSet, Features]
+    known: Callable[[], Known]
+    features: Precomputed | None
     vectors: Tensor | None
     model: Model
     preprocessing: Preprocessing
     loss: nn.Module
     own: Own
     habits: list[str]
+
+    @cached_property
+    def precomputed(self) -> dict[LabelSet, Features]:
+        """The features of each set, if they take the place of its images."""
+        return {} if self.features is None else self.features.of(self.splits)
+
+    def groups(self, data: LabelSet) -> np.ndarray:
+        """The group numbers [N] of one of the sets."""
+        return self.splitter.groups[self.splits.rows[data]]
+
+    def kept_apart(self, groups: np.ndarray, note: Note) -> "Plan":
+        """The same run with no group on two sides. ``groups`` numbers the splitter's images."""
+        if shared := int((np.bincount(groups)[groups] > 1).sum()):
+            count = counted(int((np.bincount(groups) > 1).sum()), "group")
+            note(f"{shared:,} images are copies or belong together, in {count}. None is split.")
+        splitter = dataclasses.replace(self.splitter, groups=groups)
+        plan = dataclasses.replace(self, splitter=splitter, splits=(splits := splitter(note)))
+        if _sizes(splits) != _sizes(self.splits):
+            note(f"That leaves {_sizes(splits)}.")
+        if np.array_equal(splits.rows[splits.train], self.splits.rows[self.splits.train]):
+            return plan
+        _check_patience(self.recipe, splits)
+        model, train, own = self.model, splits.train, self.own
+        if own.model is None and (model.uses_graph or own.earlier):  # it is built from the labels
+            model = _model(train, self.recipe, self.vectors, own, unnoted, plan.precomputed.get(train))
+            model.backbone = self.model.backbone
+        loss = make_loss(self.recipe, train.counts, own.loss).to(hardware.default_device())
+        return dataclasses.replace(plan, model=model, loss=loss)
 
     @property
     def feature_shape(self) -> tuple[int, ...] | None:
@@ -93,68 +133,92 @@ class Plan:
         scaling, levels = "", self.preprocessing.levels
         if isinstance(levels, tuple):
             scaling = " In images of over 8 bits, {:g} is black and {:g} is white.".format(*levels)
-        held = {name: part for name, part in self.splits.named().items() if part is not train}
-        return (
-            f"Training {network} ({device}): "
-            f"{counted(len(train.names), 'label')}, {counted(len(train), 'image')}"
-            + "".join(f", {len(part):,} for {name}" for name, part in held.items())
-            + "."
-            + scaling
-        )
+        labels = counted(len(train.names), "label")
+        return f"Training {network} ({device}): {labels}, {_sizes(self.splits)}.{scaling}"
 
 
 def make_plan(
-    sets: list[LabelSet], choices: Choices, own: Own, job: Job, begun: Begun | None
+    data: LabelSet,
+    validation: LabelSet | None,
+    choices: Choices,
+    own: Own,
+    job: Job,
+    begun: Begun | None,
 ) -> Plan:
-    """Check and split the images, resolve the recipe, and build the model and its loss.
-
-    ``sets`` holds the training set, and any validation set that was given.
-    """
+    """Check and split the images, resolve the recipe, and build the model and its loss."""
     processes, note, device = job.processes, job.remark, hardware.default_device()
     record: Any = begun.record if begun else {"choices": {"base": choices.base, **choices.values}}
     choices, habits = begun.new_choices(choices) if begun else choices, record.get("habits", [])
     with processes.together():
-        facts = own.facts(choices, record.get("recipe"), validation=len(sets) > 1)
+        facts = own.facts(choices, record.get("recipe"))
         asked = resolve(choices, facts)  # the data can change none of what is read from this one
-    if job.feature_cache is not None and not (asked.freeze_backbone or asked.head_first):
-        raise ValueError("a feature cache needs a frozen backbone (--freeze-backbone)")
+        if job.feature_cache is not None and not (asked.freeze_backbone or asked.head_first):
+            raise ValueError("a feature cache needs a frozen backbone (--freeze-backbone)")
+        data, validation, features = with_features(data, validation, own)
+        given = Splits(data, validation)
+        if UNGROUPED not in habits:
+            given = by_name(given, record["choices"], images=features is None, note=note)
+    if features is None:
+        given = readable_sets(given, job)
+    known = cache(partial(known_by, given, features, job))
+    past = own.earlier and own.earlier.past(given, known())
 
-    # Extraction soon decodes every image, which completes a quick check. Images that are to be
-    # skipped must be known before the sets are split, so they need the full one.
-    quick = asked.freeze_backbone and own.transform is None and not job.skip_broken
-    checking: dict[str, Any] = {"track": job.track, "processes": processes}
-    if own.features is None:
-        sets = readable(*sets, skip=job.skip_broken, quick=quick, note=note, **checking)
     with processes.together():
-        data, vectors, built = own.labelled(sets[0], asked.min_count, note)
-        past = own.earlier.past if own.earlier else None
-        split = Splitter(asked, note, past, "splits by rows" in habits)
-        splits, precomputed = split_with_features(split, data, *sets[1:], own=own)
-        facts = _with_data(facts, asked, own, splits.train, precomputed.get(splits.train))
+        data, vectors, built = own.labelled(given.train, asked.min_count, note)
+        check_learnable(data, own, note, strictly=begun is None)
+        given = dataclasses.replace(given, train=data)
+        facts = _with_sets(facts, choices, given, record["choices"], note)
+        alone = np.arange(sum(map(len, given.named().values())))
+        splitter = Splitter(resolve(choices, facts), given, alone, past, "splits by rows" in habits)
+        train = (splits := splitter()).train
+        rows = None if features is None else features.of(splits)[train]
+        facts = _with_data(facts, asked, own, train, rows)
         recipe = resolve(choices, facts)
-    if quick and own.features is None and splits.test is not None:  # it is decoded last of all
-        readable(splits.test, **checking)
 
     with processes.together():
-        train, features = splits.train, precomputed.get(splits.train)
-        if own.earlier is not None:
-            model = own.earlier.model_for(train, recipe, vectors, note)
-        else:
-            model = built or recipe_model(train, recipe, vectors, note, features)
-        if features is not None:
-            check_fit(model, features)
+        model = built or _model(train, recipe, vectors, own, note, rows)
+        if rows is not None:
+            check_fit(model, rows)
         steps = _preprocessing(model, recipe, own, train, record.get("levels"), note)
         recipe = _as_used(recipe, model, steps.size, splits, own, note)
         loss = make_loss(recipe, train.counts, own.loss).to(device)
         unknowns = any(part.unknown_counts.any() for part in splits.named().values())
         check_loss(loss, len(train.names), device, unknowns=unknowns)
     # The main process's card decides for all, and a resumed run keeps its batch on any card.
-    memory = 0 if begun or own.features is not None else hardware.card_memory(device)
+    memory = 0 if begun or features is not None else hardware.card_memory(device)
     grown = processes.on_main(lambda: for_card(recipe, facts.images, memory, processes.count))
     if grown.batch_size != recipe.batch_size:
         note(f"This run takes batches of {grown.batch_size} images, at a rate of {grown.lr:.3g}.")
-    chosen = dict(record["choices"])
-    return Plan(grown, chosen, splits, precomputed, vectors, model, steps, loss, own, habits)
+    parts = splitter, splits, known, features, vectors, model, steps, loss, own
+    return Plan(grown, dict(record["choices"]), *parts, habits)
+
+
+def _model(
+    data: LabelSet,
+    recipe: Recipe,
+    vectors: Tensor | None,
+    own: Own,
+    note: Note,
+    features: Features | None,
+) -> Model:
+    if own.earlier is not None:
+        return own.earlier.model_for(data, recipe, vectors, note)
+    return recipe_model(data, recipe, vectors, note, features)
+
+
+def _with_sets(
+    facts: Facts, choices: Choices, given: Splits, chosen: Mapping[str, Any], note: Note
+) -> Facts:
+    """Sets that are given take the place of the recipe's shares, and so may folds."""
+    fixed = dict(facts.fixed) | ({} if given.validation is None else {"val_fraction": 0.0})
+    fixed |= {} if given.test is None else {"test_fraction": 0.0}
+    recipe = resolve(choices, facts := dataclasses.replace(facts, fixed=fixed))
+    shape, validation = (len(given.train), len(given.train.names)), len(given.validation or ())
+    folded = with_folds(recipe, choices, facts, shape, validation)
+    if chosen.get("folds") and chosen["base"] and not folded.folds:
+        note("This run has no folds: they need a frozen backbone, and no validation share.")
+    fixed |= {"val_fraction": folded.val_fraction, "folds": folded.folds}
+    return dataclasses.replace(facts, fixed=fixed)
 
 
 def _with_data(
@@ -202,13 +266,15 @@ def _as_used(
     if recipe.tune_stages and (frozen or not model.can_freeze):
         raise ValueError("tune_stages needs a backbone that is tuned, and this run has none")
     early_layers(model.backbone, recipe.tune_stages)  # refuses more stages than there are
-    if recipe.patience and splits.validation is None:
-        raise ValueError("early stopping (patience) needs a validation set")
+    _check_patience(recipe, splits)
     if frozen and recipe.augment != "none" and own.transform is None:
-        note(f"Frozen features are computed once, so augment={recipe.augment} is not used.")
+        note(
+            f"Frozen features are computed once, so augment={recipe.augment} is not used; "
+            "--no-freeze-backbone would use it."
+        )
     if recipe.int8 and not extracts_once:
         raise ValueError(
-            "int8 extracts the features of images once, so it needs --freeze-backbone, and "
+            "int8 extracts the features of images once, so it needs a frozen backbone, and "
             "neither precomputed features nor a transform"
         )
     if recipe.int8 and not on_cpu:
@@ -227,6 +293,16 @@ def _as_used(
         augment="none" if frozen or own.transform is not None else recipe.augment,
         int8=recipe.int8 and on_cpu,
     )
+
+
+def _check_patience(recipe: Recipe, splits: Splits) -> None:
+    if recipe.patience and splits.validation is None:
+        raise ValueError("early stopping (patience) needs a validation set")
+
+
+def _sizes(splits: Splits) -> str:
+    held = [f"{len(part):,} for {name}" for name, part in splits.named().items()][1:]
+    return ", ".join([counted(len(splits.train), "image"), *held])
 
 
 def _head_fits_alone(model: Model, size: int) -> bool:

@@ -1,19 +1,37 @@
 """Pairing precomputed features with the images of each set of a run."""
 
 import os
+from dataclasses import dataclass
 
 from mlic_fast.data import LabelSet
 from mlic_fast.inference.features import Features, FeatureSource, open_features
 from mlic_fast.training.own import Own
-from mlic_fast.training.splits import Splits, Splitter
+from mlic_fast.training.splits import Splits
 
 
-def split_with_features(
-    split: Splitter, data: LabelSet, validation: LabelSet | None = None, *, own: Own
-) -> tuple[Splits, dict[LabelSet, Features]]:
-    """The run's sets, and the features of each if any were given."""
+@dataclass(frozen=True)
+class Precomputed:
+    """The ``features`` of the whole label file, and any ``others`` for a validation set."""
+
+    features: Features
+    others: Features | None = None
+
+    def of(self, splits: Splits) -> dict[LabelSet, Features]:
+        """The rows of each set."""
+        return {
+            part: (self.others if self.others and part is splits.validation else self.features).of(
+                part
+            )
+            for part in splits.named().values()
+        }
+
+
+def with_features(
+    data: LabelSet, validation: LabelSet | None, own: Own
+) -> tuple[LabelSet, LabelSet | None, Precomputed | None]:
+    """The sets, numbered as their features are, and those features if any were given."""
     if own.features is None:
-        return split(data, validation), {}
+        return data, validation, None
     data, features = _paired(data, own.features, "features")
     others = None
     if validation is not None and own.validation_features is not None:
@@ -31,11 +49,7 @@ def split_with_features(
                 f"{features.name} has no rows for the validation set, which is not a part of the "
                 "same label file: give its own as validation_features= (--val-features)"
             ) from error
-    splits = split(data, validation)
-    return splits, {
-        part: (others if others is not None and part is splits.validation else features).of(part)
-        for part in splits.named().values()
-    }
+    return data, validation, Precomputed(features, others)
 
 
 def _paired(data: LabelSet, source: FeatureSource, name: str) -> tuple[LabelSet, Features]:

@@ -1,44 +1,25 @@
-"""From the best weights and their scores to decisions, and to the run that `load` opens."""
+"""From the best weights and their scores to the run that `load` opens."""
 
 import dataclasses
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from mlic_fast.data import LabelSet
+from mlic_fast._progress import Track
 from mlic_fast.inference.engines.converted import Converted
-from mlic_fast.inference.features import Features
 from mlic_fast.inference.processes import Processes
-from mlic_fast.inference.scoring import feature_logits
-from mlic_fast.metrics.matrices import Rows
-from mlic_fast.metrics.ranking import Ranking, rank
-from mlic_fast.metrics.tallying import tally
-from mlic_fast.metrics.thresholds import tuned_thresholds
+from mlic_fast.metrics.intervals import map_interval
+from mlic_fast.metrics.tallying import Tally
 from mlic_fast.runs import folder as files
 from mlic_fast.runs import training_images
 from mlic_fast.runs.evaluation import Evaluation, lazy_evaluation
 from mlic_fast.runs.writer import RunWriter
-from mlic_fast.training.batches import FeatureBatches
+from mlic_fast.training.deciding import Decisions, decided
 from mlic_fast.training.fit import Fit
 from mlic_fast.training.plan import Plan
-from mlic_fast.training.selection import Candidate
-
-TRAINING_SAMPLE = 500
-"""With no validation set, this many training images are scored for the report."""
-
-
-class Scores(NamedTuple):
-    """The logits of ``data``. ``features`` are the precomputed ones that they are of, if any."""
-
-    data: LabelSet
-    logits: Rows
-    features: Tensor | Features | None
-    ranking: Ranking | None = None
+from mlic_fast.training.scores import Scores, on_folds, on_test, on_training_sample, on_validation
+from mlic_fast.training.selection import Candidate, measured
 
 
 @dataclass
@@ -62,91 +43,97 @@ class Publisher:
     published: Candidate | None = None
 
     def __post_init__(self) -> None:
+        self._marks = self.plan.known().marks
         self._fixed_files = self.processes.on_main(self._files_that_never_change)
 
     def publish(self, fit: Fit) -> None:
         """Store the best weights so far, as an unfinished run."""
         if (best := fit.best) is not None and best is not self.published:
-            self.processes.on_main(lambda: self._write(best, self._held_out(best)))
+            self.processes.on_main(lambda: self._write(best, [on_validation(self.plan, best)]))
             self.published = best
 
-    def finish(self, fit: Fit) -> None:
-        best, test = fit.keep_best(), self.plan.splits.test
-        scores = self._held_out(best) or self._on_training_sample(fit)
-        end = {"finished": True, "test_metrics": None if test is None else fit.judge.on_test(test)}
-        self.processes.on_main(lambda: self._write(best, scores, **end))
+    def finish(self, fit: Fit, track: Track) -> None:
+        plan, best = self.plan, fit.keep_best()
+        folds = self.processes.on_main(lambda: on_folds(plan, fit, track))
+        scores = [on_validation(plan, best), folds]
+        scores, test = scores if any(scores) else [on_training_sample(plan, fit)], on_test(plan, fit)
+        self.processes.on_main(lambda: self._write(best, scores, test, finished=True))
 
-    def _held_out(self, best: Candidate) -> Scores | None:
-        if (data := self.plan.splits.validation) is None or best.logits is None:
-            return None
-        return Scores(data, best.logits, self.plan.precomputed.get(data), best.ranking)
-
-    def _on_training_sample(self, fit: Fit) -> Scores:
-        batches, random = fit.trainer.batches, np.random.default_rng(self.plan.recipe.seed)
-        rows = np.sort(random.permutation(len(batches.data))[:TRAINING_SAMPLE])
-        sample = batches.data.subset(rows)
-        if not isinstance(batches, FeatureBatches):
-            return Scores(sample, fit.judge.scorer(sample)(), None)
-        logits = feature_logits(self.plan.model, features := batches.features[rows])
-        return Scores(sample, logits, features if self.plan.precomputed else None)
-
-    def _write(self, best: Candidate, scores: Scores | None, **end: Any) -> None:
-        plan, decisions = self.plan, self._decisions(scores)
+    def _write(
+        self,
+        best: Candidate,
+        candidates: list[Scores | None],
+        test: Scores | None = None,
+        *,
+        finished: bool = False,
+    ) -> None:
+        """All held-out ``candidates`` set the decisions, and the first is the one that is shown."""
+        plan, scores = self.plan, next(filter(None, candidates), None)
+        held_out = [each for each in candidates if each and each.held_out]
+        decisions, carried = self._decisions(held_out)
+        summary = self._summary(best, held_out, finished=finished)
+        evaluation = None
+        if scores is not None:
+            counted = decisions.tally(scores.logits, scores.data, scores.ranking)
+            evaluation = self._evaluation(scores, decisions, counted)
+            if scores.held_out:
+                summary["metrics"], summary["intervals"] = self._figures(scores, counted)
+                summary["metrics"] = (best.metrics or {}) | summary["metrics"]
+        if test is not None:
+            counted = decisions.tally(test.logits, test.data)
+            summary["test_metrics"], summary["test_intervals"] = self._figures(test, counted)
         description = {
             "model": plan.model.config,
             "preprocessing": dataclasses.asdict(plan.preprocessing),
             **({} if plan.feature_shape is None else {"feature_shape": plan.feature_shape}),
-            **decisions,
-            "thresholds_tuned": bool((decisions["thresholds"] != 0.5).any()),
+            **decisions.described(),
+            **carried,
             **self.identity,
-            "summary": self._summary(best) | end,
+            "summary": summary | {"seconds": round(time.monotonic() - self.started, 1)},
         }
-        evaluation = scores and self._evaluation(scores, decisions["thresholds"])
         state, features = plan.model.state_dict() | best.state, scores and scores.features
         self.writer.save_model(description, state, evaluation, features, self._fixed_files)
         self._fixed_files = {}
 
-    def _decisions(self, scores: Scores | None) -> dict[str, Any]:
-        """Thresholds are tuned on held-out scores only."""
-        splits, earlier = self.plan.splits, self.plan.own.earlier
-        counts, thresholds = splits.train.counts, torch.full([len(splits.train.names)], 0.5)
-        if scores is not None and scores.data is splits.validation:
-            logits, targets = scores.logits, scores.data.lazy_targets
-            ranking = scores.ranking or rank("logits", logits, targets)
-            thresholds = tuned_thresholds(logits, targets, ranking, counts)
-        if earlier is not None:
-            return earlier.decisions(thresholds, splits.train, self.plan.recipe)
-        return {"thresholds": thresholds, "label_counts": counts}
+    def _decisions(self, held_out: list[Scores]) -> tuple[Decisions, dict[str, Any]]:
+        plan, train, earlier = self.plan, self.plan.splits.train, self.plan.own.earlier
+        pairs = [(each.logits, each.data) for each in held_out]
+        decisions, carried = decided(pairs, train, plan.recipe, plan.habits), {"label_counts": train.counts}
+        if earlier is None:
+            return decisions, carried
+        return earlier.decisions(decisions, train), carried | earlier.carried(train, plan.recipe)
 
-    def _evaluation(self, scores: Scores, thresholds: Tensor) -> Evaluation:
-        data, logits = scores.data, scores.logits
-        counted = thresholds, tally(logits, data.lazy_targets, thresholds, ranking=scores.ranking)
-        paths, held_out = (
-            [path.absolute() for path in data.paths],
-            data is self.plan.splits.validation,
-        )
-        return lazy_evaluation(logits, data.lazy_targets, paths, held_out, counted)
+    def _figures(self, scores: Scores, counted: Tally) -> tuple[dict[str, float], dict[str, Any]]:
+        interval = map_interval(counted.ranking, self.plan.splitter.groups[scores.rows])
+        return measured(counted, self.plan.splits.train), {"mAP": interval}
 
-    def _summary(self, best: Candidate) -> dict[str, Any]:
+    def _evaluation(self, scores: Scores, decisions: Decisions, counted: Tally) -> Evaluation:
+        data, marks = scores.data, self._marks[scores.rows]
+        paths = [path.absolute() for path in data.paths]
+        # The run's own head could not compute the logits of folds again.
+        tallied = None if scores.folds else (decisions.thresholds, counted)
+        return lazy_evaluation(scores.logits, data.lazy_targets, paths, scores.held_out, tallied, marks)
+
+    def _summary(self, best: Candidate, held_out: list[Scores], *, finished: bool) -> dict[str, Any]:
         splits = self.plan.splits
         return {
-            "finished": False,
+            "finished": finished,
             "epoch": best.epoch,
             "weights": best.kind,
             "train_images": len(splits.train),
             "validation_images": len(splits.validation or ()),
             "test_images": len(splits.test or ()),
-            "metrics": best.metrics,
-            "test_metrics": None,
-            "seconds": round(time.monotonic() - self.started, 1),
+            "folds": held_out[0].folds if held_out else 0,
+            "decided_on": sum(len(each.data) for each in held_out),
+            **dict.fromkeys(("metrics", "intervals", "test_metrics", "test_intervals")),
             **self.facts,
         }
 
     def _files_that_never_change(self) -> dict[str, bytes]:
-        plan, found = self.plan, {}
+        plan, found, train = self.plan, {}, self.plan.splits.train
         if self.int8 is not None:
             found[files.INT8] = self.int8.serialised()
-        earlier, paths = plan.own.earlier_folder, plan.splits.train.paths
-        if not plan.precomputed and (record := training_images.record(paths, earlier)):
+        paths, marks = None if plan.precomputed else train.paths, self._marks[plan.splits.rows[train]]
+        if record := training_images.record(paths, marks, plan.own.earlier_folder):
             found[files.TRAINING_IMAGES] = record
         return found

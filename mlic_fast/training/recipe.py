@@ -54,6 +54,7 @@ class Recipe:
     min_count: Count = 0
     val_fraction: Share = 0.2
     test_fraction: Share = 0.0
+    folds: Count = 0
 
     half_maps: bool = False
     cache_gb: Amount = 0.0
@@ -96,6 +97,8 @@ class Recipe:
     def __post_init__(self) -> None:
         for key in _CHECKS:
             object.__setattr__(self, key, checked(key, getattr(self, key)))
+        if self.folds == 1:
+            raise ValueError("folds must be 2 or more, or 0 for none, got 1")
         known = losses.loss_options(self.loss)
         if unknown := [key for key in self.loss_options if key not in known]:
             raise ValueError(

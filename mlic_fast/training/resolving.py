@@ -23,6 +23,12 @@ MANY_LABELS = 200
 FEW_IMAGES = 500
 """Below this many training images, its ``few_images`` tables apply."""
 
+SMALL_SET = 2000
+"""Up to this many images, every fold is scored, and folds take the place of a validation share."""
+
+_FEW_VALIDATION_IMAGES = 200  # these alone would set thresholds badly, so folds help them
+_FOLD_LOGITS = 1 << 24  # a run stores them all, since its own head cannot compute them again
+
 MIN_STEPS = 2000
 """On a GPU, a batch grows only while the run keeps this many steps."""
 
@@ -47,6 +53,7 @@ class Facts:
         images: Those of one epoch.
         vectors: Whether each image is one vector of precomputed features.
         transform: Whether a transform of the user's makes the batches.
+        learned: Whether the backbone is that of an earlier run, which may have tuned it.
     """
 
     begun: Mapping[str, Any] | None = None
@@ -58,6 +65,7 @@ class Facts:
     labels: int = 0
     vectors: bool = False
     transform: bool = False
+    learned: bool = False
 
 
 def resolve(choices: Choices, facts: Facts) -> Recipe:
@@ -66,11 +74,15 @@ def resolve(choices: Choices, facts: Facts) -> Recipe:
     inherited = {} if facts.begun else dict(facts.inherited)
     if chosen.get("tune_stages"):
         inherited.pop("freeze_backbone", None)
-    given = inherited | chosen | dict(facts.fixed)
+    if "loss" in chosen:
+        inherited = {k: v for k, v in inherited.items() if k not in ("loss_options", *LOSS_FIELDS)}
+    model, given = _model(choices, facts), inherited | chosen | dict(facts.fixed)
+    if choices.base == "default" and not facts.begun and "freeze_backbone" not in given:
+        is_named = not (facts.built or given.get("tune_stages"))
+        given["freeze_backbone"] = inherited["freeze_backbone"] = is_named and _pretrained(model, given)
     if not given.get("freeze_backbone"):
         inherited.pop("int8", None)
 
-    model = _model(choices, facts)
     values: dict[str, Any]
     if facts.begun:
         values = dict(facts.begun) | ({} if model == facts.begun["model"] else {"options": {}})
@@ -98,6 +110,35 @@ def resolve(choices: Choices, facts: Facts) -> Recipe:
     return dataclasses.replace(recipe, epochs=lengthened(recipe, facts.images))
 
 
+def with_folds(
+    recipe: Recipe, choices: Choices, facts: Facts, shape: tuple[int, int], validation: int
+) -> Recipe:
+    """``recipe`` with folds and no validation share, or else with no folds.
+
+    ``shape`` is that of the training targets, and ``validation`` counts any images given for that.
+    """
+    (images, labels), chosen = shape, choices.values
+    if facts.begun or not recipe.folds:
+        return recipe
+    if validation:
+        wanted = validation < _FEW_VALIDATION_IMAGES and images <= SMALL_SET
+    elif "val_fraction" in chosen:
+        wanted = not recipe.val_fraction
+    else:
+        wanted = images <= SMALL_SET
+    wanted |= "folds" in chosen and not chosen.get("val_fraction")
+    repeatable = recipe.freeze_backbone and not (facts.built or facts.transform or facts.learned)
+    logits = images * labels * scored_folds(recipe, images) / recipe.folds
+    if wanted and repeatable and not recipe.patience and logits <= _FOLD_LOGITS:
+        return dataclasses.replace(recipe, val_fraction=0.0)
+    return dataclasses.replace(recipe, folds=0)
+
+
+def scored_folds(recipe: Recipe, images: int) -> int:
+    """One fold of a large set has images enough."""
+    return recipe.folds if images <= SMALL_SET else min(recipe.folds, 1)
+
+
 def for_card(recipe: Recipe, images: int, memory: int, processes: int) -> Recipe:
     """``recipe`` with the batch that suits a card of this ``memory``, if it can spare the steps.
 
@@ -117,6 +158,7 @@ def head_recipe(recipe: Mapping[str, Any], images: int, labels: int) -> Recipe:
     kept = ("seed", "balance", "mixed_precision", "half_maps", "cache_gb", "onnx", "closed_form")
     model = recipe["model"] if recipe["model"] in list_models() else "linear"
     values = {key: recipe[key] for key in kept} | {"model": model, "freeze_backbone": True}
+    values["folds"] = 0
     return resolve(Choices("default", "default", values), Facts(images=images, labels=labels))
 
 
@@ -182,14 +224,13 @@ def _from_tables(model: str, given: Mapping[str, Any], cases: Sequence[str]) -> 
     """
     tables = _built_in("default")
 
-    def of(table: dict[str, Any], way: str = "") -> dict[str, Any]:
+    def of(table: dict[str, Any], way: str) -> dict[str, Any]:
         return {k: v for k, v in table.items() if not isinstance(v, dict)} | table.get(way, {})
 
     if given.get("freeze_backbone"):
         way = "frozen"
     else:
-        pretrained = {**of(tables["model"].get(model, {})), **given}.get("pretrained", True)
-        way = "fine_tune" if pretrained else "scratch"
+        way = "fine_tune" if _pretrained(model, given) else "scratch"
     values: dict[str, Any] = {}
     known = {*SETTINGS, *_options_of(model)}
     for layer in [tables, *(tables[case] for case in cases)]:
@@ -198,6 +239,10 @@ def _from_tables(model: str, given: Mapping[str, Any], cases: Sequence[str]) -> 
             if fnmatchcase(str(given.get("backbone", values["backbone"])), pattern):
                 values |= {key: value for key, value in of(table, way).items() if key in known}
     return values
+
+
+def _pretrained(model: str, given: Mapping[str, Any]) -> bool:
+    return {**_built_in("default")["model"].get(model, {}), **given}.get("pretrained", True)
 
 
 def _options_of(model: str) -> dict[str, Any]:

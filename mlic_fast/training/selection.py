@@ -14,7 +14,7 @@ from mlic_fast.inference.hardware import device_of
 from mlic_fast.inference.scoring import feature_logits
 from mlic_fast.metrics.matrices import LazyMatrix, Rows, held_if_small, whole
 from mlic_fast.metrics.ranking import Ranking
-from mlic_fast.metrics.tallying import BANDS, UNSCORED, tally
+from mlic_fast.metrics.tallying import BANDS, UNSCORED, Tally, tally
 from mlic_fast.models.backbones import evaluating
 from mlic_fast.training.batches import FeatureBatches
 from mlic_fast.training.job import Job
@@ -46,6 +46,14 @@ class Candidate:
         return 0.0 if math.isnan(score) else score, -self.metrics["val_loss"]
 
 
+def measured(counted: Tally, train: LabelSet) -> dict[str, float]:
+    """The figures that a run stores: only numbers, and no band of labels that has none."""
+    figures = counted.figures(train.counts)
+    for key in [*UNSCORED, *(band for band in BANDS if math.isnan(figures[band]))]:
+        del figures[key]
+    return figures
+
+
 class Judge:
     """Scores the weights of ``trainer``."""
 
@@ -65,9 +73,6 @@ class Judge:
         return Candidate(
             saved["epoch"], saved["kind"], self._trainer.state(), logits, saved["metrics"]
         )
-
-    def on_test(self, test: LabelSet) -> dict[str, float]:
-        return self._figures(self.scorer(test)(), test)[0]
 
     def _candidate(self, kind: str) -> Candidate:
         trainer, validation = self._trainer, self._phase.splits.validation
@@ -96,10 +101,7 @@ class Judge:
 
     def _figures(self, logits: Rows, data: LabelSet) -> tuple[dict[str, float], Ranking]:
         counted = tally(logits, held_if_small(data.lazy_targets))
-        figures = counted.figures(self._phase.splits.train.counts)
-        for key in [*UNSCORED, *(b for b in BANDS if math.isnan(figures[b]))]:
-            del figures[key]
-        return figures, counted.ranking
+        return measured(counted, self._phase.splits.train), counted.ranking
 
     def _trial_logits(self) -> Tensor:
         """The logits of one input. Weights that are finite may still overflow on any image."""

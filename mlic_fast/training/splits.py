@@ -1,28 +1,28 @@
 """Settling, before training starts, which images are used and what for."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from mlic_fast._labels import UNKNOWN
-from mlic_fast._progress import Note
-from mlic_fast.data import LabelSet, split_labels
-from mlic_fast.data.names import counted, listing
+from mlic_fast._progress import Note, unnoted
+from mlic_fast.data import LabelSet
+from mlic_fast.data.names import counted
 from mlic_fast.data.split import held_out
 from mlic_fast.training.recipe import Recipe
-
-_FEW_IMAGES = 50
 
 
 @dataclass(frozen=True)
 class Splits:
-    """Sets of images over the same labels."""
+    """Sets of images. ``rows`` gives the places [N] of a set's images among all that were given."""
 
     train: LabelSet
-    validation: LabelSet | None
-    test: LabelSet | None
+    validation: LabelSet | None = None
+    test: LabelSet | None = None
+    rows: dict[LabelSet, np.ndarray] = field(default_factory=dict)
 
     def named(self) -> dict[str, LabelSet]:
         """The sets that exist."""
@@ -43,89 +43,102 @@ class Past:
     recorded: bool
 
 
+class _Set(NamedTuple):
+    data: LabelSet
+    rows: np.ndarray
+
+    def part(self, mask: np.ndarray) -> "_Set | None":
+        if mask.all() or not mask.any():
+            return self if mask.any() else None
+        return _Set(self.data.subset(mask), self.rows[mask])
+
+
 @dataclass(frozen=True)
 class Splitter:
-    """Holds out the parts that ``recipe`` asks for, and puts them all over the training labels.
+    """Holds out the parts that ``recipe`` asks for, and puts all sets over the training labels.
 
     Attributes:
-        past: No image that this says an earlier run trained on is held out.
+        given: The sets as the user or the source named them.
+        groups: A number for each of their images. No group lies on two sides.
+        past: Of the same images. None that an earlier run trained on is held out.
         by_rows: Draw the held-out images by their rows, and not by their files.
     """
 
     recipe: Recipe
-    note: Note
-    past: Callable[[LabelSet], Past] | None = None
+    given: Splits
+    groups: np.ndarray
+    past: Past | None = None
     by_rows: bool = False
 
-    def __call__(self, data: LabelSet, validation: LabelSet | None = None) -> Splits:
-        recipe, note, past = self.recipe, self.note, self.past
-        if not data.counts.any():
-            raise ValueError("no training image has any label, so there is nothing to learn")
-        test = None
-        if recipe.test_fraction:
-            data, test = self._hold_out(data, recipe.test_fraction, again=False)
-        if validation is not None:
-            validation = self._given(validation, data)
-        elif recipe.val_fraction:
-            data, validation = self._hold_out(data, recipe.val_fraction, again=True)
+    @cached_property
+    def seen(self) -> np.ndarray:
+        """The mask of the images that an earlier run may have trained on, with their groups."""
+        trained = np.zeros(len(self.groups), bool) if self.past is None else self.past.trained
+        return np.isin(self.groups, self.groups[trained])
 
-        if validation is not None and len(validation) < _FEW_IMAGES:
-            note(
-                f"With only {counted(len(validation), 'validation image')}, the scores, the choice "
-                "of epoch and the thresholds are rough."
-            )
-        never = (data.counts == 0) & ((data.unknown_counts < len(data)) | (past is None))
-        if unseen := listing([data.names[label] for label in np.flatnonzero(never)]):
-            note(f"No training image has these labels, so they cannot be learned: {unseen}.")
-        return Splits(data, validation, test)
+    def __call__(self, note: Note = unnoted) -> Splits:
+        given, recipe = self.given.named(), self.recipe
+        ends = np.cumsum([len(data) for data in given.values()])
+        rows = np.split(np.arange(ends[-1]), ends[:-1])
+        sets = dict(zip(given, map(_Set, given.values(), rows), strict=True))
+        train = sets.pop("training")
+        held = {name: self._unseen(name, each, train, note) for name, each in sets.items()}
+        for name, fraction in ("test", recipe.test_fraction), ("validation", recipe.val_fraction):
+            if fraction and name not in held:
+                train, held[name] = self._hold_out(train, fraction, note, again=name != "test")
+        parts = [train, held.get("validation"), held.get("test")]
+        validation, test = (None if each is None else each.data for each in parts[1:])
+        return Splits(train.data, validation, test, dict(filter(None, parts)))
 
-    def _given(self, validation: LabelSet, data: LabelSet) -> LabelSet:
-        if self.past is not None:
-            validation = _unseen(validation, self.past(validation), self.note)
-        validation = validation.aligned(data.names, absent=None if self.past is None else UNKNOWN)
-        for text in validation.notes:
-            if text not in data.notes:
-                self.note(f"Validation set: {text}")
-        if shared := set(data.paths) & set(validation.paths):
-            self.note(
-                f"The training and validation sets share {counted(len(shared), 'image')}, "
-                "so validation scores will be too high."
+    def _unseen(self, name: str, held: _Set, train: _Set, note: Note) -> _Set | None:
+        """A set that was given, without what this run or an earlier one learns from."""
+        past, before = self.past, self.seen[held.rows]
+        data = held.data.aligned(train.data.names, absent=None if past is None else UNKNOWN)
+        for text in data.notes:
+            if text not in train.data.notes:
+                note(f"{name.capitalize()} set: {text}")
+        if past is not None and not past.recorded:
+            note(f"{past.folder} does not record its training images, so any overlap is unknown.")
+            before[:] = False
+        elif past is not None and before.all() and name == "validation":
+            raise ValueError(f"{past.folder} trained on all the images of the validation set")
+        elif past is not None and before.any():
+            images = counted(int(before.sum()), f"{name} image")
+            note(f"Left out {images} that {past.folder} trained on.")
+        shared = np.isin(self.groups[held.rows], self.groups[train.rows]) & ~before
+        if (shared | before).all() and name == "validation":
+            raise ValueError(
+                "every validation image is a training image, a copy of one or in a group with "
+                "one, so their score would say nothing: name other images"
             )
-        return validation
+        if shared.any():
+            images = counted(int(shared.sum()), f"{name} image")
+            note(f"Left out {images} with a copy, or others of their group, in the training set.")
+        return _Set(data, held.rows).part(~(shared | before))
 
     def _hold_out(
-        self, data: LabelSet, fraction: float, *, again: bool
-    ) -> tuple[LabelSet, LabelSet | None]:
+        self, whole: _Set, fraction: float, note: Note, *, again: bool
+    ) -> tuple[_Set, _Set | None]:
         """A ``fraction`` of the new images, and ``again`` those an earlier run validated on."""
-        if len(data) < 2:
-            return data, None
-        seed, known = self.recipe.seed, self.past and self.past(data)
-        if known is not None:
-            held, new = known.validated & again, np.flatnonzero(~(known.trained | known.validated))
-            if len(new) > 1:
-                held[new] = held_out(data.subset(new), fraction, seed, stable=True)
-            if not known.recorded:
-                self.note(
-                    f"{known.folder} does not record its training images, so only those that it "
+        (data, rows), past = whole, self.past
+        groups, seed, held = self.groups[rows], self.recipe.seed, np.ones(len(data), bool)
+        if len(np.unique(groups)) < 2:
+            return whole, None
+        if past is not None:
+            validated = np.isin(groups, groups[past.validated[rows]]) & ~self.seen[rows]
+            held, new = validated & again, np.flatnonzero(~(self.seen[rows] | validated))
+            if len(np.unique(groups[new])) > 1:
+                held[new] = held_out(data.subset(new), fraction, seed, groups[new], stable=True)
+            if not past.recorded:
+                note(
+                    f"{past.folder} does not record its training images, so only those that it "
                     "validated on can be held out; --val names others."
                 )
             if not held.any():
-                self.note(
-                    f"No image is held out, as {known.folder} may have trained on each; "
+                note(
+                    f"No image is held out, as {past.folder} may have trained on each; "
                     "--val names some."
                 )
-            if not held.all():  # else all are new to the model, and some must teach it
-                return data.subset(~held), data.subset(held) if held.any() else None
-        return split_labels(data, fraction, seed, stable=not self.by_rows)
-
-
-def _unseen(validation: LabelSet, known: Past, note: Note) -> LabelSet:
-    if not known.recorded:
-        note(f"{known.folder} does not record its training images, so any overlap is unknown.")
-        return validation
-    if known.trained.all():
-        raise ValueError(f"{known.folder} trained on all the images of the validation set")
-    if known.trained.any():
-        seen = counted(int(known.trained.sum()), "validation image")
-        note(f"Left out {seen} that {known.folder} trained on.")
-    return validation.subset(~known.trained)
+        if held.all():  # all are new to the model, and some must teach it
+            held = held_out(data, fraction, seed, groups, stable=not self.by_rows)
+        return whole.part(~held) or whole, whole.part(held)

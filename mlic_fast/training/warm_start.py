@@ -23,13 +23,16 @@ from mlic_fast.inference.loading import read_run, restore_run
 from mlic_fast.inference.processes import Processes
 from mlic_fast.inference.run import Run
 from mlic_fast.inference.whole_network import WholeNetwork
+from mlic_fast.metrics.calibration import Calibration
 from mlic_fast.models import Model
 from mlic_fast.models._growing import grown
 from mlic_fast.runs import folder as files
-from mlic_fast.runs import training_images
+from mlic_fast.training.deciding import Decisions
+from mlic_fast.training.grouping import Known
+from mlic_fast.training.losses import list_losses
 from mlic_fast.training.network import settings_of
-from mlic_fast.training.recipe import Choices, Recipe
-from mlic_fast.training.splits import Past
+from mlic_fast.training.recipe import LOSS_FIELDS, Choices, Recipe
+from mlic_fast.training.splits import Past, Splits
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,19 @@ class WarmStart:
     def model(self) -> Model:
         return self.run.engine.model()
 
+    @property
+    def has_learned_backbone(self) -> bool:
+        """Whether the run, or one before it, may have fitted the features to its images."""
+        summary, frozen = self.run.summary, self.run.recipe["freeze_backbone"]
+        inherited = summary.get("init_tuned", "init" in summary)
+        return self.run.feature_shape is None and (inherited or not frozen)
+
     def inherited_settings(self) -> dict[str, Any]:
         """A label can keep its scores only if its features are computed as they were."""
-        return {key: self.run.recipe[key] for key in ("freeze_backbone", "int8")}
+        recipe, kept = self.run.recipe, ["freeze_backbone", "int8"]
+        if recipe["loss"] in list_losses():  # it says what the labels mean
+            kept += ["loss", "loss_options", *LOSS_FIELDS]
+        return {key: recipe[key] for key in kept}
 
     def fixed_settings(self, choices: Choices) -> dict[str, Any]:
         """The run's model and backbone. A choice of any other is refused."""
@@ -83,8 +96,10 @@ class WarmStart:
         names = self.run.labels + [name for name, count in new.items() if count >= min_count]
         return data.aligned(names, absent=UNKNOWN)
 
-    def past(self, data: LabelSet) -> Past:
-        return self.processes.on_main(lambda: self._past(data))
+    def past(self, sets: Splits, known: Known) -> Past:
+        """Of the images of all ``sets`` in turn."""
+        paths = [path for data in sets.named().values() for path in data.paths]
+        return self.processes.on_main(lambda: self._past(paths, known))
 
     def model_for(
         self, train: LabelSet, recipe: Recipe, vectors: Tensor | None, note: Note
@@ -107,28 +122,31 @@ class WarmStart:
         kept = self._goals(train, recipe)
         if lapsed := [name for name in old.threshold_goals if name not in kept]:
             note(f"The goals of {listing(lapsed)} do not carry over; run thresholds again.")
-        if old.calibration is not None and not stays.all():
-            note("The labels that are trained lose their calibration; run calibrate again.")
         if (old.folder / files.INT8).exists() and not recipe.int8:
             note("The int8 backbone is not taken over; quantize measures one for the new run.")
         return model
 
-    def decisions(self, tuned: Tensor, train: LabelSet, recipe: Recipe) -> dict[str, Any]:
-        """For the new run's description. A label that stays keeps its threshold and calibration."""
-        old, fit, stays = self.run.thresholds, self.run.calibration, self._staying(train)
-        kept: dict[str, Any] = {"label_counts": train.counts}
+    def carried(self, train: LabelSet, recipe: Recipe) -> dict[str, Any]:
+        """What the new run's description takes over."""
+        kept: dict[str, Any] = {}
         if (counts := self.run.label_counts) is not None:
             # The larger count, since the new data may or may not hold the earlier images.
             kept["label_counts"] = _padded(counts, train.counts).maximum(train.counts)
-        if goals := self._goals(train, recipe):
-            kept["threshold_goals"] = goals
-        if fit is not None:  # a run stores the thresholds of its model's own probabilities
-            old = ((old.double().logit() - fit.shift) / fit.scale).sigmoid().float()
-        if fit is not None and stays.any():
-            ones = torch.ones(len(stays), dtype=torch.float64)
-            scale, shift = (_padded(values, ones) for values in (fit.scale, fit.shift))
-            kept["calibration"] = {"scale": scale.where(stays, 1), "shift": shift * stays}
-        return kept | {"thresholds": torch.where(stays, _padded(old, tuned), tuned)}
+        return kept | ({"threshold_goals": goals} if (goals := self._goals(train, recipe)) else {})
+
+    def decisions(self, new: Decisions, train: LabelSet) -> Decisions:
+        """A label that stays keeps its threshold and its calibration."""
+        if not (stays := self._staying(train)).any():
+            return new
+
+        def mixed(old: Tensor, own: Tensor) -> Tensor:
+            return _padded(old, own).where(stays, own)
+
+        old = self.run.calibration or Calibration.neutral(len(self.run.labels))
+        own = new.calibration or Calibration.neutral(len(stays))
+        both = Calibration(mixed(old.scale, own.scale), mixed(old.shift, own.shift))
+        cuts = mixed((self.run.cuts - old.shift) / old.scale, new.cuts)
+        return Decisions(cuts, (self.run.calibration or new.calibration) and both, new.reliability)
 
     def digest(self) -> str:
         return fingerprint(named(self.model.state_dict()))
@@ -142,10 +160,10 @@ class WarmStart:
         stays = dict(zip(train.names, self._staying(train) & recipe.freeze_backbone, strict=True))
         return {name: goal for name, goal in self.run.threshold_goals.items() if stays[name]}
 
-    def _past(self, data: LabelSet) -> Past:
-        evaluation, paths = self.run.evaluation, list(data.paths)
+    def _past(self, paths: list[Path], known: Known) -> Past:
+        evaluation = self.run.evaluation
         held_out = evaluation.paths if evaluation is not None and evaluation.held_out else []
-        trained = training_images.among(self.run.folder, paths)
+        trained = known.among(self.run.folder, paths)
         here = [path.absolute() for path in paths]
         exact, tails = set(held_out), Counter(path.parts[-2:] for path in set(here))
         # The data may have moved since. Without a record, a wrong match would have been trained on.
