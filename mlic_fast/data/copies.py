@@ -17,6 +17,7 @@ _MOST_JOINED = 32  # groups, by likeness alone
 _WHOLE, _WHOLE_WIDTH = 5000, 512
 _BLOCK, _BLOCK_WIDTH = 1024, 128
 _ROUNDS = 4
+_STRIP = 256  # rows whose distances are held at once
 
 # A row's neighbours from the _NEAR-th to the _FAR-th show how near distinct rows come to it.
 _NEAR, _FAR = 10, 32
@@ -101,32 +102,31 @@ def _whitened(points: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(root.T, points, upper=True, left=False)
 
 
-def _pairs(points: Tensor, share: float) -> Tensor:
-    """[M, 2]: the rows of one block that are each within the other's reach."""
+def _pairs(points: Tensor, share: float) -> np.ndarray:
+    """[M, 2]: the rows of one block that are each within the other's reach.
+
+    All distances here are squared.
+    """
     far = min(_FAR, len(points) - 1)
     near = min(_NEAR, far // 2)
-    logs, neighbours = _nearest(points, far)
-    # In d dimensions, the number of rows within a distance grows as its d-th power. Each of these
-    # steps is then exponential with the mean 1 / d, and their sum tells what gap chance can leave.
-    steps = logs[:, near - 1 :].diff() * torch.arange(near, far)
-    gap = steps.sum(1) * ((near / _CHANCE) ** (1 / (far - near)) - 1)
-    # The rows of a rare label are far from all others, but no nearer to each other than is usual.
-    usual = logs[:, near - 1].clamp(max=logs[:, near - 1].median())
-    reach = usual - gap.clamp(min=-math.log(share))
-    row, rank = (logs < torch.minimum(reach[:, None], reach[neighbours])).nonzero().T
-    return torch.stack([row, neighbours[row, rank]], 1)
-
-
-def _nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The logarithms of each row's distances to its nearest rows, rising, and those rows."""
     squares, found = points.square().sum(1), []
-    for start in range(0, len(points), _BLOCK):
-        partial = torch.addmm(squares, points[start : start + _BLOCK], points.T, alpha=-2)
-        partial.diagonal(start).fill_(math.inf)
-        found.append(partial.topk(count, largest=False))
-    values, rows = map(torch.cat, zip(*found, strict=True))
-    rounding = 1e-5 * squares[:, None] + 1e-30
-    return (values + squares[:, None]).clamp(min=rounding).log() / 2, rows
+    for start in range(0, len(points), _STRIP):
+        own = squares[start : start + _STRIP, None]
+        strip = torch.addmm(squares, points[start : start + _STRIP], points.T, alpha=-2).add_(own)
+        strip.clamp_(min=1e-5 * own + 1e-30).diagonal(start).fill_(math.inf)  # above the rounding
+        distances = strip.numpy()
+        ranked = np.sort(np.partition(distances, far - 1)[:, :far])[:, near - 1 :]
+        # In d dimensions, the number of rows within a distance grows as its d-th power. These steps
+        # are then alike and exponential, and their sum tells how wide a gap chance can leave.
+        steps = np.diff(np.log(ranked)) @ np.arange(near, far, dtype=np.float32)
+        ratio = np.exp(steps * (1 - (near / _CHANCE) ** (1 / (far - near)))).clip(max=share**2)
+        places = np.flatnonzero(distances < (ratio * ranked[:, 0])[:, None])
+        found.append((ranked[:, 0], ratio, places + start * len(points), distances.take(places)))
+    usual, ratio, places, distances = map(np.concatenate, zip(*found, strict=True))
+    # The rows of a rare label are far from all others, but no nearer to each other than is usual.
+    reach = ratio * usual.clip(max=np.median(usual))
+    pairs = np.stack(np.divmod(places, len(points)), 1)
+    return pairs[distances < reach[pairs].min(1)]
 
 
 def group_numbers(
