@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -55,11 +55,11 @@ def near_pairs(vectors: Rows, *, thumbnails: bool = False) -> np.ndarray:
     random = torch.Generator().manual_seed(0)
     whole = len(vectors) <= _WHOLE
     points = _narrowed(vectors, _WHOLE_WIDTH if whole else _BLOCK_WIDTH, random)
-    every = torch.arange(len(points))
-    cuts = (rows for _ in range(_ROUNDS) for rows in _blocks(points, every, random))
+    every = np.arange(len(points))
+    cuts = (rows for _ in range(_ROUNDS) for rows in _blocks(points, random))
     share = _THUMBNAIL_SHARE if thumbnails else _FEATURE_SHARE
     pairs = [rows[_pairs(_whitened(points[rows]), share)] for rows in ([every] if whole else cuts)]
-    return np.unique(np.sort(torch.cat(pairs).numpy()), axis=0)
+    return np.unique(np.sort(np.concatenate(pairs)), axis=0)
 
 
 def _narrowed(vectors: Rows, width: int, random: torch.Generator) -> Tensor:
@@ -78,15 +78,14 @@ def _narrowed(vectors: Rows, width: int, random: torch.Generator) -> Tensor:
     return points
 
 
-def _blocks(points: Tensor, rows: Tensor, random: torch.Generator) -> Iterator[Tensor]:
+def _blocks(points: Tensor, random: torch.Generator) -> list[np.ndarray]:
     """Halve the rows across random directions, which seldom parts two that are near."""
-    if len(rows) <= _BLOCK:
-        yield rows
-        return
-    direction = torch.randn(points.shape[1], generator=random)
-    along = torch.cat([points[part] @ direction for part in rows.split(_BLOCK)])
-    for half in rows[along.argsort(stable=True)].chunk(2):
-        yield from _blocks(points, half, random)
+    blocks = [np.arange(len(points))]
+    while len(blocks[0]) > _BLOCK:
+        along = (points @ torch.randn(points.shape[1], generator=random)).numpy()
+        ordered = (rows[along[rows].argsort(kind="stable")] for rows in blocks)
+        blocks = [half for rows in ordered for half in np.array_split(rows, 2)]
+    return blocks
 
 
 def _whitened(points: Tensor) -> Tensor:
