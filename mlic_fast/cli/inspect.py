@@ -33,6 +33,7 @@ def inspect(
     read: LabelReader,
 ) -> None:
     """Show how a label file is read, and what is wrong with it."""
+    from mlic_fast.data.readers.split_names import split_counts
     from mlic_fast.data.summary import strongest_pairs
 
     labelled = read(data, split=split).without_rare(min_count)
@@ -42,6 +43,9 @@ def inspect(
         "images": len(labelled),
         "labels": len(counts),
         "labels_per_image": sum(counts.values()) / len(labelled),
+        "splits": split_counts(labelled.splits),
+        "groups": len(set(labelled.groups) - {""}),
+        "ungrouped_images": int((labelled.groups == "").sum()),
         "notes": labelled.notes,
         "counts": counts,
         "unknown_counts": {name: count for name, count in unknown if count},
@@ -80,6 +84,7 @@ def _print_labels(summary: dict[str, Any], limit: int | None) -> None:
         f"{summary['labels_per_image']:.1f} labels per image",
         style="bold",
     )
+    _print_membership(summary, limit)
     for text in summary["notes"]:
         console.result(console.literal(text))
 
@@ -105,6 +110,22 @@ def _print_labels(summary: dict[str, Any], limit: int | None) -> None:
             (list(pair.values()) for pair in pairs),
             title="Strongest pairs",
         )
+
+
+def _print_membership(summary: dict[str, Any], limit: int | None) -> None:
+    from mlic_fast.data.names import counted
+
+    if splits := summary["splits"]:
+        parts = [f"{name} {count:,}" for name, count in splits.items()][:limit]
+        if len(parts) < len(splits):
+            parts.append(f"and {len(splits) - len(parts):,} more")
+        if bare := summary["images"] - sum(splits.values()):
+            parts.append(f"{bare:,} in none")
+        console.result(console.literal(f"Images in each split: {', '.join(parts)}"))
+    if summary["groups"]:
+        bare = summary["ungrouped_images"]
+        rest = f", and {counted(bare, 'image')} in none" if bare else ""
+        console.result(counted(summary["groups"], "group") + rest)
 
 
 def _print_cuts(counts: list[int]) -> None:

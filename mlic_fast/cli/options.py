@@ -40,7 +40,7 @@ EngineName = Annotated[
     ),
 ]
 SkipBroken = Annotated[bool, Option("--skip-broken", help="Leave out missing and broken images.")]
-Split = Annotated[str | None, Option(help="The split of DATA to use.")]
+Split = Annotated[str | None, Option(help="The split of DATA to use; several as train,val.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show the result, and leave the run as it is.")]
 OptionalData = Annotated[
@@ -59,6 +59,10 @@ class LabelReader:
     image_column: Annotated[str | None, Option(help="The header of a table's image names.")] = None
     label_column: Annotated[
         str | None, Option(help="The header of its labels; several as a,b or first..last.")
+    ] = None
+    group_column: Annotated[
+        str | None,
+        Option(help="The header of each image's group, such as its patient; or none."),
     ] = None
     delimiter: Annotated[
         str | None, Option(help="What separates the labels within a cell; also space or none.")

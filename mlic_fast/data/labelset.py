@@ -1,8 +1,10 @@
 """Images, label names and sparse targets, from a label file or from Python values."""
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -72,6 +74,8 @@ class _Part:
     origin: Origin
     unmarked: np.ndarray  # [C] int8: the target of a pair that has no mark
     unnamed: int  # the target of a label that the source never names
+    chosen: bool = False  # whether the user named the split that was read
+    unread: "partial[LabelSet] | None" = None  # reads the test split that is in other files
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,11 +86,16 @@ class LabelSet:
         names: The C label names.
         paths: The N image files.
         notes: How the file was read, and what was left out.
+        splits: [N] str: each image's split, or "" if its source names none. Synonyms are read as
+            ``train``, ``val`` and ``test``, and other names stay as they are written.
+        groups: [N] str: each image's group, such as its patient, or "" for none.
     """
 
     names: list[str]
     paths: ImagePaths
     notes: list[str]
+    splits: np.ndarray  # of objects, so a row costs one pointer however long its name is
+    groups: np.ndarray
     _marks: sparse.csr_array  # [N, C]
     _parts: tuple[_Part, ...]
     _part: np.ndarray  # [N]: each image's index into _parts
@@ -99,6 +108,7 @@ class LabelSet:
         labels: Iterable[Iterable[str]],
         *,
         names: Iterable[str] | None = None,
+        groups: Iterable[str | int | None] | None = None,
     ) -> "LabelSet":
         """A label set from each image's list of label names. Its other labels are negative.
 
@@ -106,16 +116,23 @@ class LabelSet:
             paths: The N image files. None is opened.
             labels: A list of names for each image, which may be empty.
             names: All the labels, in order. The default is those that occur, alphabetically.
+            groups: Each image's group, such as its patient. None or "" is no group.
         """
         files = _in_memory.checked_paths(paths)
         ordered, rows, columns, notes = _in_memory.listed_pairs(labels, len(files), names)
         marks = mark_matrix(rows, columns, POSITIVE, (len(files), len(ordered)))
         origin, unnamed = Origin("the lists", files, len(files)), 0 if names is None else UNKNOWN
-        return label_set(ordered, ImagePaths(files, None), notes, marks, origin, unnamed=unnamed)
+        images, own = ImagePaths(files, None), _checked_groups(groups, len(files))
+        return label_set(ordered, images, notes, marks, origin, unnamed=unnamed, groups=own)
 
     @classmethod
     def from_targets(
-        cls, paths: Iterable[StrPath], targets: Any, names: Iterable[str]
+        cls,
+        paths: Iterable[StrPath],
+        targets: Any,
+        names: Iterable[str],
+        *,
+        groups: Iterable[str | int | None] | None = None,
     ) -> "LabelSet":
         """A label set from a matrix of targets.
 
@@ -123,18 +140,20 @@ class LabelSet:
             paths: The N image files. None is opened.
             targets: [N, C] of 0, 1 and `UNKNOWN`: lists, an array or a tensor, dense or sparse.
             names: The C label names.
+            groups: Each image's group, such as its patient. None or "" is no group.
         """
         files, (ordered, _) = _in_memory.checked_paths(paths), _in_memory.checked_names(names)
         rows, columns, values = _in_memory.nonzero_targets(targets, len(files), ordered)
         kinds = np.where(values == 1, POSITIVE, UNSURE)
         marks = mark_matrix(rows, columns, kinds, (len(files), len(ordered)))
         origin = Origin("the targets", files, len(files))
-        return label_set(ordered, ImagePaths(files, None), [], marks, origin, unnamed=UNKNOWN)
+        images, own = ImagePaths(files, None), _checked_groups(groups, len(files))
+        return label_set(ordered, images, [], marks, origin, unnamed=UNKNOWN, groups=own)
 
     def __add__(self, other: "LabelSet") -> "LabelSet":
         """This set's images and then the other's, over the labels of both, matched by name.
 
-        A label that one set lacks is unknown for its images.
+        A label that one set lacks is unknown for its images. Groups of one name are one group.
         """
         if not isinstance(other, LabelSet):
             return NotImplemented
@@ -153,6 +172,8 @@ class LabelSet:
             names,
             self.paths + other.paths,
             notes,
+            np.concatenate([self.splits, other.splits]),
+            np.concatenate([self.groups, other.groups]),
             sparse.vstack([first._marks, second._marks], format="csr"),
             first._parts + second._parts,
             np.concatenate([self._part, other._part + len(self._parts)]),
@@ -199,6 +220,24 @@ class LabelSet:
             counts += unmarked * (part.unmarked == UNKNOWN)
         return torch.from_numpy(counts)
 
+    @cached_property
+    def open_splits(self) -> np.ndarray:
+        """`splits`, but "" for the images of a source that was read with ``split=``."""
+        chosen = np.array([part.chosen for part in self._parts])
+        return np.where(chosen[self._part], "", self.splits)
+
+    def unread_test(self) -> "LabelSet | None":
+        """Read the labelled test split that a source keeps in other files, as VOC does.
+
+        It has its own labels, so align it. None if there is none, or if a split was chosen.
+
+        Raises:
+            ValueError: There is such a split, and it cannot be read.
+        """
+        readers = {part.unread.args: part.unread for part in self._parts if part.unread}
+        sets = [data for read in readers.values() if (data := read()).counts.any()]
+        return reduce(operator.add, sets) if sets else None
+
     def positive_matrix(self) -> sparse.csr_array:
         """`positives` as a boolean SciPy array."""
         ones = self._marks == POSITIVE
@@ -222,6 +261,8 @@ class LabelSet:
             self,
             paths=self.paths.take(index),
             notes=list(self.notes),
+            splits=self.splits[index],
+            groups=self.groups[index],
             _marks=self._marks[index],
             _part=self._part[index],
             _places=self._places[index],
@@ -350,11 +391,39 @@ def label_set(
     *,
     unmarked: ArrayLike = 0,
     unnamed: int = 0,
+    splits: ArrayLike = "",
+    groups: ArrayLike = "",
 ) -> LabelSet:
     """The label set of one source. Without ``places`` [N, 2], it holds all its rows in order."""
     places = _in_order(len(paths)) if places is None else places
     part = _Part(origin, np.full(len(names), unmarked, dtype=np.int8), unnamed)
-    return LabelSet(names, paths, notes, marks, (part,), np.zeros(len(paths), np.int32), places)
+    splits, groups = (np.full(len(paths), np.asarray(v, dtype=object)) for v in (splits, groups))
+    of_part = np.zeros(len(paths), np.int32)
+    return LabelSet(names, paths, notes, splits, groups, marks, (part,), of_part, places)
+
+
+def as_chosen(data: LabelSet, split: str) -> LabelSet:
+    """``data`` as the split that the user asked for, which names the images that have none."""
+    parts = tuple(replace(part, chosen=True, unread=None) for part in data._parts)
+    splits = data.splits.copy()
+    splits[splits == ""] = split
+    return replace(data, splits=splits, _parts=parts)
+
+
+def with_unread_test(data: LabelSet, read: "partial[LabelSet]") -> LabelSet:
+    """``read`` must pickle, and its positional arguments tell it from another source's."""
+    return replace(data, _parts=tuple(replace(part, unread=read) for part in data._parts))
+
+
+def in_file_order(data: LabelSet) -> LabelSet:
+    """Joined splits of one source, with each image once and in the order of the whole source."""
+    places = [(part.origin.title.split("/"), part.origin.images[0]) for part in data._parts]
+    order = sorted(range(len(places)), key=places.__getitem__)
+    files = np.array([sorted(places).index(place) for place in places], dtype=np.int64)
+    most = max(part.origin.rows for part in data._parts)
+    _, rows = np.unique(files[data._part] * most + data._places[:, 0], return_index=True)
+    parts = tuple(data._parts[at] for at in order)
+    return replace(data, _parts=parts, _part=np.argsort(order)[data._part]).subset(rows)
 
 
 def unlabelled(paths: Iterable[StrPath]) -> LabelSet:
@@ -365,6 +434,27 @@ def unlabelled(paths: Iterable[StrPath]) -> LabelSet:
         Origin("the images", files, len(files)),
     )
     return label_set([], ImagePaths(files, None), [], marks, origin)
+
+
+def _checked_groups(groups: Any, images: int) -> list[str]:
+    if groups is None:
+        return [""] * images
+    if isinstance(groups, str | bytes | set | Mapping) or not isinstance(groups, Iterable):
+        raise TypeError(f"groups must be a list of names, not a {type(groups).__name__}")
+    names = []
+    for row, group in enumerate(groups.tolist() if hasattr(groups, "tolist") else groups):
+        # pandas turns a column of whole numbers with a gap into floats, and the gap into NaN.
+        if isinstance(group, float) and (group.is_integer() or group != group):
+            group = int(group) if group == group else None
+        if not isinstance(group, str | Integral | None):
+            raise TypeError(f"groups[{row}] must be a name, a whole number or None, not {group!r}")
+        names.append("" if group is None else str(group).strip())
+    if len(names) != images:
+        raise ValueError(
+            f"groups must hold one group for each of the {counted(images, 'path')}, "
+            f"but it holds {len(names):,}"
+        )
+    return names
 
 
 def _in_order(count: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from mlic_fast.data.names import listing, name_key
 _PROBES = 32
 _MAX_FOLDERS = 5_000
 _IMAGE_FOLDER = re.compile(r"image|img|photo|picture|^pics?$|^jpe?gs?$", re.IGNORECASE)
-SPLIT_FOLDER = re.compile(r"(train|val|test)(ing|id|idation)?[\d_-]*", re.IGNORECASE)
+SPLIT_FOLDER = re.compile(r"(train|val|test)(ing|id|idate|idation)?[\d_-]*", re.IGNORECASE)
 # How Label Studio names a file that it serves from a folder, and one that was uploaded to it.
 _SERVED = re.compile(r".*?/data/(?:local-files/\?d=(.+)|upload/(?:\d+/)?[0-9a-f]{8}-(.+))")
 

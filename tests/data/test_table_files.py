@@ -126,7 +126,7 @@ def test_splits_of_a_table_share_their_labels(read):
     assert labels_of(read(text, split="train")) == {"a.jpg": {"cat", "dog"}}
     assert labels_of(read(text, split="val")) == {"b.jpg": {"dog"}, "c.jpg": {"fox"}}
     assert read(text, split="val").names == ["cat", "dog", "fox"]
-    assert "--split chooses one" in notes_of(read(text))
+    assert "It has the splits 'train', 'val'." in notes_of(read(text))
     with pytest.raises(ValueError, match=r"no split 'test'; --split can be .*'train'"):
         read(text, split="test")
     with pytest.raises(ValueError, match="has no splits"):

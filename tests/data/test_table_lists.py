@@ -237,7 +237,7 @@ def test_a_flag_for_other_tables_gets_a_note(read):
 
 def test_a_files_name_does_not_stand_in_for_a_split_that_its_rows_lack(tmp_path):
     (file := tmp_path / "train_val.csv").write_text(
-        "image,labels,split\na.jpg,cat,train\nb.jpg,dog,valid"
+        "image,labels,split\na.jpg,cat,train\nb.jpg,dog,extra"
     )
-    with pytest.raises(ValueError, match="valid"):
+    with pytest.raises(ValueError, match="extra"):
         read_labels(file, split="val")

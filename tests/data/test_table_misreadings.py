@@ -83,7 +83,7 @@ def test_quotes_stay_as_typed_below_a_cell_of_several_lines(read):
 @pytest.mark.parametrize(
     "text",
     [
-        "TRAIN,a.jpg,daisy / TEST,b.jpg,tulip,rose / ,c.jpg,rose",
+        "TRAIN,a.jpg,daisy / TEST,b.jpg,tulip,rose / UNASSIGNED,c.jpg,rose",
         "a.jpg,train,daisy / b.jpg,test,tulip,rose",
         "ml_use,image,flowers / Train,a.jpg,daisy / Test,b.jpg,tulip|rose",
     ],

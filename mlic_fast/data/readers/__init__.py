@@ -4,20 +4,25 @@ A format is a module with two functions, listed in `_FILES` or `_FOLDERS`:
 
 - ``find(path, split)`` returns the sources of its kind that a file or folder stands for;
 - ``read(source, options)`` returns the `LabelSet` of one of them.
+
+One that reads only a part by default also has ``has_test(source)``.
 """
 
 import codecs
 import io
 import operator
+from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import groupby
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mlic_fast.data.images import StrPath
-from mlic_fast.data.labelset import LabelSet
+from mlic_fast.data.labelset import LabelSet, as_chosen, in_file_order, with_unread_test
 from mlic_fast.data.names import Vocabulary, listing
 from mlic_fast.data.readers import (
     coco,
@@ -33,6 +38,7 @@ from mlic_fast.data.readers import (
 )
 from mlic_fast.data.readers.common import Options
 from mlic_fast.data.readers.name_files import with_names
+from mlic_fast.data.readers.split_names import canonical, split_counts, split_word
 
 
 class _Format(NamedTuple):
@@ -41,12 +47,14 @@ class _Format(NamedTuple):
     """The lowest that is found wins, as a VOC folder may also hold an unrelated table."""
     takes_columns: bool = False
     """Whether it reads a table, and so has a use for the flags about columns."""
+    leaves_test: bool = False
+    """Whether it reads a test split only when that is asked for."""
 
 
 _FILES = [
     _Format(cvat, rank=1),
-    _Format(voc, rank=2),
-    _Format(hvecs, rank=2),
+    _Format(voc, rank=2, leaves_test=True),
+    _Format(hvecs, rank=2, leaves_test=True),
     _Format(coco, rank=3),
     _Format(table, rank=3, takes_columns=True),
     _Format(records, rank=4, takes_columns=True),
@@ -67,6 +75,7 @@ def read_labels(
     images: StrPath | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
+    group_column: str | None = None,
     delimiter: str | None = None,
     encoding: str = "utf-8-sig",
     blank: str | int | None = None,
@@ -81,10 +90,13 @@ def read_labels(
     Args:
         path: The label file, its folder, or a pandas DataFrame.
         split: A part of the data set, such as ``"trainval"``: a VOC image set, a file in the
-            folder, a sheet of the workbook, or a value in the table's ``split`` column.
+            folder, a sheet of the workbook, or a value in the table's ``split`` column. Several are
+            given as ``"train,val"``.
         images: The images' folder, if it is not near the label file.
         image_column: The header of a table's image names.
         label_column: The header of its labels; several as ``"a,b"`` or ``"first..last"``.
+        group_column: The header of each image's group, such as its patient, or ``"none"``. The
+            default is a column headed as the id of a patient, subject or group.
         delimiter: What separates the labels within a cell; also ``"space"`` or ``"none"``.
         encoding: The encoding of text files.
         blank: What an empty cell of a 0/1 column means: ``"negative"`` (0), ``"positive"`` (1)
@@ -96,8 +108,6 @@ def read_labels(
     Raises:
         ValueError: The file is missing, malformed, past a limit, or can be read in two ways.
     """
-    frame = path if records.is_frame(path) else None
-    path = "the DataFrame" if frame is not None else Path(path).expanduser()
     folder = None if images is None else Path(images).expanduser()
     if folder is not None and not folder.is_dir():
         raise ValueError(f"--images: {folder} is not a folder")
@@ -116,11 +126,16 @@ def read_labels(
         minus_one,
         locate,
         None if names is None else Path(names).expanduser(),
+        group_column,
     )
+    return _labels(path if records.is_frame(path) else Path(path).expanduser(), options)
 
+
+def _labels(source: Path | Any, options: Options) -> LabelSet:
+    path, encoding = source if isinstance(source, Path) else "the DataFrame", options.encoding
     try:
-        data = _read(Path(path), options) if frame is None else records.read_frame(frame, options)
-        return data if options.names is None else with_names(data, options.names, encoding)
+        data = _read_choice(source, options)
+        data = data if options.names is None else with_names(data, options.names, encoding)
     except UnicodeError as error:
         raise ValueError(
             f"{path}: the text is not {encoding.removesuffix('-sig')}; name its encoding with "
@@ -130,6 +145,30 @@ def read_labels(
         raise ValueError(f"{error.filename or path}: {error.strerror or error}") from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
+    if options.split is None and len(splits := split_counts(data.splits)) > 1:
+        data.notes.append(f"It has the splits {listing(splits)}.")
+    data.notes.extend(common.count_notes(data))
+    return data
+
+
+def _read_choice(source: Path | Any, options: Options) -> LabelSet:
+    """Read the split that is asked for, or each of a list such as ``train,val``."""
+    read = _read if isinstance(source, Path) else records.read_frame
+    if options.split is None:
+        return read(source, options)
+
+    def one(split: str) -> LabelSet:
+        data = read(source, replace(options, split=split))
+        return as_chosen(data, canonical(split))
+
+    names = list(dict.fromkeys(filter(None, map(str.strip, options.split.split(",")))))
+    if "," not in options.split or not names:
+        return one(options.split)
+    with suppress(ValueError):  # a split may have that very name; any other fault comes again
+        return one(options.split)
+    sets = [one(name) for name in names]
+    alike = all(data.names == sets[0].names for data in sets)
+    return in_file_order(reduce(operator.add, sets) if alike else _joined(sets))
 
 
 def _read(path: Path, options: Options) -> LabelSet:
@@ -141,7 +180,7 @@ def _read(path: Path, options: Options) -> LabelSet:
     found = _find(path, options.split, _FILES)
     if not found and not yolo.trees_in(path) and (parts := _split_folders(path)):
         data = _read_splits(parts, options)
-        named = (f.name for f in common.subfolders(path) if common.split_word(f.name))
+        named = (f.name for f in common.subfolders(path) if split_word(f.name))
         if options.split is None and (bare := [name for name in named if name not in parts]):
             data.notes.append(f"Left out {listing(bare)}, where no labels were found.")
         return data
@@ -154,7 +193,18 @@ def _read(path: Path, options: Options) -> LabelSet:
     ((source, form),) = found.items()
     if not form.takes_columns and (flags := options.table_flags()):
         raise ValueError(f"this is not a table, so it has no use for {', '.join(flags)}")
-    return form.module.read(source, options)
+    data = form.module.read(source, options)
+    if (
+        form.leaves_test
+        and options.split is None
+        and "test" not in data.splits
+        and form.module.has_test(source)
+    ):
+        # The working folder may change before the test split is read.
+        images, names = (p and p.absolute() for p in (options.images, options.names))
+        later = replace(options, split="test", images=images, names=names)
+        return with_unread_test(data, partial(_labels, source.absolute(), later))
+    return data
 
 
 def _find(path: Path, split: str | None, formats: list[_Format]) -> dict[Path, _Format]:
@@ -166,7 +216,7 @@ def _find(path: Path, split: str | None, formats: list[_Format]) -> dict[Path, _
 
 def _split_folders(path: Path) -> dict[str, Path]:
     """The folders such as ``train`` and ``valid`` that hold labels, as Roboflow writes them."""
-    named = [folder for folder in common.subfolders(path) if common.split_word(folder.name)]
+    named = [folder for folder in common.subfolders(path) if split_word(folder.name)]
     files = [folder for folder in named if _find(folder, None, _FILES)]
     if not files and len(named) < min(2, len(common.subfolders(path))):
         return {}  # a train among other folders is the vehicle
@@ -177,19 +227,25 @@ def _read_splits(parts: dict[str, Path], options: Options) -> LabelSet:
     if options.split is not None:
         name = common.chosen_split(options.split, parts)
         parts = {name: parts[name]}
-    sets, vocabulary = [], Vocabulary()
+    sets = []
     for name, folder in parts.items():
         try:
-            sets.append(_read(folder, replace(options, split=None)))
+            data = _read(folder, replace(options, split=None))
         except UnicodeError:
             raise
         except ValueError as error:
             raise ValueError(f"in {name}, {error}") from error
-    if len(sets) == 1:
-        return sets[0]
+        # A table in the folder train may hold some of its rows out.
+        split = split_word(name)
+        held_out = np.isin(data.splits, ("val", "test") if split == "train" else ())
+        sets.append(replace(data, splits=np.where(held_out, data.splits, split)))
+    return sets[0] if len(sets) == 1 else _joined(sets)
+
+
+def _joined(sets: list[LabelSet]) -> LabelSet:
+    """The splits of one source, over the labels of them all."""
+    vocabulary = Vocabulary()
     for name in (name for data in sets for name in data.names):
         vocabulary[name]
     names = [vocabulary.names[index] for index in vocabulary.alphabetical()]
-    whole = reduce(operator.add, (data.aligned(names) for data in sets))
-    whole.notes.append(f"Read all of {listing(parts)}; --split chooses one.")
-    return whole
+    return reduce(operator.add, (data.aligned(names) for data in sets))

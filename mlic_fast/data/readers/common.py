@@ -3,7 +3,7 @@
 import os
 import re
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,8 +22,9 @@ from mlic_fast.data.labelset import (
     label_set,
     mark_matrix,
 )
-from mlic_fast.data.locate import SPLIT_FOLDER, ImagePaths, locate
+from mlic_fast.data.locate import ImagePaths, locate
 from mlic_fast.data.names import Vocabulary, counted, listing
+from mlic_fast.data.readers.split_names import split_word
 
 MAX_ROWS = 100_000_000
 
@@ -45,10 +46,11 @@ class Options:
     minus_one: str | int | None
     locate: bool = True
     names: Path | None = None
+    group_column: str | None = None
 
     def __post_init__(self) -> None:
         check_flag("locate", self.locate)
-        for name in ("split", "image_column", "label_column", "delimiter"):
+        for name in ("split", "image_column", "label_column", "group_column", "delimiter"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise TypeError(f"{name} must be a string, not {type(value).__name__}")
         for name in ("blank", "minus_one"):
@@ -65,7 +67,7 @@ class Options:
 
     def table_flags(self) -> list[str]:
         """The flags that are set although only tables have a use for them."""
-        names = ("image_column", "label_column", "delimiter", "blank", "minus_one")
+        names = ("image_column", "label_column", "group_column", "delimiter", "blank", "minus_one")
         return [_flag(name) for name in names if getattr(self, name) is not None]
 
 
@@ -87,11 +89,6 @@ def no_such_split(split: str | None, splits: Iterable[str]) -> ValueError:
         return NoSplits(f"it has no splits, so --split {split} selects nothing")
     problem = f"no split {split!r}" if split else "it has several splits"
     return ValueError(f"{problem}; --split can be {listing(splits)}")
-
-
-def split_word(name: str) -> str:
-    """``val`` for a folder named val, valid or validation2017, and "" for one that is no split."""
-    return found[1].lower() if (found := SPLIT_FOLDER.fullmatch(name)) else ""
 
 
 def chosen_split(split: str, folders: Collection[str]) -> str:
@@ -142,11 +139,12 @@ def from_pairs(
     names: Iterable[str] = (),
     unnamed: int = 0,
     own: bool = False,
+    splits: Mapping[str, str] | None = None,
 ) -> LabelSet:
     """`assemble`, from images and their labels. An image that comes twice has the labels of both.
 
     ``names`` are labels even if no image has them. With ``own``, ``source`` is a folder in which
-    the reader has found the images itself.
+    the reader has found the images itself. ``splits`` gives each image's split.
     """
     vocabulary, rows, labels = Vocabulary(), array("i"), array("i")
     images: dict[str, int] = {}
@@ -161,7 +159,14 @@ def from_pairs(
         options = replace(options, images=source.absolute())
     triples = rows, labels, POSITIVE
     return assemble(
-        source, list(images), vocabulary, triples, notes, options=options, unnamed=unnamed
+        source,
+        list(images),
+        vocabulary,
+        triples,
+        notes,
+        options=options,
+        unnamed=unnamed,
+        splits=[splits[image] for image in images] if splits else "",
     )
 
 
@@ -178,6 +183,8 @@ def assemble(
     sort: bool = True,
     unmarked: ArrayLike = 0,
     unnamed: int = 0,
+    splits: ArrayLike = "",
+    groups: ArrayLike = "",
 ) -> LabelSet:
     """Build the `LabelSet`.
 
@@ -193,6 +200,8 @@ def assemble(
         sort: Put the labels in alphabetical order, for a file that has no order of its own.
         unmarked: The target of pairs that are not among the triples: one value, or [C].
         unnamed: The target of labels that are not in the vocabulary.
+        splits: The images' splits: one name, or [N].
+        groups: The same for their groups.
     """
     check_row_count(len(images))
     if not images:
@@ -209,7 +218,7 @@ def assemble(
     if options.locate:
         paths, where = locate(images, source, options.images, origin.images if origin else None)
         notes.append(where)
-    data = label_set(
+    return label_set(
         [vocabulary.names[index] for index in order],
         paths,
         notes,
@@ -218,13 +227,20 @@ def assemble(
         places,
         unmarked=np.broadcast_to(np.asarray(unmarked, dtype=np.int8), len(order))[order],
         unnamed=unnamed,
+        splits=splits,
+        groups=groups,
     )
-    if bare := np.count_nonzero(np.diff((matrix == POSITIVE).indptr) == 0):
-        data.notes.append(f"Kept {counted(int(bare), 'image')} with no positive label.")
+
+
+def count_notes(data: LabelSet) -> list[str]:
+    """What stands out among the targets of all that was read."""
+    notes = []
+    if bare := np.count_nonzero(np.diff(data.positive_matrix().indptr) == 0):
+        notes.append(f"Kept {counted(int(bare), 'image')} with no positive label.")
     if never := [data.names[index] for index in np.flatnonzero(data.counts.numpy() == 0)]:
-        data.notes.append(f"Never positive: {listing(never)}.")
+        notes.append(f"Never positive: {listing(never)}.")
     known = len(data) - data.unknown_counts
     if always := np.flatnonzero(((data.counts == known) & (known > 1)).numpy()).tolist():
         names = listing(data.names[index] for index in always)
-        data.notes.append(f"Never negative, so a model can only learn to say yes: {names}.")
-    return data
+        notes.append(f"Never negative, so a model can only learn to say yes: {names}.")
+    return notes

@@ -6,8 +6,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from mlic_fast.data.labelset import LabelSet
-from mlic_fast.data.names import listing, name_key
+from mlic_fast.data.names import listing
 from mlic_fast.data.readers.common import Options, from_pairs, no_such_split
+from mlic_fast.data.readers.split_names import canonical, is_asked, slip_for, slip_problem
 
 _ROOT = re.compile(rb"<annotations[\s>]")
 
@@ -39,18 +40,26 @@ def read(path: Path, options: Options) -> LabelSet:
     # A project has a folder for each subset, so two images may have one name.
     clash = len({row[:2] for row in rows}) > len({row[1] for row in rows})
     nested = {s for s in subsets if s and (clash or (path.parent / "images" / s).is_dir())}
-    labelled = [
-        (f"{subset}/{image}" if subset in nested else image, labels)
-        for subset, image, labels in rows
-        if options.split is None or name_key(subset) == name_key(options.split)
-    ]
-    subsets -= {"", "default"}
-    if options.split is not None and not labelled:
-        raise no_such_split(options.split, subsets)
-    notes = ["Read as CVAT's XML for images."]
-    if options.split is None and len(subsets) > 1:
-        notes.append(f"Read all of {listing(sorted(subsets))}; --split chooses one.")
-    return from_pairs(path, labelled, notes, options, names=names)
+    for subset, image, _ in {row[0]: row for row in reversed(rows)}.values():
+        if slip_for(subset):
+            where = f"the subset {listing([subset])} of {listing([image])}"
+            raise ValueError(f"{where} {slip_problem(subset)}")
+    # CVAT puts an image that was given no subset into "default".
+    split_of = {s: "" if s == "default" else canonical(s) for s in subsets}
+    wanted = {s for s in subsets if options.split is None or is_asked(s, options.split)}
+    if options.split is not None and not wanted:
+        raise no_such_split(options.split, filter(split_of.get, subsets))
+    images = [f"{subset}/{image}" if subset in nested else image for subset, image, _ in rows]
+    subset_of = {image: row[0] for image, row in zip(images, rows, strict=True)}
+    data = from_pairs(
+        path,
+        zip(images, (row[2] for row in rows), strict=True),
+        ["Read as CVAT's XML for images."],
+        options,
+        names=names,
+        splits={image: split_of[subset] for image, subset in subset_of.items()},
+    )
+    return data.subset([subset in wanted for subset in subset_of.values()])
 
 
 def _elements(path: Path) -> Iterator[ElementTree.Element]:

@@ -12,6 +12,7 @@ from mlic_fast.data.labelset import LabelSet
 from mlic_fast.data.names import counted, listing
 from mlic_fast.data.readers import common
 from mlic_fast.data.readers.common import Options
+from mlic_fast.data.readers.split_names import split_word
 
 _NO_LABEL = re.compile(r"(jpeg)?(images?|imgs?|photos|pictures|masks)", re.IGNORECASE)
 _SAMPLE_BYTES = 4096
@@ -20,7 +21,7 @@ _SAMPLE_BYTES = 4096
 def find(path: Path, split: str | None) -> list[Path]:
     """Folders with names such as ``images``, or ``train`` and ``test`` alone, are no labels."""
     names = [f.name for f in common.subfolders(path) if any(map(is_image_name, files_under(f)))]
-    splits = sum(bool(common.split_word(name)) for name in names)
+    splits = sum(bool(split_word(name)) for name in names)
     return (
         [path] if len(names) > 1 and splits < 2 and not any(map(_NO_LABEL.fullmatch, names)) else []
     )
@@ -52,7 +53,7 @@ def _refuse_splits(root: Path) -> None:
     for folder in common.subfolders(root):
         inner = {below.name for below in common.subfolders(folder)}
         if len(inner) > 1 and not any(is_image_name(f.name) for f in folder.iterdir()):
-            if inner & seen or common.split_word(folder.name):
+            if inner & seen or split_word(folder.name):
                 raise ValueError(
                     f"the labels may be its folders, or those inside {listing([folder.name])}; "
                     "give the folder above the labels, with their images right inside them"

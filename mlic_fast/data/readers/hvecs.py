@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from mlic_fast._labels import UNKNOWN
-from mlic_fast.data.labelset import POSITIVE, LabelSet
+from mlic_fast.data.labelset import POSITIVE, LabelSet, as_chosen
 from mlic_fast.data.names import Vocabulary
 from mlic_fast.data.readers.common import (
     Options,
@@ -14,6 +14,7 @@ from mlic_fast.data.readers.common import (
     read_lines,
     visible_files,
 )
+from mlic_fast.data.readers.split_names import canonical
 
 _DICTIONARY, _LIST, _MATRIX = "_dictionary.txt", "_list.txt", "_annot.hvecs"
 
@@ -36,14 +37,22 @@ def _splits(dictionary: Path) -> list[str]:
     return [name[len(prefix) : -len(_MATRIX)] for name in names if name.startswith(prefix)]
 
 
-def read(path: Path, options: Options) -> LabelSet:
+def _named(path: Path) -> tuple[str, str]:
+    """The data set's name, and the split that this file is of, if any."""
     if path.name.endswith(_DICTIONARY):
-        name, splits = path.name.removesuffix(_DICTIONARY), _splits(path)
-        split = splits[0] if len(splits) == 1 else "train"
-    else:
-        name, _, split = path.name.removesuffix(_LIST).removesuffix(_MATRIX).rpartition("_")
-        splits = _splits(path.with_name(name + _DICTIONARY))
-    split = options.split or split
+        return path.name.removesuffix(_DICTIONARY), ""
+    name, _, split = path.name.removesuffix(_LIST).removesuffix(_MATRIX).rpartition("_")
+    return name, split
+
+
+def has_test(path: Path) -> bool:
+    return "test" in _splits(path.with_name(_named(path)[0] + _DICTIONARY))
+
+
+def read(path: Path, options: Options) -> LabelSet:
+    name, own = _named(path)
+    splits = _splits(path.with_name(name + _DICTIONARY))
+    split = options.split or own or (splits[0] if len(splits) == 1 else "train")
     if split not in splits:
         raise no_such_split(split, splits)
 
@@ -66,7 +75,7 @@ def read(path: Path, options: Options) -> LabelSet:
             f"{image_list.name} and {name}{_DICTIONARY} require"
         )
     rows, columns = np.nonzero(values.reshape(len(images), len(words) + 1)[:, 1:])
-    return assemble(
+    data = assemble(
         image_list,
         images,
         vocabulary,
@@ -75,4 +84,7 @@ def read(path: Path, options: Options) -> LabelSet:
         options=options,
         sort=False,
         unnamed=UNKNOWN,
+        splits=canonical(split),
     )
+    # To give the file of the test split is to ask for that split.
+    return as_chosen(data, canonical(split)) if canonical(own) in ("val", "test") else data

@@ -1,6 +1,6 @@
 """PASCAL VOC: class lists under ImageSets/Main, or else the XML under Annotations."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from mlic_fast.data.readers.common import (
     read_lines,
     visible_files,
 )
+from mlic_fast.data.readers.split_names import canonical
 
 _CLASSES = (
     "aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike "
@@ -46,8 +47,16 @@ def _xml_files(root: Path) -> dict[str, Path]:
     return {file.stem: file for file in found}
 
 
+def _lists(root: Path) -> dict[str, Path]:
+    return {file.stem: file for file in visible_files(root / "ImageSets/Main", ".txt")}
+
+
+def has_test(root: Path) -> bool:
+    return "test" in _splits(_lists(root))
+
+
 def read(root: Path, options: Options) -> LabelSet:
-    lists = {file.stem: file for file in visible_files(root / "ImageSets/Main", ".txt")}
+    lists = _lists(root)
     splits = _splits(lists)
     split = options.split
     if split is None and splits:  # never the test images, unless they are all there is
@@ -87,7 +96,20 @@ def read(root: Path, options: Options) -> LabelSet:
         notes,
         options=replace(options, images=options.images or (jpegs if jpegs.is_dir() else None)),
         unnamed=UNKNOWN if class_lists else 0,
+        splits=_halves(lists, rows, options.encoding)
+        if split == "trainval"
+        else canonical(split or ""),
     )
+
+
+def _halves(lists: dict[str, Path], images: Collection[str], encoding: str) -> list[str]:
+    """The split of each image of trainval. It is train, unless each is in one of the two lists."""
+    train, val = (
+        {line for _, line in read_lines(lists[name], encoding)} if name in lists else set()
+        for name in ("train", "val")
+    )
+    divided = not train.isdisjoint(images) and (train ^ val).issuperset(images)
+    return ["val" if divided and image in val else "train" for image in images]
 
 
 def _splits(lists: dict[str, Path]) -> set[str]:

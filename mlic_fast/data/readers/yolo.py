@@ -11,6 +11,7 @@ from mlic_fast.data.labelset import LabelSet
 from mlic_fast.data.names import counted, listing
 from mlic_fast.data.readers import common, name_files
 from mlic_fast.data.readers.common import Options
+from mlic_fast.data.readers.split_names import split_word
 
 _NUMBER = r"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
 _BOX = re.compile(rf"(\d{{1,9}})(?:\.0*)?(?:e\+00)?(?:\s+{_NUMBER}){{4,}}")
@@ -38,13 +39,12 @@ def read(path: Path, options: Options) -> LabelSet:
     if bare := _unlabelled_splits(trees):
         pairs = [pair for pair in pairs if _split_of(pair[0][start:]) not in bare]
         notes.append(f"Left out {listing(bare)}, with no folder of boxes, as unlabelled.")
-    subfolders = [_split_of(image[start:]) for image, _ in pairs]
-    splits = set(subfolders) - {""}
+    folder_of = {image[start:]: _split_of(image[start:]) for image, _ in pairs}
+    split_of = {folder: split_word(folder) or folder for folder in set(folder_of.values())}
+    splits = {image: split_of[folder] for image, folder in folder_of.items()}
     if options.split is not None:
-        wanted = common.chosen_split(options.split, splits)
-        pairs = [pair for pair, own in zip(pairs, subfolders, strict=True) if own == wanted]
-    elif len(splits) > 1:
-        notes.append(f"Read all of {listing(sorted(splits))}; --split chooses one.")
+        wanted = common.chosen_split(options.split, split_of.keys() - {""})
+        pairs = [pair for pair in pairs if folder_of[pair[0][start:]] == wanted]
 
     source, names = _names(path, [labels for _, labels in trees], options)
     labelled, absent = [], 0
@@ -58,16 +58,16 @@ def read(path: Path, options: Options) -> LabelSet:
     if absent:
         notes.append(f"{counted(absent, 'image')} had no file of boxes, and so no labels.")
     known, unnamed = names.values() if names else (), UNKNOWN if names else 0
-    return common.from_pairs(root, labelled, notes, options, names=known, unnamed=unnamed, own=True)
+    return common.from_pairs(
+        root, labelled, notes, options, names=known, unnamed=unnamed, own=True, splits=splits
+    )
 
 
 def _root_of(file: Path, encoding: str) -> Path:
     """The folder that the YAML file names, if it is here, and else the file's own."""
     keys = name_files.yaml_keys(file, encoding)
     base, train = (Path(v if isinstance(v := keys.get(k), str) else "") for k in ("path", "train"))
-    above = [
-        part for part in train.parts[:1] if part not in ("..", "/") and not common.split_word(part)
-    ]
+    above = [part for part in train.parts[:1] if part not in ("..", "/") and not split_word(part)]
     places = (file.parent.joinpath(b, *a) for b in (base, base.name, "") for a in (above, ()))
     return next((place for place in places if trees_in(place)), file.parent)
 
@@ -77,7 +77,7 @@ def _unlabelled_splits(trees: list[tuple[Path, Path]]) -> list[str]:
         folder.name
         for images, labels in trees
         for folder in common.subfolders(images)
-        if common.split_word(folder.name) and not (labels / folder.name).is_dir()
+        if split_word(folder.name) and not (labels / folder.name).is_dir()
     ]
 
 
@@ -108,7 +108,7 @@ def _names(
     files = [path]
     if path.is_dir():
         folders = [root, *label_folders, *common.subfolders(label_folders[0])]
-        folders += [root.parent] if common.split_word(root.name) else []
+        folders += [root.parent] if split_word(root.name) else []
         files = [f for folder in folders for f in common.visible_files(folder, *name_files.YAML)]
         files += [f for folder in folders for n in _NAME_FILES if (f := folder / n).is_file()]
     if options.names is not None:  # read_labels puts those on the numbers

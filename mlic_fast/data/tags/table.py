@@ -14,11 +14,14 @@ from typing import Any
 from mlic_fast._files import staged
 from mlic_fast._progress import Note, unnoted
 from mlic_fast.data.labelset import LabelSet
-from mlic_fast.data.readers.table.words import DECLARED_HEADER, Flag, flag
+from mlic_fast.data.readers.table.words import AS_TEXT, DECLARED_HEADER, Flag, flag, group_rank
 from mlic_fast.data.tags.txt import quoted
 
 # A spreadsheet takes no such text for a formula or a date.
 _PLAIN = re.compile(r'[^\W\d][^|,;"，；、\d]*')
+_PLAIN_ID = re.compile(r"[^\W\d][\w .-]*|[1-9]\d{0,10}")
+_DATE = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d", re.IGNORECASE)
+_HELD_OUT = {"val": 1, "test": 2}
 _ROWS_AT_ONCE, _MOST_CELLS = 256, 10**8
 
 
@@ -45,23 +48,39 @@ def write_label_set(
     """The images of ``remarks`` come first, unless ``in_order``. The reader leaves that column out.
 
     A list of names cannot say that a label is unknown, so such a set gets a column for each label.
+    Splits and groups get a column each, if there are any.
     """
     wide, first = bool(data.unknown_counts.any()), {p: at for at, p in enumerate(remarks)}
-    order = list(range(len(data)))
+    order, paths = list(range(len(data))), list(data.paths)
     if wide and len(data) * len(data.names) > _MOST_CELLS:
-        order = [row for row in order if data.paths[row] in first]
+        order = [row for row in order if paths[row] in first]
         note(f"{path} has only the doubtful images, as the whole table would be too large to edit.")
     if not in_order:
-        order.sort(key=lambda row: first.get(data.paths[row], len(first)))
-    # The reader drops a space of no width, which keeps a name from being taken for a formula.
-    names = [name if name[0].isalpha() else f"\u200b{name}" for name in data.names]
-    with _rows(path, ["image", "to check", *(names if wide else [DECLARED_HEADER])], note) as add:
+        order.sort(key=lambda row: first.get(paths[row], len(first)))
+    names = [n if n[0].isalpha() and not group_rank(n) else AS_TEXT + n for n in data.names]
+    more = _memberships(data, paths)
+    header = ["image", "to check", *more, *(names if wide else [DECLARED_HEADER])]
+    with _rows(path, header, note) as add:
         for start in range(0, len(order), _ROWS_AT_ONCE):
             rows = order[start : start + _ROWS_AT_ONCE]
             for row, targets in zip(rows, data.rows(rows).numpy(), strict=True):
                 tags = "|".join(_tag(data.names[label]) for label in (targets == 1).nonzero()[0])
-                image = data.paths[row]
-                add(image, remarks.get(image, ""), *(targets.tolist() if wide else [tags]))
+                image = paths[row]
+                own = (_id(column.get(image, "")) for column in more.values())
+                add(image, remarks.get(image, ""), *own, *(targets.tolist() if wide else [tags]))
+
+
+def _memberships(data: LabelSet, paths: list[Path]) -> dict[str, dict[Path, str]]:
+    """The columns of splits and groups. An image that is in the set twice gets one of each."""
+    columns = {}
+    if any(data.splits):
+        pairs = zip(paths, (split or "train" for split in data.splits), strict=True)
+        columns["split"] = dict(sorted(pairs, key=lambda pair: _HELD_OUT.get(pair[1], 0)))
+    if any(data.groups):
+        columns["group id"] = {
+            p: group for p, group in zip(paths, data.groups, strict=True) if group
+        }
+    return columns
 
 
 @contextmanager
@@ -97,6 +116,12 @@ def _name(image: Path, home: str) -> str:
     if re.search("[\ud800-\udfff]", name):
         raise ValueError(f"{name}: a table cannot hold this name, which is not UTF-8")
     return name if name[0].isalnum() or name[0] == "/" else f"./{name}"
+
+
+def _id(name: str) -> str:
+    """Never like a formula, a date, a blank, or a number that a spreadsheet would change."""
+    plain = _PLAIN_ID.fullmatch(name) and not _DATE.match(name) and flag(name) == Flag.OTHER
+    return name if plain or not name else AS_TEXT + name
 
 
 def _tag(tag: str) -> str:

@@ -2,7 +2,7 @@
 
 1. `text` or `workbook` loads the cells into `columns`, from the row that `header` finds.
 2. `images`, `roles` and `delimiters` infer a `schema`. All the guessing is here.
-3. `reading` and `cells` read the labels by that schema.
+3. `reading` and `cells` read the labels by that schema, and `membership` the splits and groups.
 4. `checks` refuses a result that looks like a misreading.
 """
 
@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from mlic_fast.data.labelset import LabelSet, Origin
-from mlic_fast.data.names import counted, listing, name_key
+from mlic_fast.data.names import counted, name_key
 from mlic_fast.data.readers import common
 from mlic_fast.data.readers.common import Options, named_for_split
+from mlic_fast.data.readers.split_names import canonical, is_asked
 from mlic_fast.data.readers.table.checks import check_reading
 from mlic_fast.data.readers.table.columns import Table
 from mlic_fast.data.readers.table.images import image_column, without_filler
+from mlic_fast.data.readers.table.membership import row_groups, row_splits
 from mlic_fast.data.readers.table.reading import read_by
 from mlic_fast.data.readers.table.roles import infer_schema
 from mlic_fast.data.readers.table.schema import Schema
@@ -44,11 +46,12 @@ def read_table(table: Table, path: Path, options: Options) -> LabelSet:
 
     # The whole table is read before a split is taken, so that all splits are read alike.
     schema = infer_schema(table, table.columns[position], options)
+    splits, groups = row_splits(schema), row_groups(schema)
     reading = read_by(schema, options)
     notes = [*schema.notes(), *table.notes, *reading.notes]
     notes += check_reading(schema, reading, options)
 
-    images, splits, (rows, labels, marks) = schema.images, schema.split, reading.triples
+    images, (rows, labels, marks) = schema.images, reading.triples
     origin = Origin(f"{path.resolve()} {table.sheet}".strip(), images.texts, len(images.codes))
     places = np.stack([images.codes - 1, np.arange(len(images.codes))], axis=1)
     if options.split is not None:
@@ -56,12 +59,12 @@ def read_table(table: Table, path: Path, options: Options) -> LabelSet:
         kept = chosen[rows]
         rows, labels, marks = (np.cumsum(chosen) - 1)[rows[kept]], labels[kept], marks[kept]
         images, places = images.take(chosen), places[chosen]
-    elif splits and len(splits.texts) > 1:
-        notes.append(f"Read all of {listing(splits.texts)} in {splits}; --split chooses one.")
+        splits, groups = splits[chosen], groups[chosen]
     if len(images.texts) < len(images.codes):
         merged = f"{len(images.codes):,} rows into {counted(len(images.texts), 'image')}"
         notes.append(f"Merged {merged}, each with the labels of all its rows.")
 
+    firsts = np.unique(images.codes, return_index=True)[1]  # each image's first row
     return common.assemble(
         path,
         images.texts,
@@ -70,19 +73,21 @@ def read_table(table: Table, path: Path, options: Options) -> LabelSet:
         notes,
         options=options,
         origin=origin,
-        places=places[np.unique(images.codes, return_index=True)[1]],  # each image's first row
+        places=places[firsts],
         sort=schema.delimiter is not None,
         unmarked=reading.unmarked,
         unnamed=reading.unnamed,
+        splits=splits[firsts],
+        groups=groups[firsts],
     )
 
 
 def _chosen_rows(path: Path, schema: Schema, split: str) -> np.ndarray:
     """The mask of the split's rows. A sheet or a file with its name is all one split."""
     values = schema.split.texts if schema.split else []
-    if schema.split and name_key(split) in map(name_key, values):
-        return schema.split.map(lambda text: name_key(text) == name_key(split), bool)
+    if schema.split and any(is_asked(text, split) for text in values):
+        return schema.split.map(lambda text: is_asked(text, split), bool)
     named = name_key(split) == name_key(schema.table.sheet) or named_for_split([path], split)
-    if named and len(values) < 2:
+    if named and len(set(map(canonical, values))) < 2:
         return np.ones(len(schema.images.codes), dtype=bool)
     raise common.no_such_split(split, values)

@@ -1,4 +1,4 @@
-"""Infers which columns of a table hold the split, the labels and their confidences."""
+"""Infers which columns of a table hold the split, the groups, the labels and their confidences."""
 
 import re
 from contextlib import suppress
@@ -10,6 +10,7 @@ import numpy as np
 from mlic_fast.data.images import is_image_name
 from mlic_fast.data.names import listing, name_key
 from mlic_fast.data.readers.common import Options
+from mlic_fast.data.readers.split_names import USUAL, canonical, slip_for
 from mlic_fast.data.readers.table import words
 from mlic_fast.data.readers.table.cells import CHOICES, splitter
 from mlic_fast.data.readers.table.columns import Column, Table
@@ -21,13 +22,20 @@ _CHOOSE = "choose with --label-column"
 
 
 def infer_schema(table: Table, images: Column, options: Options) -> Schema:
-    others = [column for column in table.columns if column is not images]
-    base = Schema(table, images, _split_column(images, others), [])
-    others = [column for column in others if column is not base.split]
+    asked = [] if options.label_column is None else named_columns(table, options.label_column)
+    chosen, taken = [c for c in asked if c is not images], {images, *asked}
+    others = [column for column in table.columns if column not in taken]
+    group = _named_group(table, images, chosen, options.group_column)
+    split = _split_column(images, [column for column in others if column is not group])
+    others = [c for c in others if c is not split and not _is_empty_split(c)]
+    ids = _id_columns(others)
+    if options.group_column is None:
+        group = next((c for c in ids if not all(map(words.is_blank, c.texts))), None)
+    others = [column for column in others if column is not group and column not in ids]
+    base = Schema(table, images, split, [], group=group)
     if options.label_column is None and (own := table.find(words.DECLARED_HEADER)):
         return _of_names(base, [own], options)
     if options.label_column is not None:
-        chosen = [c for c in named_columns(table, options.label_column) if c is not images]
         if not chosen:
             raise ValueError(f"--label-column: {images} holds the images; see --image-column")
         if any(map(_holds_flags, chosen)):
@@ -45,7 +53,7 @@ def infer_schema(table: Table, images: Column, options: Options) -> Schema:
     if not names and not flags:
         raise ValueError(
             "no column holds labels: expected one of label names, or a 0/1 column per label; "
-            f"if it is among {listing(c.title for c in others if c.texts)}, {_CHOOSE}"
+            f"if it is among {listing(c.title for c in others + ids if c.texts)}, {_CHOOSE}"
         )
     if not names:
         for column in texts:
@@ -69,15 +77,69 @@ def infer_schema(table: Table, images: Column, options: Options) -> Schema:
 
 def _split_column(images: Column, others: list[Column]) -> Column | None:
     """The column that says train or test. One of 0 and 1 under such a header is a label."""
-    named = {" ".join(c.words): c for c in others if c.texts}
-    found = [named[h] for h in words.SPLIT_HEADERS if h in named and not named[h].is_flags]
-    found += [  # "train" alone, after the images, is the vehicle
-        c
-        for c in others
-        if (c.position < images.position and c.texts) or (len(c.texts) > 1 and c.codes.all())
-        if not c.rank and words.SPLITS.issuperset(map(str.lower, c.texts))
+    filled = [column for column in others if not all(map(words.is_blank, column.texts))]
+    found = [
+        column
+        for header in words.SPLIT_HEADERS
+        for column in filled
+        if " ".join(column.words) == header
+        if not column.is_flags or column.texts[0].startswith(words.AS_TEXT)
     ]
+    found = found or [c for c in filled if not c.rank and _holds_splits(c, images)]
     return found[0] if found else None
+
+
+def _holds_splits(column: Column, images: Column) -> bool:
+    """Whether it holds only train, val and test, or would but for some blanks and slips."""
+    names = set()
+    for text in column.texts:
+        if (name := canonical(text).lower()) in (*USUAL, "unassigned"):
+            names.add(name)
+        elif not slip_for(text) and not words.is_blank(text):
+            return False
+    if len(names) != 1:
+        return bool(names)
+    # "train" alone, after the images, is the vehicle.
+    is_varied = sum(not words.is_blank(text) for text in column.texts) > 1
+    return column.position < images.position or (is_varied and bool(column.codes.all()))
+
+
+def _is_empty_split(column: Column) -> bool:
+    return column.words == ["split"] and all(map(words.is_blank, column.texts))
+
+
+def _named_group(
+    table: Table, images: Column, labels: list[Column], name: str | None
+) -> Column | None:
+    if name is None or (name.lower() == "none" and not table.find(name)):
+        return None
+    column = table.require(name, "--group-column")
+    if column is images:
+        raise ValueError(f"--group-column: {column} holds the images; see --image-column")
+    if column in labels or column.header == words.DECLARED_HEADER:
+        raise ValueError(f"--group-column: {column} holds labels; see --label-column")
+    return column
+
+
+def _id_columns(others: list[Column]) -> list[Column]:
+    """The columns of the ids of patients, subjects and groups, in that order.
+
+    A bare "subject" or "group" often holds labels. So does "patient", as 0 and 1 or all alone.
+    """
+    ids = [column for column in others if words.group_rank(column.header)]
+    ids.sort(key=lambda column: -words.group_rank(column.header))
+    if sum(bool(column.texts) for column in others) > 1:
+        ids += [c for c in others if c.words == ["patient"] and c.texts and not _holds_flags(c)]
+    return [column for column in ids if not _holds_labels(column)]
+
+
+def _holds_labels(column: Column) -> bool:
+    """Whether the cells are lists or say yes and no, as no ids do."""
+    if any(text.startswith(words.AS_TEXT) for text in column.texts):
+        return False
+    if column.is_flags:
+        return all(words.number(text) is None for text in column.texts if not words.is_blank(text))
+    return bool(column.texts) and _has_lists(column, flags=2)
 
 
 def _holds_flags(column: Column) -> bool:
@@ -130,8 +192,8 @@ def _name_columns(texts: list[Column], *, sole: bool) -> list[Column]:
 
 def _of_names(base: Schema, names: list[Column], options: Options) -> Schema:
     table, long = base.table, _is_long(base.images, names[0])
-    names = _with_overflow(table, names)
-    others = [c for c in table.columns if c.texts and c is not base.images and c not in names]
+    names = _with_overflow(base, names)
+    others = [c for c in table.columns if c.texts and c not in (base.images, base.group, *names)]
     found = [c for c in others if {"confidence", "conf"}.intersection(c.words)]
     maybe = [c for c in others if long and " ".join(c.words) in words.MAYBE_CONFIDENCE]
     found += [c for c in maybe if c.is_flags or all(map(words.confidence_mark, c.texts))]
@@ -153,11 +215,12 @@ def _is_long(images: Column, labels: Column) -> bool:
     return len(images.texts) < len(pairs) and len(np.unique(pairs)) > 1.1 * len(images.texts)
 
 
-def _with_overflow(table: Table, names: list[Column]) -> list[Column]:
+def _with_overflow(base: Schema, names: list[Column]) -> list[Column]:
     """Add the columns without a header into which ``a.jpg,cat,dog`` spills under two headers."""
+    table = base.table
     after = table.columns[names[-1].position + 1 :]
-    spill = list(takewhile(lambda column: not column.header and column.texts, after))
-    beyond = [column for column in table.columns[table.header_width :] if column.texts]
+    spill = list(takewhile(lambda c: not c.header and c.texts and c is not base.group, after))
+    beyond = [c for c in table.columns[table.header_width :] if c.texts and c is not base.group]
     if not table.header_width:  # rows of several lengths are lists, and full columns are not
         return names + spill if spill and not spill[-1].codes.all() else names
     if beyond and table.separator and beyond[0] not in names + spill:

@@ -16,6 +16,7 @@ class Schema:
     labels: list[Column]
     delimiter: str | None = None  # as --delimiter takes it; None if each label has a 0/1 column
     confidence: Column | None = None
+    group: Column | None = None
     copy: "Schema | None" = None  # label names that repeat the 0/1 columns
 
     def notes(self) -> list[str]:
@@ -25,7 +26,9 @@ class Schema:
             flags += ["--delimiter", self.delimiter]
         kind = "a 0/1 column per label" if self.delimiter is None else "label names"
         notes = [f"Read as a table with {kind}: {shlex.join(flags)}"]
-        used = {self.images, self.split, self.confidence, *self.labels}
+        if self.group is not None:
+            notes.append(f"The images are grouped by {self.group}; --group-column changes that.")
+        used = {self.images, self.split, self.group, self.confidence, *self.labels}
         unused = [c.title for c in self.table.columns if c not in used and (c.header or c.texts)]
         if unused:
             notes.append(f"Left out {counted(len(unused), 'column')}: {listing(unused, 20)}.")

@@ -9,7 +9,8 @@ from mlic_fast.data.names import name_key
 
 DECLARED_HEADER = "labels (separated by |)"
 SPLIT_HEADERS = ("split", "subset", "set", "partition", "data split", "dataset", "usage", "phase")
-SPLITS = {"train", "training", "val", "valid", "validate", "validation", "test", "unassigned"}
+# A space of no width. A written table puts it before a name that would be taken for something else.
+AS_TEXT = "\u200b"
 NOT_LABELS = {"is valid", "fold", "kfold", "annotator"}
 PLURALS = {"labels", "tags", "classes", "genres", "targets"}
 MEASURES = {"id", "age", "index", "year", "grade", "level", "rating", "version"}
@@ -19,6 +20,11 @@ _PICTURE = {"image", "img", "photo", "picture", "pic", "file", "path", "图片",
 _NAMING = {"id", "name", "index", "no", "number", "url", "full", "relative"}
 _GLUED = re.compile(r"(image|img|photo|file)(name|path|id|file)")
 _KEYWORD = re.compile(r"(label|tag|genre|target)s?|class(es)?|标签")
+_GROUP_HEADERS = [  # the first that a table has is its group
+    re.compile(r"patient(u?id|identifier|number|num|no|nr|code|name)|idpatient"),
+    re.compile(r"subject(u?id|identifier|number)|idsubject"),
+    re.compile(r"group(u?id|identifier)|idgroup"),
+]
 _BOOKKEEPING = {"count", "num", "number", "n", "source", "date", "by", "url", "confidence", "score"}
 
 
@@ -57,6 +63,11 @@ def flag(text: str) -> Flag:
     return Flag.OTHER if value is None else _FLAG_NUMBERS.get(value, Flag.OTHER)
 
 
+def is_blank(text: str) -> bool:
+    """Whether a cell is empty, or is how a program writes that."""
+    return _FLAG_WORDS.get(text.lower()) == Flag.BLANK
+
+
 def confidence_mark(text: str) -> int:
     """0 for a text that is no confidence."""
     if (kind := flag(text)) != Flag.OTHER:
@@ -91,6 +102,12 @@ def label_rank(header: str) -> int:
     if is_bookkeeping(header) or not any(map(_KEYWORD.search, parts)):
         return int(parts == ["choice"])  # Label Studio's
     return 1 if not any(map(_KEYWORD.fullmatch, parts)) else 2 if len(parts) > 1 else 3
+
+
+def group_rank(header: str) -> int:
+    """3 for ``Patient ID``, 2 for ``subject_id``, 1 for ``GroupID``, else 0."""
+    glued = "" if header.startswith(AS_TEXT) else "".join(words(header))
+    return next((3 - at for at, form in enumerate(_GROUP_HEADERS) if form.fullmatch(glued)), 0)
 
 
 def is_bookkeeping(header: str) -> bool:
