@@ -69,6 +69,11 @@ def test_a_wrong_group_column_is_refused(read, tmp_path):
         read("<annotations></annotations>", "annotations.xml", group_column="site")
 
 
+def test_a_whole_number_with_a_point_is_the_same_group(read):
+    data = read("image,tags,patient_id / a.jpg,cat,7.0 / b.jpg,cat,7 / c.jpg,dog,1.7.0")
+    assert data.groups.tolist() == ["7", "7", "1.7.0"]
+
+
 def test_records_have_groups(read):
     records = [{"image": "a.jpg", "tags": ["x"], "site": 7.0}, {"image": "b.jpg", "tags": ["y"]}]
     assert read(json.dumps(records), "l.json", group_column="site").groups.tolist() == ["7", ""]
@@ -118,6 +123,7 @@ def written(data, path):
         ("NA", ""),
         ("a|b", "[c"),
         ("007", "P1"),
+        ("7.0", "7"),
     ],
 )
 def test_a_written_table_keeps_any_group(tmp_path, groups, other):

@@ -36,9 +36,15 @@ def row_groups(schema: Schema) -> np.ndarray:
     """[rows] of str. A blank takes the group that another row gives its image."""
     if (column := schema.group) is None:
         return np.full(len(schema.images.codes), "", dtype=object)
-    codes, names = _coded(column, lambda text: text.removeprefix(AS_TEXT))
+    codes, names = _coded(column, _group_name)
     advice = "an image can be in one group only, and --group-column none reads no groups"
     return np.array(names, dtype=object)[_agreed(schema, column, codes, advice)]
+
+
+def _group_name(text: str) -> str:
+    """pandas writes the id 7 as 7.0 if its column has a gap."""
+    whole = text.removesuffix(".0")
+    return whole if whole.isdecimal() else text.removeprefix(AS_TEXT)
 
 
 def _coded(column: Column, name: Callable[[str], str]) -> tuple[np.ndarray, list[str]]:
