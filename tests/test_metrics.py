@@ -145,6 +145,45 @@ def test_thresholds_are_probabilities_and_strict():
     assert not metrics.decide(logits, threshold=1).any()
 
 
+def test_a_threshold_in_logits_is_exact_where_a_probability_is_not():
+    logits = torch.tensor([[50.0, -900], [50.1, -899]])
+    cuts = metrics.Cuts([50, -900])
+    assert metrics.decide(logits, threshold=cuts).tolist() == [[False, False], [True, True]]
+    assert metrics.evaluate(logits, torch.tensor([[0, 0], [1, 1]]), threshold=cuts)["OF1"] == 1
+    for wrong, message in [(math.nan, "NaN"), ([1, 2, 3], r"\[2\]")]:
+        with pytest.raises(ValueError, match=message):
+            metrics.decide(logits, threshold=metrics.Cuts(wrong))
+
+
+@pytest.mark.parametrize("name", ["evaluate", "per_label", "tune_thresholds", "decide"])
+def test_scores_that_look_like_probabilities_must_be_declared(name):
+    logits, targets = sample(20, 5)
+    chances, rest = logits.sigmoid(), [] if name == "decide" else [targets]
+    function, lazy = getattr(metrics, name), metrics.LazyMatrix((20, 5), lambda r: chances[r])
+    for given in (chances, chances.numpy(), chances.bfloat16(), lazy, 0.1 + 0.8 * targets):
+        with pytest.raises(ValueError, match=r"probabilities=True.*probabilities=False"):
+            function(given, *rest)
+    expected = function(logits, *rest)
+    torch.testing.assert_close(
+        function(chances, *rest, probabilities=True), expected, atol=1e-5, rtol=0
+    )
+    assert len(function(chances, *rest, probabilities=False)) == len(expected)
+
+
+def test_few_or_equal_scores_and_decisions_pass_as_logits():
+    logits, targets = sample(20, 5)
+    late = logits.sigmoid()
+    late[-1, -1] = 1.5
+    for given in (logits.sigmoid()[:19], torch.full((20, 5), 0.3), targets, targets.float(), late):
+        assert metrics.decide(given).equal(given > 0)
+
+
+def test_one_row_shows_that_scores_are_logits():
+    (logits, _), asked = sample(), []
+    metrics.decide(metrics.LazyMatrix(logits.shape, lambda r: asked.append(r) or logits[r]))
+    assert sum(rows.stop - rows.start for rows in asked) == len(logits) + 1
+
+
 def test_top_k_breaks_ties_toward_the_lower_index(blocks):
     logits, _ = sample(ties=True)
     order = logits.argsort(dim=1, descending=True, stable=True)

@@ -5,9 +5,11 @@ be sparse. They are 0, 1 or ``UNKNOWN``, and unknown ones are skipped. Results a
 CPU. The work is done in blocks, so the memory that it takes does not grow with N × C.
 
 Where a function takes ``logits``, give ``probabilities=True`` if they have been through a sigmoid.
+A hundred or more varied scores that all lie from 0 to 1 are refused unless it is True or False.
 """
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,20 +17,23 @@ import torch
 from torch import Tensor
 
 from mlic_fast._checks import check_flag
-from mlic_fast.metrics.decisions import Threshold, decider
+from mlic_fast.metrics.decisions import Cuts, Threshold, decider
 from mlic_fast.metrics.matrices import (
     LazyMatrix,
     Matrix,
+    Rows,
     blocks,
     checked_block,
     checked_pair,
     checked_scores,
+    widened,
 )
 from mlic_fast.metrics.ranking import rank
 from mlic_fast.metrics.tallying import tally
 from mlic_fast.metrics.thresholds import tuned_thresholds
 
 __all__ = [
+    "Cuts",
     "LazyMatrix",
     "average_precision",
     "decide",
@@ -39,6 +44,8 @@ __all__ = [
 ]
 
 Given = Matrix | LazyMatrix
+
+_TELLING = 100  # scores; fewer logits may all lie from 0 to 1 by chance
 
 
 def average_precision(scores: Given, targets: Given, *, method: str = "step") -> Tensor:
@@ -71,14 +78,14 @@ def decide(
     *,
     threshold: Threshold = 0.5,
     top_k: int | None = None,
-    probabilities: bool = False,
+    probabilities: bool | None = None,
 ) -> Tensor:
     """The predicted labels, [N, C] bool.
 
-    A label is predicted when its probability is above ``threshold`` (a number or [C]) and it is
-    among the image's ``top_k``, where ties go to the lower index. ``None`` turns either rule off.
+    A label is predicted when its probability is above ``threshold`` (a number, [C] or `Cuts`) and
+    it is among the image's ``top_k``, where ties go to the lower index. ``None`` turns a rule off.
     """
-    logits = checked_scores("logits", _as_logits(logits, probabilities))
+    logits = _as_logits(logits, probabilities)
     rule = decider(logits.shape[1], threshold, top_k)
     parts = [rule(checked_block("logits", block, first)) for first, block in blocks(logits)]
     return torch.from_numpy(np.concatenate(parts))
@@ -90,7 +97,7 @@ def per_label(
     *,
     threshold: Threshold = 0.5,
     top_k: int | None = None,
-    probabilities: bool = False,
+    probabilities: bool | None = None,
 ) -> dict[str, Tensor]:
     """Each label's figures, all [C], for the decisions of :func:`decide`.
 
@@ -109,7 +116,7 @@ def evaluate(
     threshold: Threshold = 0.5,
     top_k: int | None = None,
     counts: Tensor | np.ndarray | None = None,
-    probabilities: bool = False,
+    probabilities: bool | None = None,
 ) -> dict[str, Any]:
     """The field's summary figures, as Python numbers, for the decisions of :func:`decide`.
 
@@ -135,7 +142,7 @@ def tune_thresholds(
     targets: Given,
     *,
     counts: Tensor | np.ndarray | None = None,
-    probabilities: bool = False,
+    probabilities: bool | None = None,
 ) -> Tensor:
     """Thresholds for a high F1 on each label, as [C] float32 probabilities.
 
@@ -151,11 +158,17 @@ def tune_thresholds(
     return tuned_thresholds(logits, targets, rank("logits", logits, targets), counts)
 
 
-def _as_logits(scores: Given, probabilities: bool) -> Given:
-    check_flag("probabilities", probabilities)
-    if not probabilities:
-        return scores
+def _as_logits(scores: Given, probabilities: bool | None) -> Rows:
     given = checked_scores("logits", scores)
+    if probabilities is not None:
+        check_flag("probabilities", probabilities)
+    elif _look_like_probabilities(given):
+        raise ValueError(
+            "these scores all lie from 0 to 1, and as logits they would predict every label: give "
+            "probabilities=True if they have been through a sigmoid, or else probabilities=False"
+        )
+    if not probabilities:
+        return given
 
     def read(rows: slice) -> Tensor:
         block = given[rows].to("cpu", torch.float64)
@@ -164,6 +177,23 @@ def _as_logits(scores: Given, probabilities: bool) -> Given:
         return block.logit()
 
     return LazyMatrix((given.shape[0], given.shape[1]), read)
+
+
+def _look_like_probabilities(scores: Rows) -> bool:
+    """Scores that are all equal do not, nor do decisions of 0 and 1, which work as logits.
+
+    Logits nearly always give themselves away in the first row, and then no more is read.
+    """
+    if scores.shape[0] * scores.shape[1] < _TELLING:
+        return False
+    first, varied, fractional = widened(scores[:1]), False, False
+    for _, block in chain([(0, first)], blocks(scores)):
+        values = widened(block)
+        if not ((values >= 0) & (values <= 1)).all():
+            return False
+        varied = varied or bool((values != first[0, 0]).any())
+        fractional = fractional or bool(values.frac().any())
+    return varied and fractional
 
 
 def _eleven_point(hits: np.ndarray, envelope: np.ndarray) -> float:

@@ -1,6 +1,7 @@
 """Which labels are predicted, by a threshold, a top k or both."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,7 +9,18 @@ from torch import Tensor
 
 from mlic_fast._checks import check_count
 
-Threshold = float | Sequence[float] | Tensor | np.ndarray | None
+LEAST_PROBABILITY = torch.finfo(torch.float32).tiny  # some processors take anything less for 0
+_GREATEST_PROBABILITY = 1 - 2.0**-24  # the float32 before 1
+
+
+@dataclass(frozen=True, eq=False)
+class Cuts:
+    """A ``threshold`` given as ``logits``, a number or [C]. They stay exact near 0 and 1."""
+
+    logits: float | Sequence[float] | Tensor | np.ndarray
+
+
+Threshold = float | Sequence[float] | Tensor | np.ndarray | Cuts | None
 
 
 def decider(
@@ -17,7 +29,7 @@ def decider(
     """The checked rule, as a function from logits [n, C] to decisions [n, C]."""
     if top_k is not None:
         check_count("top_k", top_k, 1)
-    cuts = None if threshold is None else _logit_cuts(threshold, labels).numpy()
+    cuts = None if threshold is None else as_cuts(threshold, labels).numpy()
 
     def decide(logits: np.ndarray) -> np.ndarray:
         keep = np.ones(logits.shape, bool) if cuts is None else logits > cuts.astype(logits.dtype)
@@ -48,14 +60,25 @@ def leaders(logits: np.ndarray, count: int, left_out: np.ndarray | None = None) 
     return found
 
 
-def _logit_cuts(threshold: Threshold, labels: int) -> Tensor:
-    """Thresholds as logits, where a probability near 0 or 1 is not lost to rounding."""
+def as_cuts(threshold: Threshold, labels: int) -> Tensor:
+    """The checked threshold as [C] float64 logits."""
+    given = threshold.logits if isinstance(threshold, Cuts) else threshold
     try:
-        values = torch.as_tensor(threshold, dtype=torch.float64, device="cpu").detach()
+        values = torch.as_tensor(given, dtype=torch.float64, device="cpu").detach()
     except (TypeError, ValueError):
         raise TypeError(f"threshold must be a number, [C] or None; got {threshold!r}") from None
     if values.shape not in ((), (labels,)):
         raise ValueError(f"threshold must be a number or [{labels}]; got {list(values.shape)}")
+    if isinstance(threshold, Cuts):
+        if values.isnan().any():
+            raise ValueError("a threshold's logit must not be NaN")
+        return values.expand(labels)
     if (invalid := ~((values >= 0) & (values <= 1))).any():
         raise ValueError(f"threshold is a probability, 0 to 1; got {float(values[invalid][0])}")
-    return values.logit()
+    return values.expand(labels).logit()
+
+
+def as_thresholds(cuts: Tensor) -> Tensor:
+    """Cuts as float32 probabilities. Only an infinite one gives 0 or 1."""
+    nearest = cuts.double().sigmoid().float()
+    return nearest.where(cuts.isinf(), nearest.clamp(LEAST_PROBABILITY, _GREATEST_PROBABILITY))

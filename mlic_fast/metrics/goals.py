@@ -8,6 +8,7 @@ from scipy.special import betainc
 from mlic_fast.metrics.ranking import Ranking, first_highest
 
 _MARGIN = 1e-4  # a label is predicted above its cut, so the cut lies just under a positive
+_RELATIVE_MARGIN = 1e-5  # float32 would round that margin away beside a large logit
 
 
 def positives_needed(goal: float, confidence: float) -> int:
@@ -28,5 +29,6 @@ def goal_cuts(ranking: Ranking, measure: str, goal: float, confidence: float) ->
     if len(passes):
         scores = ranking.scores[passes].astype(float)
         best = first_highest(scores if measure == "recall" else -scores, labels[passes])
-        cuts[labels[passes[best]]] = scores[best] - _MARGIN
+        margins = np.maximum(_MARGIN, _RELATIVE_MARGIN * np.abs(scores[best]))
+        cuts[labels[passes[best]]] = scores[best] - margins
     return cuts
