@@ -93,7 +93,7 @@ def compare_runs(
         logits = run.lazy_logits(
             data.paths, batch_size=batch_size, feature_cache=cache, track=track
         )
-        cuts = run.thresholds[own] if threshold is None else threshold
+        cuts = metrics.Cuts(run.cuts[own]) if threshold is None else threshold
         counted = tally(*checked_pair("logits", _columns(logits, own), aligned.lazy_targets), cuts)
         scores = counted.figures(training_counts(run, counted, own))
         scores = {key: value for key, value in scores.items() if key not in UNSCORED}

@@ -44,7 +44,7 @@ def demo(
         logits, predictions = run.logits(test.paths), run.predict(test.paths[:_SHOWN])
 
     console.result()
-    scores = metrics.evaluate(logits, test.targets, threshold=run.thresholds)
+    scores = metrics.evaluate(logits, test.targets, **run.decision_rule(), probabilities=False)
     chance = test.targets.float().mean()
     title = (
         f"{len(test)} held-out scenes, of digits never seen in training (chance: mAP {chance:.3f})"

@@ -17,21 +17,33 @@ def export(
     ],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")] = False,
     int8: Annotated[
-        bool, typer.Option("--int8", help="Write the int8 backbone that quantize stored.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--int8/--no-int8",
+            help="Write the int8 backbone that quantize stored; an .onnx file does by default.",
+        ),
+    ] = None,
 ) -> None:
     """Write a model that runs without this package, with its labels and thresholds beside it."""
+    from mlic_fast.data.names import counted
     from mlic_fast.inference import export as write
-    from mlic_fast.inference import load
+    from mlic_fast.inference.loading import read_run, restore_run
 
-    run = load(folder, device="cpu", engine="torch")
+    run = restore_run(read_run(folder, note=console.note), "cpu", note=console.note)
     written = write(run, file, overwrite=overwrite, int8=int8)
     for path in written.files:
         console.result(f"{console.literal(path)} ({decimal(path.stat().st_size)})")
     size = run.preprocessing.size
     kind = "features" if run.feature_shape else "images"
     shape = ", ".join(map(str, run.feature_shape or (3, size, size)))
+    precision = "with its backbone in int8" if written.int8 else "in float32"
+    tried = "generated inputs"
+    if written.own_pictures:
+        tried += f" and {counted(written.own_pictures, 'picture')} of the run"
     console.note(
-        f"It maps {kind} [batch, {shape}] to probabilities [batch, {len(run.labels)}]. "
-        f"On trial inputs they are within {written.difference:.1e} of the run's."
+        f"It maps {kind} [batch, {shape}] to probabilities [batch, {len(run.labels)}], "
+        f"{precision}. On {tried}, they are within {written.difference:.1e} of those that "
+        "predict gives on a CPU."
     )
+    if run.uses_int8 and not written.int8:
+        console.note("predict uses int8, and this file does not. An .onnx file can hold int8.")

@@ -33,8 +33,8 @@ def quantize(
     job = partial(inference.quantize, run, max_drop=max_drop, sample=sample, **console.PROGRESS)
     result = source.do(job, labelled)
     console.note(*overlap_warnings(run, run.trained_on(labelled.paths)))
-    if run.threshold_goals or run.calibration is not None:
-        console.note("int8 moves the scores a little, so run thresholds or calibrate again.")
+    if any("recall" in goal or "precision" in goal for goal in run.threshold_goals.values()):
+        console.note("int8 moves the scores a little, so run thresholds again for the run's goals.")
     if result.speed_up < 1.1:
         console.note("int8 is hardly faster here. --engine onnx uses the float weights.")
     if as_json:
@@ -47,5 +47,6 @@ def quantize(
         f"mAP {result.float_mAP:.2f} in float32 and {result.int8_mAP:.2f} in int8, a drop of "
         f"{result.drop:.2f} points, on {counted(result.scored_images, 'image')}.\n"
         f"Speed-up over float32 on ONNX Runtime: {result.speed_up:.2f} times.\n"
-        "On a CPU, commands now use it. --engine torch or --engine onnx uses the float weights."
+        "On a CPU, commands now use it, and export writes it as ONNX. --engine torch or "
+        "--engine onnx uses the float weights, and so does export --no-int8."
     )

@@ -1,22 +1,33 @@
 """``mlic-fast thresholds``."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from mlic_fast.cli import console
 from mlic_fast.cli.labelled import Folding, after_a_change
-from mlic_fast.cli.options import AsJson, DryRun, OptionalData, RunFolder
+from mlic_fast.cli.options import AsJson, DryRun, RunFolder
 
 
 def thresholds(
     folder: RunFolder,
-    data: OptionalData = None,
+    data: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[DATA]",
+            help="Labelled images, even those it trained on. By default, its validation set.",
+        ),
+    ] = None,
     recall: Annotated[
         float | None, Option(metavar="R", help="Find at least this share of a label's images.")
     ] = None,
     precision: Annotated[
         float | None, Option(metavar="P", help="Be right in at least this share of predictions.")
+    ] = None,
+    pairs: Annotated[
+        list[str] | None,
+        Option("--set", metavar="LABEL=P", help="A threshold, from 0 to 1. More pairs may follow."),
     ] = None,
     labels: Annotated[
         list[str] | None, Option("--label", metavar="NAME", help="Only this label; repeatable.")
@@ -30,28 +41,35 @@ def thresholds(
     *,
     source: Folding,
 ) -> None:
-    """Store thresholds that keep a recall or a precision on new images."""
+    """Store thresholds that keep a recall or a precision on new images, or set them by hand."""
     from mlic_fast.analysis import decisions
     from mlic_fast.data.names import counted
     from mlic_fast.runs.folder import amendable
 
-    run = source.open(folder, data)
+    path, values = _data_and_values(data or [], pairs or [])
+    run = source.open(folder, path)
     if reset:
-        if data or dry_run or as_json or (recall, precision) != (None, None):
+        if path or values or dry_run or as_json or (recall, precision) != (None, None):
             raise ValueError("--reset goes with nothing but --label")
         changed = decisions.reset_thresholds(run, labels or None)
         console.result(f"Reset the thresholds of {counted(len(changed), 'label')}.")
         after_a_change(run)
         return
-    measure, _ = decisions.checked_goal(recall, precision, confidence)
-    decisions.label_indices(run, labels or None)  # all is refused before any image is read
+    if values:  # all is refused before any image is read
+        decisions.checked_values(run, values, (recall, precision, labels or None))
+        measure = None
+    else:
+        measure, _ = decisions.checked_goal(recall, precision, confidence)
+        decisions.label_indices(run, labels or None)
     if not dry_run:
         amendable(folder)
+    wants_scores = measure or path or source.split or source.features
     result = decisions.set_thresholds(
         run,
-        source.scores(run, data),
+        source.scores(run, path) if wants_scores else None,
         recall=recall,
         precision=precision,
+        values=values or None,
         labels=labels or None,
         confidence=confidence,
         store=not dry_run,
@@ -60,18 +78,51 @@ def thresholds(
     if as_json:
         console.print_json(result)
     elif done:
-        keys = "positives", "threshold", "recall", "precision", "recall_before", "precision_before"
+        keys = ["threshold", "threshold_before"]
+        title = "Set by hand"
+        if measure:
+            keys = ["threshold"]
+            title = f"For a {measure} of {result[measure]:g}, with a confidence of {confidence:g}"
+        if all(row["positives"] is not None for row in done.values()):
+            keys = ["positives", *keys, "recall", "precision", "recall_before", "precision_before"]
         console.table(
             ["label", *(key.replace("_", " ") for key in keys)],
             ([name, *(row[key] for key in keys)] for name, row in done.items()),
-            title=f"For a {measure} of {result[measure]:g}, with a confidence of {confidence:g}",
+            title=title,
         )
-    console.note(result["basis"], *_shortfalls(result, measure, has_data=data is not None))
+    console.note(result["basis"])
+    if measure:
+        console.note(*_shortfalls(result, measure, has_data=path is not None))
     if not done:
         console.error("no threshold could be set, so the run is as it was")
         raise Exit(2)
     if not dry_run:
         after_a_change(run)
+
+
+def _data_and_values(
+    arguments: list[str], pairs: list[str]
+) -> tuple[Path | None, dict[str, float]]:
+    """Beside --set, an argument that holds "=" is one more pair, unless a file has that name."""
+    from mlic_fast.data.names import listing
+
+    words, paths, values = list(pairs), [], {}
+    for word in arguments:
+        is_pair = pairs and "=" in word and not Path(word).exists()
+        (words if is_pair else paths).append(word)
+    if len(paths) > 1:
+        raise ValueError(f"give one DATA, and any LABEL=P after --set; got {listing(paths)}")
+    for word in words:
+        name, _, number = word.rpartition("=")
+        if name in values:
+            raise ValueError(f"{listing([name])} is given more than one threshold")
+        try:
+            values[name] = float(number if name else "")
+        except ValueError:
+            raise ValueError(
+                f"--set takes LABEL=P, as in dog=0.15; got {listing([word])}"
+            ) from None
+    return Path(paths[0]) if paths else None, values
 
 
 def _shortfalls(result: dict[str, Any], measure: str, *, has_data: bool) -> list[str]:

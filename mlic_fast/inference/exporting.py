@@ -4,7 +4,9 @@ import dataclasses
 import io
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from mlic_fast import __version__
+from mlic_fast._checks import check_flag
 from mlic_fast._files import staged
 from mlic_fast._json import to_json
+from mlic_fast.data import split_transform
+from mlic_fast.inference.decisions import Probabilities
 from mlic_fast.inference.engines.converted import INPUT, Converted
 from mlic_fast.inference.engines.converting import (
     TOLERANCE,
@@ -22,35 +27,46 @@ from mlic_fast.inference.engines.converting import (
     to_onnx,
     trial_images,
 )
-from mlic_fast.inference.engines.in_onnx import as_features, stacked
+from mlic_fast.inference.engines.in_onnx import as_features, normalised, stacked
 from mlic_fast.inference.loading import read_unchanged
+from mlic_fast.inference.pictures import Picture, open_picture, resized
 from mlic_fast.inference.run import Run
-from mlic_fast.metrics.calibration import Calibration
+from mlic_fast.metrics.decisions import as_thresholds
 
 FORMAT_VERSION = 1
 DESCRIPTION_KEY = "mlic_fast"
 """Under this name the description is also stored inside the file."""
 OUTPUT = "probabilities"
 FEATURE_INPUT = "features"
+_OWN_PICTURES, _MOST_TRIED = 8, 64
 
 Predictor = Callable[[Tensor], Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
 class ExportResult:
-    """The ``files`` written, and the largest ``difference`` from the run in a trial of them."""
+    """What ``export`` wrote and measured.
+
+    Attributes:
+        files: The model, its description and any weights beside it.
+        difference: The largest gap in a trial between the file's probabilities and the run's.
+        int8: Whether the backbone was written in int8, and not in float32.
+        own_pictures: How many of the run's pictures the trial had, beside three generated inputs.
+    """
 
     files: list[Path]
     difference: float
+    int8: bool = False
+    own_pictures: int = 0
 
 
 class _Probabilities(nn.Module):
     scale: Tensor | None
     shift: Tensor | None
 
-    def __init__(self, model: nn.Module, calibration: Calibration | None) -> None:
+    def __init__(self, model: nn.Module, run: Run) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.sigmoid, calibration = model, Probabilities(run.cuts), run.calibration
         self.register_buffer("scale", None if calibration is None else calibration.scale.float())
         self.register_buffer("shift", None if calibration is None else calibration.shift.float())
 
@@ -60,7 +76,7 @@ class _Probabilities(nn.Module):
     def _of(self, logits: Tensor) -> Tensor:
         if self.scale is not None and self.shift is not None:
             logits = logits * self.scale + self.shift
-        return logits.sigmoid()
+        return self.sigmoid(logits)
 
 
 class _FromMaps(_Probabilities):
@@ -71,33 +87,40 @@ class _FromMaps(_Probabilities):
 
 
 def export(
-    run: Run, path: str | os.PathLike[str], *, overwrite: bool = False, int8: bool = False
+    run: Run, path: str | os.PathLike[str], *, overwrite: bool = False, int8: bool | None = None
 ) -> ExportResult:
     """Write ``run`` as ONNX (``.onnx``) or for ``torch.export.load`` (``.pt2``).
 
     The file maps preprocessed float32 images [B, 3, S, S], for any B, to probabilities [B, C];
     that of a run without a backbone takes features in their place.
     The labels, preprocessing and thresholds go beside it, under its name plus ``.json``. The
-    file is loaded and compared with the run first, and nothing is written unless they agree.
-    With ``int8``, it holds the backbone that ``quantize`` stored.
+    file is loaded and tried first, and nothing is written unless it computes what it should.
+    With ``int8``, it holds the backbone that ``quantize`` stored. By default an ONNX file does so
+    if the run predicts with that backbone.
     """
     path = Path(path)
     if path.suffix not in (".onnx", ".pt2"):
         raise ValueError(f"{path} must end in .onnx (ONNX) or .pt2 (torch.export)")
-    backbone = _stored_int8(run, path) if int8 else None
+    if int8 is not None:
+        check_flag("int8", int8)
+    if int8 and path.suffix != ".onnx":
+        raise ValueError(f"int8 is written only as ONNX, so {path} must end in .onnx")
     description_path = path.with_name(f"{path.name}.json")
     for target in (path, description_path):
         if target.is_dir():
             raise ValueError(f"{target} is a folder")
         if target.exists() and not overwrite:
             raise ValueError(f"{target} already exists: name a new file, or give --overwrite")
+    trial, predicted = _predicted(run)  # only a job shows whether the run still uses its int8
+    int8 = run.uses_int8 and path.suffix == ".onnx" if int8 is None else int8
+    backbone = _int8_backbone(run) if int8 else None
     path.parent.mkdir(parents=True, exist_ok=True)
 
     folded, images = run.engine.model().for_inference(), _trial_inputs(run)
     if backbone is None:
-        model, inputs = _Probabilities(folded, run.calibration), tuple[Tensor, ...]([images])
+        model, inputs = _Probabilities(folded, run), tuple[Tensor, ...]([images])
     else:
-        model = _FromMaps(folded.head, run.calibration)
+        model = _FromMaps(folded.head, run)
         inputs = stacked([backbone.maps(image[None].numpy()) for image in images])
     model.eval().to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     description = to_json(_description(run) | ({"int8": True} if int8 else {}), indent=2) + "\n"
@@ -126,17 +149,18 @@ def export(
                 ) from error
         with torch.no_grad():
             found = torch.cat([exported(images[:1]), exported(images)])
-            difference = float((found - model(*inputs)[[0, 0, 1, 2]]).abs().max())
-        if not difference <= TOLERANCE:
+            fault = float((found - model(*inputs)[[0, 0, 1, 2]]).abs().max())
+            difference = float((exported(trial) - predicted).abs().max())
+        if not fault <= TOLERANCE:
             raise ValueError(
-                f"the exported model differs from {run.folder} by {difference:.2g} in a "
+                f"the exported model differs from {run.folder} by {fault:.2g} in a "
                 "probability, so nothing was written"
             )
         del exported  # Windows cannot move a file that is open
         (staging / description_path.name).write_text(description, encoding="utf-8")
         # Weights past ONNX's limit of 2 GB come as one more file.
         files = [path.with_name(file.name) for file in sorted(staging.iterdir())]
-    return ExportResult(files, difference)
+    return ExportResult(files, difference, int8, len(trial) - len(images))
 
 
 def _trial_inputs(run: Run) -> Tensor:
@@ -145,11 +169,35 @@ def _trial_inputs(run: Run) -> Tensor:
     return 0.1 * torch.randn(3, *run.feature_shape, generator=torch.Generator().manual_seed(0))
 
 
-def _stored_int8(run: Run, path: Path) -> Converted | None:
-    if path.suffix != ".onnx":
-        raise ValueError(f"int8 is written only as ONNX, so {path} must end in .onnx")
+def _predicted(run: Run) -> tuple[Tensor, Tensor]:
+    """Inputs for the file, and the probabilities that the run itself gives for them."""
+    generated, steps = _trial_inputs(run), run.preprocessing
+    if run.feature_shape is not None:
+        return generated, run.probabilities(features=generated)
+    mean, std = torch.tensor([steps.mean, steps.std])[..., None, None]
+    pictures: list[Picture] = [
+        *(generated * std + mean),
+        *islice(_own_pictures(run), _OWN_PICTURES),
+    ]
+    host = split_transform(steps)[0]
+    inputs = [torch.from_numpy(normalised(resized(host, each)[0], steps)) for each in pictures]
+    return torch.cat(inputs), run.probabilities(pictures)
+
+
+def _own_pictures(run: Run) -> Iterator[Picture]:
+    """Those that the run's stored scores name, as far as they can still be read."""
+    paths: list[Path] = []
+    with suppress(ValueError):  # a model can be exported without those scores
+        paths = run.evaluation.paths if run.evaluation is not None else []
+    for path in paths[:_MOST_TRIED]:
+        with suppress(ValueError):
+            open_picture(path, run.preprocessing)
+            yield path
+
+
+def _int8_backbone(run: Run) -> Converted | None:
     run.check_takes_images()
-    return read_unchanged(run, "int8").int8
+    return run.engine.converted if run.uses_int8 else read_unchanged(run, "int8").int8
 
 
 def _description(run: Run) -> dict[str, Any]:
@@ -167,7 +215,7 @@ def _description(run: Run) -> dict[str, Any]:
         "output": OUTPUT,
         **takes,
         "labels": run.labels,
-        "thresholds": run.thresholds,
+        "thresholds": as_thresholds(run.cuts),
         **({"threshold_goals": run.threshold_goals} if run.threshold_goals else {}),
         **({} if run.calibration is None else {"calibrated": True}),
     }

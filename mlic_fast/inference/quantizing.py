@@ -101,7 +101,8 @@ def quantize(
         )
         logits = image_logits(extractor, scored.paths, len(run.labels))
         seconds = time.perf_counter() - started
-        return 100 * metrics.evaluate(logits, scored.lazy_targets)["mAP"], seconds
+        figures = metrics.evaluate(logits, scored.lazy_targets, probabilities=False)
+        return 100 * figures["mAP"], seconds
 
     inputs, least = graph_inputs([data.paths[row] for row in seen], steps), math.inf
     float_score, float_seconds = measured(exact)

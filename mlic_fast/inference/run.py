@@ -16,6 +16,7 @@ from mlic_fast import metrics
 from mlic_fast._progress import Track, untracked
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference.batching import OnError, Rows, collect
+from mlic_fast.inference.decisions import Probabilities
 from mlic_fast.inference.engines.choice import choose_extractor
 from mlic_fast.inference.engines.engine import Engine
 from mlic_fast.inference.engines.extractor import Extractor
@@ -34,6 +35,7 @@ from mlic_fast.inference.scoring import (
 )
 from mlic_fast.inference.store import Store
 from mlic_fast.metrics.calibration import Calibration, calibrated
+from mlic_fast.metrics.decisions import Cuts, as_cuts, as_thresholds, decider
 from mlic_fast.metrics.matrices import whole
 from mlic_fast.models import Model
 from mlic_fast.runs import folder as files
@@ -64,7 +66,7 @@ class Run:
         folder: Where the run is.
         engine: Runs the backbone.
         preprocessing: How an image becomes the model's input.
-        thresholds: [C] probabilities, above which a label is predicted.
+        thresholds: [C] probabilities, above which a label is predicted. You may change them.
         thresholds_tuned: Whether they were set from held-out scores; if not, none was.
         recipe: The settings that training used. ``Recipe(**run.recipe)`` can train again.
         summary: How training went.
@@ -73,7 +75,8 @@ class Run:
         label_counts: [C], each label's number of training images, or None if they are not recorded.
         calibration: What ``calibrate`` stored. Every logit, probability and threshold here has
             passed through it, and the outputs of ``model`` itself have not.
-        threshold_goals: For each label that ``thresholds`` has set, the goal and its confidence.
+        threshold_goals: For each label that ``thresholds`` has set, the goal and its confidence,
+            or the ``threshold`` that was given by hand.
     """
 
     folder: Path
@@ -88,6 +91,7 @@ class Run:
     label_counts: Tensor | None = None
     calibration: Calibration | None = None
     threshold_goals: dict[str, dict[str, float]] = field(default_factory=dict)
+    _cuts: Tensor | None = None
 
     def __repr__(self) -> str:
         name = self.engine.config["name"]
@@ -109,6 +113,14 @@ class Run:
     @property
     def labels(self) -> list[str]:
         return self.engine.outline().labels
+
+    @property
+    def cuts(self) -> Tensor:
+        """[C] float64: the ``thresholds`` as logits, without rounding. Decisions go by these."""
+        given = as_cuts(self.thresholds, len(self.labels))
+        if self._cuts is None or self._cuts.shape != given.shape:
+            return given
+        return self._cuts.where(as_thresholds(given) == as_thresholds(self._cuts), given)
 
     @property
     def device(self) -> torch.device:
@@ -200,8 +212,15 @@ class Run:
         features: FeatureSource | None = None,
         batch_size: int = 32,
     ) -> Tensor:
-        """[N, C] float32, on the CPU, in the order of ``labels``."""
-        return self.logits(images, features=features, batch_size=batch_size).sigmoid()
+        """[N, C] float32, on the CPU, in the order of ``labels``.
+
+        Those above ``thresholds`` are the labels that ``predict`` gives.
+        """
+        sigmoid = Probabilities(self.cuts)
+        logits = self.logits(images, features=features, batch_size=batch_size)
+        return whole(
+            metrics.LazyMatrix((len(logits), logits.shape[1]), lambda r: sigmoid(logits[r]))
+        )
 
     def embed(
         self,
@@ -300,8 +319,8 @@ class Run:
     ) -> dict[str, Any]:
         """The checked keywords for ``metrics.evaluate`` that decide as ``predict`` does."""
         if isinstance(threshold, EllipsisType):
-            threshold = self.thresholds if top_k is None else None
-        metrics.decide(torch.zeros(1, len(self.labels)), threshold=threshold, top_k=top_k)
+            threshold = Cuts(self.cuts) if top_k is None else None
+        decider(len(self.labels), threshold, top_k)
         return {"threshold": threshold, "top_k": top_k}
 
     def extractor(
@@ -373,20 +392,22 @@ class Run:
         self, batches: Iterator[Rows], share: range, faults: deque[ValueError], rule: dict[str, Any]
     ) -> Iterator[dict[str, Any] | ValueError]:
         """For each index of ``share``, its labels, or the fault that kept it out of its batch."""
-        expected = iter(share)
+        expected, sigmoid = iter(share), Probabilities(self.cuts)
         for indices, outputs in batches:
             logits = outputs if outputs.ndim == 2 else outputs[..., 0]
             logits = logits if self.calibration is None else self.calibration(logits)
-            decisions = metrics.decide(logits, **rule)
-            for index, output, row, decided in zip(
-                indices, outputs, logits, decisions, strict=True
+            decisions = metrics.decide(logits, **rule, probabilities=False)
+            places, chances = decisions.nonzero(as_tuple=True), torch.empty_like(logits)
+            chances[places] = sigmoid(logits[places], places[1])
+            for index, output, row, decided, shown in zip(
+                indices, outputs, logits, decisions, chances, strict=True
             ):
                 while next(expected) != index:
                     yield faults.popleft()
                 chosen = decided.nonzero()[:, 0]
                 order = chosen[row[chosen].argsort(descending=True, stable=True)]
                 names = [self.labels[label] for label in order.tolist()]
-                values = row[order].sigmoid().tolist()
+                values = shown[order].tolist()
                 if outputs.ndim == 3:
                     values = list(map(Sighting, values, *output[order, 1:].T.tolist()))
                 yield dict(zip(names, values, strict=True))

@@ -10,8 +10,10 @@ import torch
 from scipy import stats
 
 import mlic_fast as mf
-from mlic_fast.analysis import calibrate, held_out_scores, set_thresholds
+from mlic_fast.analysis import HeldOut, calibrate, held_out_scores, reset_thresholds, set_thresholds
 from mlic_fast.analysis.held_out import fold_numbers
+from mlic_fast.analysis.thresholds import figures_at
+from mlic_fast.inference.decisions import stored_cuts
 from mlic_fast.metrics import calibration, matrices
 from mlic_fast.metrics.goals import goal_cuts, positives_needed
 from mlic_fast.metrics.ranking import rank
@@ -41,6 +43,17 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def run(trained, tmp_path):
     return mf.load(shutil.copytree(trained[0], tmp_path / "run"))
+
+
+def edited(run, change):
+    file = run.folder / "run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change, allow_nan=False))
+    return mf.load(run.folder)
+
+
+def decided(run, features):
+    rows = run.predict(features=features)
+    return torch.tensor([[name in row for name in run.labels] for row in rows])
 
 
 def test_folds_do_not_learn_what_they_score(run, trained):
@@ -161,13 +174,13 @@ def test_the_fit_finds_a_known_distortion():
 
 def test_calibration_changes_every_probability_and_no_decision(cli, run, trained, tmp_path):
     data, features = sample(2000, 3)
-    raw, decided = run.probabilities(features=features), run.predict(features=features)
+    raw, earlier = run.probabilities(features=features), run.predict(features=features)
     calibrate(run, trained[1])
     run = mf.load(run.folder)
     chances, rows = run.probabilities(features=features), run.predict(features=features)
     rate = data.targets.float().mean()
     assert abs(chances.mean() - rate) < 0.03 < raw.mean() - rate
-    assert list(map(set, rows)) == list(map(set, decided))
+    assert list(map(set, rows)) == list(map(set, earlier))
     first = next(at for at, row in enumerate(rows) if "cat" in row)
     assert rows[first]["cat"] == pytest.approx(chances[first, 0].item(), abs=1e-6)
     stored = mf.load(trained[0]).evaluation.logits
@@ -206,6 +219,122 @@ def test_a_label_that_stays_in_a_warm_start_keeps_its_calibration(run, trained, 
     assert (new.calibration.scale[1], new.calibration.shift[1]) == (1, 0)
 
 
+@pytest.mark.parametrize("cuts", [(40, -200, 0.3), (17.5, -17.5, 15), (np.inf, -np.inf, -95)])
+def test_every_way_of_deciding_agrees_near_saturation(run, tmp_path, cuts):
+    cuts = torch.tensor(cuts, dtype=torch.float64)
+    fit = {"scale": [1.5, 1.0, 1.0], "shift": [-1.0, 0.0, 0.0]}
+    run = edited(run, stored_cuts(cuts) | {"calibration": fit})
+    assert run.cuts.equal(run.calibration(cuts))
+    assert ((run.thresholds == 0) | (run.thresholds == 1)).equal(cuts.isinf())
+    features = sample(3000, 5)[1] * torch.logspace(0, 3, 3000)[:, None]
+    logits = run.logits(features=features)
+    expected, chances = logits > run.cuts, run.probabilities(features=features)
+    assert (expected.any(0) & ~expected.all(0)).equal(cuts.isfinite())
+    assert decided(run, features).equal(expected) and (chances > run.thresholds).equal(expected)
+    torch.testing.assert_close(chances, logits.sigmoid(), atol=2e-7, rtol=0)
+    shown = [[row[name] for name in run.labels] for row in run.predict(features=features, top_k=3)]
+    assert (torch.tensor(shown) > run.thresholds).equal(expected)
+    assert figures_at(run, logits, expected)["accuracy"] == 1
+
+    for name in ("m.onnx", "m.pt2"):
+        mf.inference.export(run, file := tmp_path / name)
+        if name == "m.onnx":
+            session = onnxruntime.InferenceSession(file)
+            served = torch.tensor(session.run(None, {"features": features.numpy()})[0])
+        else:
+            served = torch.export.load(file).module()(features)
+        thresholds = json.loads((tmp_path / f"{name}.json").read_text())["thresholds"]
+        for dtype in (torch.float32, torch.float64):
+            assert (served > torch.tensor(thresholds, dtype=dtype)).equal(expected)
+        assert 0 <= served.min() <= served.max() <= 1
+
+
+@pytest.mark.parametrize("size", [20, 5000])
+def test_an_easy_label_keeps_its_recall_through_calibration_and_reset(run, size):
+    draw = torch.Generator().manual_seed(0)
+    targets = (torch.rand(4000, 3, generator=draw) < 0.3).long()
+    logits = size * (2 * targets - 1) + torch.randn(4000, 3, generator=draw)
+    scores = HeldOut(logits, targets, [], "", None)
+    set_thresholds(run, scores, recall=0.9)
+    before, cuts = logits > run.cuts, run.cuts
+    assert (before.sum(0) / targets.sum(0) - 0.915).abs().max() < 0.015
+    calibrate(run, scores)
+    run = mf.load(run.folder)
+    assert (run.calibration(logits) > run.cuts).equal(before) and (run.thresholds < 1).all()
+    mf.analysis.reset_calibration(run)
+    torch.testing.assert_close(run.cuts, cuts, atol=1e-9, rtol=1e-12)
+
+
+def test_an_edited_threshold_takes_the_place_of_its_logit(run):
+    stored = stored_cuts(torch.tensor([40.0, 40, 40])) | {"calibration": None}
+    run = edited(run, stored)
+    run.thresholds[0] = 0.5
+    assert run.cuts.tolist() == [0, 40, 40]
+    run.thresholds = torch.tensor([1, 0.5, 0])
+    assert run.cuts.tolist() == [np.inf, 0, -np.inf]
+    stored["thresholds"][:2] = 1, 0.5
+    run = edited(run, stored)
+    assert run.cuts.tolist() == [np.inf, 0, 40]
+    for value in (0.2, 0.3):
+        set_thresholds(run, values=dict.fromkeys(run.labels, value))
+    assert reset_thresholds(run) == run.labels and run.cuts.tolist() == [np.inf, 0, 40]
+
+
+def test_thresholds_are_set_by_hand_and_reset(cli, run, trained):
+    calibrate(run, trained[1])
+    first, stored = run.cuts, run.evaluation
+    set_thresholds(run, trained[1], recall=0.8, labels=["dog"])
+    earlier, before = run.thresholds, (run.folder / "run.json").read_bytes()
+    outcome = cli("thresholds", run.folder, "--set", "DOG=0.15", "--dry-run", "--json")
+    row = json.loads(outcome.out)["labels"]["dog"]
+    for suffix, threshold in {"": 0.15, "_before": earlier[1].item()}.items():
+        expected = mf.metrics.per_label(stored.logits, stored.targets, threshold=threshold)
+        assert row[f"threshold{suffix}"] == pytest.approx(threshold)
+        for key in ("recall", "precision"):
+            assert row[key + suffix] == pytest.approx(expected[key][1].item())
+    assert (run.folder / "run.json").read_bytes() == before
+
+    outcome = cli("thresholds", run.folder, "--set", "dog=0.15", "cat=0", "--set", "noise=1")
+    assert outcome.code == 0 and "recall before" in outcome.out
+    run, features = mf.load(run.folder), sample(500, 1)[1]
+    assert run.thresholds.equal(torch.tensor([0, 0.15, 1]))
+    assert run.threshold_goals["dog"] == {"threshold": 0.15}
+    assert decided(run, features).equal(run.logits(features=features) > run.thresholds.logit())
+    assert cli("thresholds", run.folder, "--reset").code == 0
+    assert mf.load(run.folder).cuts.equal(first)
+
+
+def test_setting_by_hand_needs_no_scores_and_takes_any_name(cli, run):
+    model = json.loads((run.folder / "run.json").read_text())["model"]
+    edited(run, {"model": model | {"labels": ["a=1", "b//c", "[red]d"]}})
+    (run.folder / "evaluation.json").unlink()
+    outcome = cli("thresholds", run.folder, "--set", "a=1=0.25", "b//c=0.5", "[red]d=0.75")
+    assert outcome.code == 0 and "not known" in outcome.err and "recall" not in outcome.out
+    assert "[red]d" in outcome.out and mf.load(run.folder).thresholds.tolist() == [0.25, 0.5, 0.75]
+
+
+def test_a_mistaken_value_changes_nothing(cli, run):
+    before = (run.folder / "run.json").read_bytes()
+    for flags, message in {
+        "--set dog": "takes LABEL=P",
+        "--set 0.5": "takes LABEL=P",
+        "--set dog=high": "takes LABEL=P",
+        "--set dog=15": "'dog' must be in [0, 1]",
+        "--set dog=nan": "'dog' must be in [0, 1]",
+        "--set cat=0.1 bird=0.1": "no label 'bird'",
+        "--set dog=0.1 dog=0.2": "more than one",
+        "--set dog=0.1 Dog=0.2": "more than one",
+        "--set dog=0.1 --recall 0.9": "by hand go with no",
+        "--set dog=0.1 --label cat": "by hand go with no",
+        "--set dog=0.1 --reset": "--reset goes with nothing",
+        "--set dog=0.1 --split val": "needs DATA",
+        "a.csv b.csv --recall 0.5": "one DATA",
+    }.items():
+        outcome = cli("thresholds", run.folder, *flags.split())
+        assert outcome.code == 2 and message in outcome.err, flags
+    assert (run.folder / "run.json").read_bytes() == before
+
+
 def test_the_commands_on_images(cli, tmp_path):
     labels = make_squares(tmp_path / "images", 60)
     folder = small_run(labels, tmp_path / "run")
@@ -228,10 +357,11 @@ def test_the_commands_on_images(cli, tmp_path):
         ({"calibration": {"scale": [1, 1, -1], "shift": [0, 0, 0]}}, "positive scale"),
         ({"calibration": {"scale": [1]}}, "damaged"),
         ({"threshold_goals": [1]}, "damaged"),
+        ({"threshold_logits": [1]}, "a number for each threshold"),
+        ({"threshold_logits": ["a", None, 1]}, "damaged"),
+        ({"thresholds": [0.5, 2, 0.5]}, "threshold is a probability"),
     ],
 )
 def test_damaged_decisions_are_named(run, change, message):
-    file = run.folder / "run.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(ValueError, match=message):
-        mf.load(run.folder)
+        edited(run, change)

@@ -1,5 +1,6 @@
 """An exported file gives the run's probabilities, without this package."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -132,6 +133,15 @@ def test_overwrite_replaces_a_file_only_with_a_right_one(cli, trained_run, tmp_p
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
     assert cli("export", trained_run, path, "--overwrite").code == 0
     assert torch.export.load(path).module()(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
+
+
+def test_pictures_that_are_gone_or_broken_are_left_out_of_the_trial(trained_run, tmp_path):
+    run, broken = mf.load(trained_run, "cpu"), tmp_path / "broken.png"
+    broken.write_text("no picture")
+    paths = [tmp_path / "gone.png", broken, *run.evaluation.paths[:2]]
+    run.evaluation = dataclasses.replace(run.evaluation, paths=paths)
+    written = exporting.export(run, tmp_path / "model.pt2")
+    assert written.own_pictures == 2 and written.difference < 1e-4
 
 
 def test_mistakes_are_named(cli, trained_run, tmp_path):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 
 import numpy as np
@@ -116,7 +117,9 @@ def test_the_sensitive_layers_are_the_first_to_stay_in_float32(squares, monkeypa
 def test_the_gate_takes_the_first_version_that_qualifies(cli, quantized, squares, monkeypatch):
     def scores(*values):
         each = iter(values)
-        monkeypatch.setattr(quantizing.metrics, "evaluate", lambda *_: {"mAP": next(each, 0.5)})
+        monkeypatch.setattr(
+            quantizing.metrics, "evaluate", lambda *_, **__: {"mAP": next(each, 0.5)}
+        )
 
     before = {file.name: file.read_bytes() for file in quantized.iterdir()}
     scores(0.9, 0.88, 0.89)
@@ -199,6 +202,44 @@ def test_train_and_export_and_no_score_depends_on_its_batch(squares, tmp_path, s
     loud = np.concatenate([images, 50 * images[:1]])
     found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": loud})[0]
     torch.testing.assert_close(torch.from_numpy(found[:-1]), alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "int8"),
+    [(["m.onnx"], True), (["m.onnx", "--no-int8"], False), (["m.pt2"], False)],
+)
+def test_export_follows_predict_and_states_its_gap_to_it(cli, quantized, tmp_path, arguments, int8):
+    file, run = tmp_path / arguments[0], mf.load(quantized)
+    outcome = cli("export", quantized, file, *arguments[1:])
+    assert ("backbone in int8" in outcome.err, "in float32" in outcome.err) == (int8, not int8)
+    assert json.loads(file.with_name(f"{file.name}.json").read_text()).get("int8", False) == int8
+    paths = run.evaluation.paths[:8]
+    images = np.concatenate(graph_inputs(paths, run.preprocessing))
+    if file.suffix == ".onnx":
+        found = torch.tensor(onnxruntime.InferenceSession(file).run(None, {"images": images})[0])
+    else:
+        found = torch.export.load(file).module()(torch.tensor(images))
+    gap = (found - run.probabilities(paths)).abs().max()
+    stated = float(re.search(r"8 pictures of the run, they are within (\S+)", outcome.err)[1])
+    assert gap <= 1.05 * stated + 1e-6 and (stated < 1e-4) == int8
+
+
+def test_a_run_that_predicts_in_float32_is_exported_so(quantized, tmp_path):
+    changed = mf.load(quantized)
+    with torch.no_grad():
+        next(changed.model.backbone.parameters()).mul_(2)
+    with pytest.warns(UserWarning, match="goes on in torch"):
+        written = export(changed, tmp_path / "m.onnx")
+    assert not written.int8 and written.difference < 1e-4
+
+
+def test_quantize_asks_for_new_thresholds_only_for_a_goal(cli, quantized, squares):
+    def asks():
+        return "run thresholds again" in cli("quantize", quantized, squares, "--max-drop", 100).err
+
+    assert cli("calibrate", quantized).code == 0
+    assert cli("thresholds", quantized, "--set", "red=0.2").code == 0 and not asks()
+    assert cli("thresholds", quantized, "--recall", 0.2).code == 0 and asks()
 
 
 def test_mistakes_get_one_message(cli, trained_run, quantized, squares, tmp_path):
