@@ -106,7 +106,7 @@ def _data_and_values(
     """Beside --set, an argument that holds "=" is one more pair, unless a file has that name."""
     from mlic_fast.data.names import listing
 
-    words, paths, values = list(pairs), [], {}
+    words, paths, values = list(pairs), list[str](), dict[str, float]()
     for word in arguments:
         is_pair = pairs and "=" in word and not Path(word).exists()
         (words if is_pair else paths).append(word)
