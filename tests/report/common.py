@@ -29,6 +29,24 @@ def untrained_run(folder, names, paths, *, model="linear", **options):
     return run
 
 
+def scored_run(folder, logits, targets, *, names=None, counts=None, **summary):
+    """A run that holds these scores from five folds, unless ``summary`` says otherwise."""
+    names = names or [f"tag {i}" for i in range(targets.shape[1])]
+    paths = [folder / f"{i}.png" for i in range(len(targets))]
+    run = untrained_run(folder, names, paths[:1])
+    run.evaluation = Evaluation(logits, targets, paths, True)
+    run.label_counts = (targets == 1).sum(0) if counts is None else torch.tensor(counts)
+    run.summary |= {"folds": 5, "train_images": len(paths), "weights": "raw"}
+    run.summary |= {"metrics": None, "test_metrics": None, **summary}
+    return run
+
+
+def with_positives(*counts, images=100):
+    """Logits that make no mistake, and targets in which each label's first images have it."""
+    targets = (torch.arange(images)[:, None] < torch.tensor(counts)).to(torch.int8)
+    return 4.0 * targets - 2, targets
+
+
 class Page(HTMLParser):
     """``tags`` as (name, attributes), the visible ``text``, and the table's body as ``rows``."""
 
