@@ -1,0 +1,93 @@
+"""What ``train`` prints when it ends."""
+
+import re
+import textwrap
+
+import numpy as np
+
+from mlic_fast.analysis import verdicts
+from mlic_fast.cli import console
+from mlic_fast.data.names import counted
+from mlic_fast.inference import Evaluation, Run
+from mlic_fast.metrics.tallying import Tally
+from mlic_fast.runs.evaluation import tally_of
+
+_ROWS, _WIDTH, _LONGEST_NAME = 30, 80, 40
+_HEADERS = ("label", "examples", "AP", "threshold", "precision", "recall", "remark")
+_NAME = re.compile(r"(?<= )'[^']*'( \(\+)?")  # in a list, with its number of examples
+
+
+def print_closing(run: Run) -> None:
+    """Where the run is, how each label does at the thresholds that ship, and what would help."""
+    console.result(f"Saved {run.folder}: {_kept(run)}.")
+    scored, advice = run.evaluation, []
+    if scored is not None and scored.held_out:
+        advice = _print_held_out(run, scored)
+    elif scored is None and (figures := run.summary["metrics"]):  # a process without the folder
+        interval = verdicts.stored_interval(run, "intervals")
+        _say(f"On held-out images: {verdicts.headline(figures, interval)}.")
+    elif not run.summary["test_metrics"]:
+        features = " --features FILE.npy" * (run.feature_shape is not None)
+        _say("No image was held out, so there is no score. To get one on other images, run:")
+        console.result(f"mlic-fast evaluate {run.folder} DATA{features}")
+        return
+    if test := verdicts.on_the_test_set(run):
+        _say(test)
+    if run.recipe["loss"] == "missing_labels":
+        advice.insert(0, verdicts.MISSING_LABELS)
+    if advice:
+        console.result()
+        _say(*advice)
+
+
+def _kept(run: Run) -> str:
+    summary = run.summary
+    if summary.get("folds"):
+        return f"the model learned from all {counted(summary['train_images'], 'image')}"
+    if summary["epoch"] == 0:
+        return "the head alone, as tuning the backbone scored no better"
+    averaged = ", averaged weights" if summary["weights"] == "ema" else ""
+    return f"epoch {summary['epoch']} of {len(run.history)}{averaged}"
+
+
+def _print_held_out(run: Run, scored: Evaluation) -> list[str]:
+    """The table and the figures. Returns the verdicts, which come last."""
+    tally, source = tally_of(scored, run.thresholds), verdicts.source_of(run, scored)
+    found = verdicts.judge(run, tally, source)
+    console.result()
+    _print_table(run, tally, verdicts.by_label(found))
+    console.result()
+    _say(
+        f"{verdicts.headline(tally.figures(), verdicts.stored_interval(run, 'intervals'))}.",
+        f"Guessing would score {verdicts.headline(tally.guessing())}.",
+        verdicts.basis(run, len(scored.paths), source),
+    )
+    return [verdict.sentence(run.labels) for verdict in found]
+
+
+def _print_table(run: Run, tally: Tally, remarks: dict[int, tuple[str, int]]) -> None:
+    columns, rows = tally.per_label(), []
+    for label in np.argsort(-tally.ranking.positives, kind="stable")[:_ROWS].tolist():
+        name, threshold = run.labels[label], float(run.thresholds[label])
+        figures = {key: column[label].item() for key, column in columns.items()}
+        rows.append(
+            [
+                name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…",
+                figures["positives"],
+                figures["AP"],
+                f"{threshold:.0e}" if 0 < threshold < 0.001 else threshold,
+                figures["precision"] if figures["predicted"] else None,
+                figures["recall"],
+                remarks[label][0] if label in remarks else "",
+            ]
+        )
+    console.table(_HEADERS, rows)
+    if (count := len(run.labels)) > _ROWS:
+        _say(f"These are the {_ROWS} most frequent of {count:,} labels. The report has them all.")
+
+
+def _say(*paragraphs: str) -> None:
+    for text in paragraphs:
+        joined = _NAME.sub(lambda name: name[0].replace(" ", "\0"), text)  # no line ends in one
+        lines = textwrap.fill(joined, _WIDTH, break_long_words=False, break_on_hyphens=False)
+        console.result(lines.replace("\0", " "))
