@@ -14,11 +14,13 @@ from rich.cells import cell_len, set_cell_size
 
 from mlic_fast._files import write_file
 from mlic_fast._progress import Track, untracked
+from mlic_fast.analysis import verdicts
 from mlic_fast.analysis.thresholds import overlap_warnings, training_counts
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import counted, listing
 from mlic_fast.inference import Evaluation, Run
 from mlic_fast.inference.whole_network import WholeNetwork
+from mlic_fast.metrics.intervals import map_interval
 from mlic_fast.metrics.tallying import BANDS, TOP, Tally, band_of
 from mlic_fast.report import curves, examples, findings, label_graph, pictures, tsne
 from mlic_fast.runs.evaluation import lazy_evaluation, matrices_of, tally_of
@@ -26,6 +28,7 @@ from mlic_fast.runs.evaluation import lazy_evaluation, matrices_of, tally_of
 FILE_NAME = "report.html"
 _PAGE_SIZE = 25
 _CARDS = 12  # in each gallery
+_NAMED, _CONFUSIONS = 20, 20  # labels in each verdict, and pairs of labels
 _CURVES = 3000  # they are most of a large page, so only the most frequent labels have one
 _COLOURS = colormaps["viridis"].with_extremes(bad="#b6bcc3")
 
@@ -91,7 +94,7 @@ def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) ->
         galleries = _galleries(run, scored, tally, order, track)
         content |= galleries | _scores(run, tally)
         content["labels"] = _rows(tally, run.thresholds, order)
-        content["basis"] = _basis(run, scored, stored)
+        content |= _judgement(run, scored, tally, stored)
         if stored and not scored.held_out:
             content["notices"].append(
                 "These scores come from training images, and flatter the model. "
@@ -99,6 +102,8 @@ def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) ->
             )
         if not stored:
             content["notices"] += overlap_warnings(run, run.trained_on(scored.paths))
+        if stored and run.recipe["loss"] == "missing_labels":
+            content["notices"].append(verdicts.MISSING_LABELS)
         if always := [run.labels[i] for i in content["scores"]["labels_without_negatives"]]:
             content["notices"].append(f"Not scored, as no image lacks them: {listing(always)}.")
         unread = any(card.picture is None for cards in galleries.values() for card in cards)
@@ -108,16 +113,19 @@ def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) ->
             )
 
     backbone = run.engine.config["backbone"]
+    kept = None if run.summary.get("folds") else run.summary["epoch"]
     frozen = "a frozen " if run.recipe["freeze_backbone"] else ""
     return content | {
         "title": run.folder.resolve().name,
         "model": run.engine.config["name"] + (f" on {frozen}{backbone}" if backbone else ""),
         "names": run.labels,
         "summary": run.summary,
+        "kept_epoch": kept,
+        "test": verdicts.on_the_test_set(run) if stored else None,
         "order": order,
         "page_size": _PAGE_SIZE,
         "most_curves": _CURVES,
-        "charts": curves.charts(run.history, run.summary["epoch"], precisions)
+        "charts": curves.charts(run.history, kept, precisions)
         | curves.reliability_chart(findings.reliabilities(run, scored, stored=stored)),
         "audit": findings.audit_section(run, content["notices"]),
         "colours": [to_hex(colour) for colour in _COLOURS(precisions)],
@@ -133,17 +141,20 @@ def _advice(run: Run, purpose: str) -> str:
     return f"{purpose}, run: mlic-fast report {run.folder} DATA"
 
 
-def _basis(run: Run, scored: Evaluation, stored: bool) -> str:
-    kind = "given" if not stored else "validation" if scored.held_out else "training"
-    text = f"Scored on {counted(len(scored.paths), f'{kind} image')}"
-    if run.threshold_goals:
-        goals = counted(len(run.threshold_goals), "label")
-        return f"{text}, at the run's thresholds, which keep a recall or a precision for {goals}."
-    if not run.thresholds_tuned:
-        return f"{text}, at threshold 0.5{' before calibration' * (run.calibration is not None)}."
-    if stored:
-        return f"{text}, at thresholds tuned on the same images: expect a lower F1 on new ones."
-    return f"{text}, at the thresholds that were tuned on the run's validation set."
+def _judgement(run: Run, scored: Evaluation, tally: Tally, stored: bool) -> dict[str, Any]:
+    interval = verdicts.stored_interval(run, "intervals") if stored else None
+    if interval is None and (scored.held_out or not stored):
+        interval = map_interval(tally.ranking)
+    source = verdicts.source_of(run, scored) if stored else "given"
+    found, confused = verdicts.judge(run, tally, source), verdicts.confusions(tally)
+    return {
+        "interval": interval,
+        "basis": verdicts.basis(run, len(scored.paths), source),
+        "verdicts": [verdict.sentence(run.labels, _NAMED) for verdict in found],
+        "remarks": verdicts.by_label(found),
+        "confusions": confused[:_CONFUSIONS],
+        "confusions_found": len(confused),
+    }
 
 
 def _scores(run: Run, tally: Tally) -> dict[str, Any]:

@@ -48,7 +48,8 @@ def test_the_page_works_and_each_section_shows(squares, tmp_path, count):
     done = browse(page, "--dump-dom", "--window-size=1200,900")
     assert ":CONSOLE" not in done.stderr
     seen = json.loads(re.search("<title>(.*?)</title>", done.stdout)[1])
-    assert " ".join(seen["sections"]) == "curves labels relations heat mistakes audit settings"
+    sections = "curves labels confusions relations heat mistakes audit settings"
+    assert " ".join(seen["sections"]) == sections
     assert (seen["rows"], seen["found"]) == (min(count, 25), 1)
     assert seen["ap"] and seen["ap"] in (sorted(seen["ap"]), sorted(seen["ap"])[::-1])
     assert not seen["broken"] and not seen["overflow"]

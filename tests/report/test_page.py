@@ -1,15 +1,19 @@
 import dataclasses
+import json
 import os
 import shutil
 import subprocess
 
 import pytest
+import torch
 
 from mlic_fast import metrics
 from mlic_fast.data import read_labels
 from mlic_fast.inference import load
-from mlic_fast.report import write_report
-from tests.report.common import Page, untrained_run
+from mlic_fast.metrics.intervals import map_interval
+from mlic_fast.metrics.ranking import rank
+from mlic_fast.report import curves, write_report
+from tests.report.common import Page, scored_run, untrained_run, with_positives
 
 
 @pytest.fixture
@@ -75,6 +79,46 @@ def test_moved_pictures_and_training_scores_are_pointed_out(tmp_path):
     page = Page(write_report(run))
     assert "Some pictures cannot be read" in page.text and not page.photographs
     assert "These scores come from training images" in page.text
+    assert "interval" not in page.text and "to judge" not in page.text
+
+
+def test_a_run_with_folds_names_no_epoch_and_shows_its_stored_interval(tmp_path, monkeypatch):
+    run = scored_run(tmp_path, *with_positives(40, 3), intervals={"mAP": [0.123, 1.0]})
+    (tmp_path / "metrics.jsonl").write_text(json.dumps({"epoch": 1, "loss": 0.5}) + "\n")
+    monkeypatch.setattr(curves.Axes, "axvline", lambda *_, **__: pytest.fail("a kept epoch"))
+    page = Page(write_report(run))
+    assert "100 images, each by a head that did not see it" in page.text
+    assert "learned from all of them" in page.text and "from epoch" not in page.text
+    assert "90% interval 0.123 to 1.000" in page.text
+    charts = [image["alt"] for image in page.find("img")]
+    assert charts[:2] == ["Loss", "Labels by average precision"]
+    assert "have them. Add examples: 'tag 1' (+7)." in page.text
+    assert [cell["data-remark"] for cell in page.find("th") if "data-remark" in cell] == [
+        "too rare, add 7"
+    ]
+    assert "reads too low" not in page.text and "No label draws" in page.text
+
+
+def test_an_older_run_gets_an_interval_from_its_scores(tmp_path):
+    logits, targets = with_positives(40, 3)
+    test = {"test_images": 50, "test_metrics": {"mAP": 0.7, "CF1": 0.6, "OF1": None}}
+    page = Page(write_report(scored_run(tmp_path, logits, targets, folds=0, **test)))
+    low, _ = map_interval(rank("logits", logits, targets))
+    assert f"90% interval {low:.3f} to 1.000" in page.text and "from epoch 1" in page.text
+    assert "Test set (50), at threshold 0.5: mAP 0.700, CF1 0.600, OF1 -." in page.text
+
+
+def test_confused_labels_are_named_as_text(tmp_path):
+    targets = torch.eye(4, dtype=torch.int8).repeat(20, 1)
+    logits = 4.0 * targets - 2
+    logits[:32:4, :2] *= -1
+    run = scored_run(tmp_path, logits, targets, names=["<i>wolf", "<u>dog", "c", "d"])
+    run.recipe["loss"] = "missing_labels"
+    page = Page(write_report(run))
+    assert "<i>wolf is given <u>dog in 8 of 20 images, where chance gives 2.7." in page.text
+    assert "In 8 of those, <i>wolf was missed." in page.text
+    assert not page.find("i") and not page.find("u")
+    assert "Precision reads too low" in page.text
 
 
 def test_a_run_without_scores_or_history(tmp_path, paths):
