@@ -55,7 +55,7 @@ def renamed_keys(stored: Iterable[str], own: Iterable[str], prefix: str = "") ->
 _UNSAID = {
     **dict.fromkeys(("half_maps", "head_first", "closed_form", "reduced_decoding"), False),
     **{"onnx": False, "int8": False, "loss_options": {}, "cache_gb": 0.0},
-    **{"max_batch_size": 0, "tune_stages": 0, "min_count": 0, "folds": 0},
+    **{"max_batch_size": 0, "tune_stages": 0, "min_count": 0, "folds": 0, "bias_lr_scale": 1.0},
 }
 _DROPPED = ("edition", "stable_split", "half_scoring")
 

@@ -96,14 +96,19 @@ def calibrate(run: Run, scores: HeldOut, *, store: bool = True) -> dict[str, Any
     Args:
         scores: From `held_out_scores`.
     """
-    counts = calibration.counted_logits(*_on_its_scale(run, scores))
-    if not counts.sum((1, 2)).all():
+    if scores.incomplete:
+        raise ValueError(
+            f"{run.folder} takes these labels to be incomplete, and calibrating on them would give "
+            "the chance of a tag: give other images, on which every true label is named"
+        )
+    bins = calibration.counted_logits(_on_its_scale(run, scores))
+    if not bins.counts.sum((1, 2)).all():
         raise ValueError("calibration needs both positives and negatives")
-    fit = calibration.fitted(counts)
+    fit = calibration.fitted(bins)
     result = {
         "basis": scores.basis,
-        "before": calibration.reliability(counts),
-        "after": calibration.reliability(counts, fit),
+        "before": calibration.reliability(bins),
+        "after": calibration.reliability(bins, fit),
     }
     if store:
         scale, shift = fit.scale, fit.shift

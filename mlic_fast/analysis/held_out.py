@@ -1,33 +1,36 @@
 """For each image of a label set, logits from a model that did not train on it."""
 
+import dataclasses
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from mlic_fast._checks import check_count
 from mlic_fast._progress import Note, Track, unnoted, untracked
-from mlic_fast.analysis import vectors
 from mlic_fast.data import LabelSet
+from mlic_fast.data.images import UnreadableImage
 from mlic_fast.data.names import counted
+from mlic_fast.data.split import fold_numbers
 from mlic_fast.inference import Run
-from mlic_fast.inference.batching import on_features
-from mlic_fast.inference.features import Features, FeatureSource
+from mlic_fast.inference.engines.engine import Engine
+from mlic_fast.inference.features import Extracted, Features, FeatureSource
+from mlic_fast.inference.grouping import Known, groups_of, known_by_numbers, known_by_pixels
 from mlic_fast.metrics.calibration import Calibration, calibrated
-from mlic_fast.metrics.matrices import LazyMatrix, Rows, held_if_small
-from mlic_fast.runs import training_images
-from mlic_fast.runs.evaluation import matrices_of
+from mlic_fast.metrics.matrices import LazyMatrix, Rows, held_if_small, whole
+from mlic_fast.runs.evaluation import matrices_of, places_of
+
+if TYPE_CHECKING:
+    from mlic_fast.training.folds import Again
 
 # With less of the run's training set than this, the heads would be weaker than the run's own.
 _ENOUGH_OF_THE_SET = 0.8
-_ALIKE = 0.97  # images with this cosine share a fold, as one would give the other away
-_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class HeldOut:
         paths: The N images.
         basis: A sentence that says where the logits come from.
         calibration: The one that the logits have had, which was then the run's.
+        incomplete: Whether the run takes some of these negatives for untagged positives.
     """
 
     logits: Rows
@@ -47,6 +51,7 @@ class HeldOut:
     paths: Sequence[Path]
     basis: str
     calibration: Calibration | None = None
+    incomplete: bool = False
 
 
 def held_out_scores(
@@ -61,158 +66,235 @@ def held_out_scores(
 ) -> HeldOut:
     """Scores like those that ``run`` gives to new images, for `set_thresholds` and `calibrate`.
 
-    The images that it trained on are scored by cross-validating its head. Where its head cannot be
-    trained again in the same way, they are left out.
+    The images that it trained on have the scores of its own folds, or else are scored by
+    cross-validating its head. Where that cannot be trained again in the same way, they are left out.
 
     Args:
-        data: Labelled images. Without it, the run's stored validation scores are used.
+        data: Labelled images. Without it, the held-out scores that the run stored are used.
     """
     if data is None:
         if features is not None:
             raise ValueError("features go with the label file that they belong to")
-        if (stored := run.evaluation) is None or not stored.held_out:
-            raise ValueError(f"{run.folder} has no validation scores; give labelled images as DATA")
-        basis = f"the run's {counted(len(stored.paths), 'validation image')}"
-        basis = f"The scores are those of {basis}."
-        return HeldOut(*matrices_of(stored), stored.paths, basis, run.calibration)
+        return _stored(run, feature_cache, track)
     check_count("folds", folds, 2)
-    data = for_run(run, data, features)
-    seen = trained_rows(run, data, note)
-    if seen.any() and (why := why_no_folds(run, seen)):
-        if seen.all():
+    scorer = Scorer.of(run, data, features, feature_cache, track)
+    if (trained := scorer.trained) is None:
+        raise ValueError(
+            f"{run.folder} does not record what it trained on in this form, so scores on these "
+            "images could flatter it. Leave DATA out to use its validation scores, or train again"
+        )
+    unscored = trained & (scorer.places < 0)
+    why = why_no_folds(run, trained)
+    if unscored.any() and not why:
+        scores = scorer.cross_validated(trained, folds)
+    else:
+        groups = scorer.groups([])
+        flattered = np.isin(groups, groups[trained]) & (scorer.places < 0)
+        if flattered.all():
             raise ValueError(
                 f"{run.folder} trained on all these images, and cannot be cross-validated, as "
                 f"{why}; give images that it did not train on"
             )
-        note(f"Left out {counted(int(seen.sum()), 'image')} that it trained on, as {why}.")
-        data, seen = data.subset(~seen), seen[~seen]
-    if features is None and not seen.any():  # no features need be held
-        return _own_scores(run, data, feature_cache, track)
-    inputs = head_inputs(run, data, features, feature_cache, track)
-    return cross_validated(run, data, inputs, seen, folds, track)
+        if unscored.any():
+            note(f"Left out {counted(int(unscored.sum()), 'image')} that it trained on, as {why}.")
+        if kin := int((flattered & ~unscored).sum()):
+            note(f"Left out {counted(kin, 'image')} in a group with one that it trained on.")
+        scores = scorer.without_training(~flattered)
+    return dataclasses.replace(scores, incomplete=_is_incomplete(run) and bool(trained.any()))
 
 
-def for_run(run: Run, data: LabelSet, features: FeatureSource | None) -> LabelSet:
-    """``data`` over the run's labels. As in ``train``, an array may have a row for each image."""
-    if not isinstance(data, LabelSet):
-        raise TypeError(f"data must come from read_labels, not be a {type(data).__name__}")
-    if isinstance(features, np.ndarray | Tensor) and len(features) == len(data):
-        data = data.renumbered()
-    return data if data.names == run.labels else data.aligned(run.labels)
+def why_no_folds(run: Run, trained: np.ndarray) -> str:
+    """What keeps its head from being trained again on the ``trained`` rows as it was, or ""."""
+    from mlic_fast.training.losses import list_losses
+
+    summary, recipe = run.summary, run.recipe
+    reasons = {
+        "its backbone was trained too": not recipe["freeze_backbone"],
+        "it began from another run": summary.get("init"),
+        "it began from a model that you built": summary.get("built"),
+        "it had label vectors": summary.get("embeddings"),
+        "it had a loss or a transform of your own": (
+            summary.get("own") or recipe["loss"] not in list_losses()
+        ),
+        "this is only a part of its training set": (
+            trained.sum() < _ENOUGH_OF_THE_SET * summary["train_images"]
+        ),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), "")
 
 
-def trained_rows(run: Run, data: LabelSet, note: Note) -> np.ndarray:
-    """The mask [N] of the images that the run trained on, as far as that can be told."""
-    if (seen := training_images.among(run.folder, list(data.paths))) is not None:
-        return seen
-    # A doubt counts against an image, since a score on a training image would flatter.
-    stored, trained = run.evaluation, run.summary["train_images"]
-    scored = [] if stored is None else stored.paths
-    shares_names = not {path.name for path in scored}.isdisjoint(path.name for path in data.paths)
-    is_its_set = shares_names or trained <= len(data) <= 1.05 * trained
-    note(
-        f"{run.folder} does not record its training images. By the names and the number of these, "
-        f"this is taken to be {'the set that it trained on' if is_its_set else 'another set'}."
-    )
-    return ~validation_rows(run, data) & is_its_set
+@dataclass(frozen=True)
+class Scorer:
+    """The ways to score ``data``, which is over the run's labels. ``given`` are its features."""
+
+    run: Run
+    data: LabelSet
+    given: Features | None
+    cache: str | os.PathLike[str] | None
+    track: Track
+
+    @classmethod
+    def of(
+        cls,
+        run: Run,
+        data: LabelSet,
+        features: FeatureSource | None,
+        cache: str | os.PathLike[str] | None,
+        track: Track,
+    ) -> "Scorer":
+        """As in ``train``, an array may have a row for each image."""
+        if not isinstance(data, LabelSet):
+            raise TypeError(f"data must come from read_labels, not be a {type(data).__name__}")
+        if isinstance(features, np.ndarray | Tensor) and len(features) == len(data):
+            data = data.renumbered()
+        data = data if data.names == run.labels else data.aligned(run.labels)
+        if features is None:
+            run.check_takes_images()
+            return cls(run, data, None, cache, track)
+        return cls(run, data, run.open_features(features, cache=cache).of(data), None, track)
+
+    @cached_property
+    def known(self) -> Known:
+        has_pictures = self.run.feature_shape is None and all(map(Path.is_file, self.data.paths))
+        if self.given is None or has_pictures:
+            return known_by_pixels([self.data], self.track)
+        return known_by_numbers([self.given])
+
+    @cached_property
+    def trained(self) -> np.ndarray | None:
+        """The mask [N] of the images that the run trained on, or None if it does not say."""
+        return self.known.among(self.run.folder, self.data.paths)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """[N]: each image's row in the scores of the run's own folds, or -1."""
+        stored = self.run.evaluation if self.run.summary.get("folds") else None
+        places = stored and places_of(stored, self.known.marks)
+        return np.full(len(self.data), -1) if places is None else places
+
+    @cached_property
+    def inputs(self) -> Features | None:
+        """What the head is given for each image, or None for a model that is one network."""
+        if self.given is not None or not self.run.engine.outline().can_freeze:
+            return self.given
+        extractor = self.run.extractor(len(self.data), feature_cache=self.cache, track=self.track)
+        return Extracted(extractor.features(self.data.paths))
+
+    def groups(self, features: Sequence[Features]) -> np.ndarray:
+        return groups_of([self.data], self.known, features, self.run.engine.outline().head)
+
+    def without_training(self, kept: np.ndarray) -> HeldOut:
+        """The ``kept`` images, by the run's stored folds where they have a place, or by the run."""
+        run, data, places = self.run, self.data.subset(kept), self.places[kept]
+        new = np.flatnonzero(kept)[places < 0]
+        own: Rows = torch.empty(0, len(run.labels))
+        if len(new) and (at_hand := self.given or vars(self).get("inputs")):
+            own = run.lazy_logits(features=at_hand.take(new))
+        elif len(new):
+            paths = self.data.paths.take(new)
+            own = run.lazy_logits(paths, feature_cache=self.cache, track=self.track)
+        if len(new) == len(data):
+            basis = f"The scores are the run's own, on {counted(len(data), 'image')}."
+            return HeldOut(own, data.lazy_targets, data.paths, basis, run.calibration)
+        assert run.evaluation is not None  # the places are in it
+        stored, paths = run.evaluation.logits[places[places >= 0]], data.subset(places >= 0).paths
+        stored = _as_predict_runs(run, stored, paths, self.cache, self.track)
+        logits = _interleaved(places < 0, own, stored)
+        basis = _folds_basis(len(stored), run.summary["folds"], len(new))
+        return HeldOut(logits, data.lazy_targets, data.paths, basis, run.calibration)
+
+    def cross_validated(
+        self, seen: np.ndarray, count: int, *, like_the_run: bool = True
+    ) -> HeldOut:
+        """Heads that are trained on the other folds score the ``seen`` rows, and the run the rest.
+
+        Heads that are not ``like_the_run`` get the default recipe, and none of its calibration.
+        """
+        from mlic_fast.training.folds import fold_logits
+
+        run, data = self.run, self.data
+        if (inputs := self.inputs) is None:
+            return self.without_training(np.ones(len(data), bool))
+        groups, folds = self.groups([inputs]), np.full(len(data), -1)
+        seen = np.isin(groups, groups[seen])
+        if (size := len(np.unique(groups[seen]))) < 2 * count:
+            raise ValueError(f"{count} folds need at least {2 * count} distinct images, not {size}")
+        folds[seen] = fold_numbers(data.subset(seen), count, 0, groups[seen])
+        again = self._again(int(seen.sum()) * (count - 1) // count, like_the_run)
+        heads = [*again.heads(data, inputs, folds, count, self.track), again.like.head.fold()]
+        fit = run.calibration if like_the_run else None
+        logits = calibrated(fold_logits(heads, folds, inputs, len(run.labels)), fit)
+        basis = _folds_basis(int(seen.sum()), count, int((~seen).sum()))
+        return HeldOut(logits, data.lazy_targets, data.paths, basis, fit)
+
+    def _again(self, images: int, like_the_run: bool) -> "Again":
+        from mlic_fast.training.folds import Again
+        from mlic_fast.training.recipe import Recipe
+        from mlic_fast.training.resolving import head_recipe
+
+        run, model, size = self.run, self.run.engine.model(), self.run.recipe["image_size"]
+        if not like_the_run:
+            return Again(model, size, head_recipe(run.recipe | {"balance": False}, images, len(run.labels))
+            )
+        # It stops where the run's kept weights are from, to score as they do.
+        changes = {"ema": 0.0} if run.summary["weights"] == "raw" else {}
+        return Again(model, size, Recipe(**run.recipe | changes), run.summary["epoch"])
 
 
-def validation_rows(run: Run, data: LabelSet) -> np.ndarray:
-    """The mask [N] of the run's validation images. They may have moved since."""
-    stored, paths = run.evaluation, [path.absolute() for path in data.paths]
-    known = stored.paths if stored is not None and stored.held_out else []
-    for start in (0, -2, -1):  # the whole path, else its folder and name, else its name
-        tails = {path.parts[start:] for path in known}
-        counts = Counter(path.parts[start:] for path in set(paths))
-        mask = np.array([p.parts[start:] in tails and counts[p.parts[start:]] == 1 for p in paths])
-        if mask.any():
-            break
-    return mask
+def _stored(run: Run, cache: str | os.PathLike[str] | None, track: Track) -> HeldOut:
+    if (stored := run.evaluation) is None or not stored.held_out:
+        raise ValueError(f"{run.folder} has no validation scores; give labelled images as DATA")
+    (logits, targets), paths = matrices_of(stored), stored.paths
+    basis = f"The scores are those of the run's {counted(len(paths), 'validation image')}."
+    if folds := run.summary.get("folds"):
+        basis = _folds_basis(len(paths), folds, 0)
+    try:
+        logits = _as_predict_runs(run, logits, paths, cache, track)
+    except UnreadableImage as error:
+        raise ValueError(
+            f"{run.folder} predicts in int8 now, so its held-out images must be scored again. "
+            f"If they have moved, give them as DATA. {error}"
+        ) from error
+    return HeldOut(logits, targets, paths, basis, run.calibration, _is_incomplete(run))
 
 
-def why_no_folds(run: Run, seen: np.ndarray) -> str:
-    from mlic_fast.training.folds import why_not_repeatable
-
-    too_few = seen.sum() < _ENOUGH_OF_THE_SET * run.summary["train_images"]
-    return why_not_repeatable(run) or "this is only a part of its training set" * bool(too_few)
-
-
-def head_inputs(
+def _as_predict_runs(
     run: Run,
-    data: LabelSet,
-    features: FeatureSource | None,
+    stored: Rows,
+    paths: Sequence[Path],
     cache: str | os.PathLike[str] | None,
     track: Track,
-) -> Tensor | Features | None:
-    """What the head is given for each image, or None for a model that is one network."""
-    if features is not None:
-        return run.open_features(features, cache=cache).of(data)
-    if not run.engine.outline().can_freeze:
-        return None
-    return run.extractor(len(data), feature_cache=cache, track=track).features(data.paths)
+) -> Rows:
+    """The scores that training stored, or in a run that was quantized since, those in int8."""
+    if not run.uses_int8 or run.recipe["int8"]:
+        return stored
+    now = run.lazy_logits(paths, feature_cache=cache, track=track)
+    if not run.summary.get("folds"):
+        return now
+    # The folds' heads are gone, so their scores are moved as int8 moves those of the run's own.
+    exact = dataclasses.replace(run, engine=Engine.of(run.engine.model()))
+    return whole(stored) + whole(now) - exact.logits(paths, feature_cache=cache, track=track)
 
 
-def cross_validated(
-    run: Run,
-    data: LabelSet,
-    inputs: Tensor | Features | None,
-    seen: np.ndarray,
-    folds: int,
-    track: Track,
-    *,
-    like_the_run: bool = True,
-) -> HeldOut:
-    """Heads that are trained on the other folds score the ``seen`` rows, and the run the rest.
+def _is_incomplete(run: Run) -> bool:
+    return run.recipe["loss"] == "missing_labels"
 
-    Heads that are not ``like_the_run`` get the default recipe, and none of its calibration.
-    """
-    from mlic_fast.training.folds import fold_heads
 
-    if inputs is None:
-        return _own_scores(run, data, None, track)
-    fold, heads, basis = np.full(len(data), -1), [], _own_basis(data)
-    if seen.any():
-        units = vectors.directions(vectors.embedded(run.engine.model().head, inputs))
-        fold[seen] = fold_numbers(units[seen], folds)
-        heads = fold_heads(run, data, inputs, fold, track, like_the_run=like_the_run)
-        basis = f"{counted(int(seen.sum()), 'image')} got scores from {len(heads)} folds"
-        basis += "." if seen.all() else f", and {int((~seen).sum()):,} others from the run itself."
-    heads.append(run.engine.model().head.fold())
+def _interleaved(is_first: np.ndarray, first: Rows, second: Rows) -> Rows:
+    """The rows of ``first`` at the places of that mask, and those of ``second`` at the others."""
+    before = np.append(0, is_first.cumsum()).tolist()
 
     def read(rows: slice) -> Tensor:
-        block = torch.empty(rows.stop - rows.start, len(run.labels))
-        for number in np.unique(fold[rows]).tolist():
-            own = np.flatnonzero(fold[rows] == number)
-            for part in np.split(own, range(_BATCH, len(own), _BATCH)):
-                head = heads[number]
-                block[part] = on_features(head, head, inputs[rows.start + part]).float().cpu()
+        block, mask = torch.empty(rows.stop - rows.start, first.shape[1]), is_first[rows]
+        start, stop = before[rows.start], before[rows.stop]
+        if mask.any():
+            block[mask] = first[start:stop]
+        block[~mask] = second[rows.start - start : rows.stop - stop]
         return block
 
-    logits = held_if_small(LazyMatrix((len(data), len(run.labels)), read))
-    fit = run.calibration if like_the_run else None
-    return HeldOut(calibrated(logits, fit), data.lazy_targets, data.paths, basis, fit)
+    return held_if_small(LazyMatrix((len(is_first), first.shape[1]), read))
 
 
-def _own_scores(
-    run: Run, data: LabelSet, cache: str | os.PathLike[str] | None, track: Track
-) -> HeldOut:
-    logits = run.lazy_logits(data.paths, feature_cache=cache, track=track)
-    return HeldOut(logits, data.lazy_targets, data.paths, _own_basis(data), run.calibration)
-
-
-def _own_basis(data: LabelSet) -> str:
-    return f"The scores are the run's own, on {counted(len(data), 'image')}."
-
-
-def fold_numbers(units: Tensor, count: int) -> np.ndarray:
-    """[N]: a fold for each of these directions, and the same one for those that are alike."""
-    if (size := len(units)) < 2 * count:
-        raise ValueError(f"{count} folds need at least {2 * count} images, not {size}")
-    pairs = np.array([pair[:2] for pair in vectors.near_pairs(units, _ALIKE)], int).reshape(-1, 2)
-    links = sparse.coo_array((np.ones(len(pairs)), tuple(pairs.T)), (size, size))
-    _, groups = sparse.csgraph.connected_components(links, directed=False)
-    # A chain of likenesses can join much of a set, and must then be cut like any other images.
-    large = np.bincount(groups)[groups] > size / (2 * count)
-    groups[large] = size + np.flatnonzero(large)
-    names, numbers = np.unique(groups, return_inverse=True)
-    return np.random.default_rng(0).permutation(len(names))[numbers] % count
+def _folds_basis(images: int, folds: int, others: int) -> str:
+    rest = f", and {others:,} others from the run itself" if others else ""
+    return f"{counted(images, 'image')} got scores from {counted(folds, 'fold')}{rest}."

@@ -63,9 +63,18 @@ def source_of(run: Run, stored: Evaluation) -> Source:
     return "folds" if run.summary.get("folds") else "validation"
 
 
+def examples(run: Run, tally: Tally, source: Source) -> np.ndarray:
+    """[C]: the positives among the scored images, with any that no fold's head could judge."""
+    positives = tally.ranking.positives
+    if source != "folds" or len(tally.mistaken) < run.summary["train_images"]:
+        return positives
+    is_unjudged = (positives == 0) & (tally.ranking.known > 0)
+    return np.where(is_unjudged, training_counts(run, tally).astype(np.int64), positives)
+
+
 def judge(run: Run, tally: Tally, source: Source) -> list[Verdict]:
     """The verdicts that hold for any label, the gravest first. Each lists frequent labels first."""
-    positives, known = tally.ranking.positives, tally.ranking.known
+    positives, known = examples(run, tally, source), tally.ranking.known
     counts, share = (
         training_counts(run, tally).astype(np.int64),
         _held_out_share(run, tally, source),
@@ -74,7 +83,7 @@ def judge(run: Run, tally: Tally, source: Source) -> list[Verdict]:
     judged = (known > 0) & ~unlearned & (source != "training")
     rare = judged & (positives < ENOUGH)
     common = judged & ~rare & (known - positives < ENOUGH)
-    silent = judged & (tally.predicted == 0) & (positives > 0)
+    silent = judged & (tally.predicted == 0) & (tally.ranking.positives > 0)
     lacking, lacking_negatives = (
         np.ceil(((ENOUGH - held) / (share or 1)).round(6)).astype(np.int64)
         for held in (positives, known - positives)

@@ -36,7 +36,7 @@ def audit(
     from mlic_fast.runs.audits import write_audit
     from mlic_fast.runs.folder import AUDIT_TABLE
 
-    run = source.open(folder, data)
+    run = source.open(folder)
     table = checked_table(table or folder / AUDIT_TABLE)
     whole = source.read(data, run, source.features)
     job = partial(analysis.audit, run, top_k=top_k, similarity=similarity, **source.arguments)

@@ -24,7 +24,7 @@ def calibrate(
     from mlic_fast.analysis import decisions
     from mlic_fast.runs.folder import amendable
 
-    run = source.open(folder, data)
+    run = source.open(folder)
     if reset:
         if data or dry_run or as_json:
             raise ValueError("--reset goes with no other argument")

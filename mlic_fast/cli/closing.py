@@ -52,10 +52,10 @@ def _kept(run: Run) -> str:
 
 def _print_held_out(run: Run, scored: Evaluation) -> list[str]:
     """The table and the figures. Returns the verdicts, which come last."""
-    tally, source = tally_of(scored, run.thresholds), verdicts.source_of(run, scored)
+    tally, source = tally_of(scored, run.cuts), verdicts.source_of(run, scored)
     found = verdicts.judge(run, tally, source)
     console.result()
-    _print_table(run, tally, verdicts.by_label(found))
+    _print_table(run, tally, source, verdicts.by_label(found))
     console.result()
     _say(
         f"{verdicts.headline(tally.figures(), verdicts.stored_interval(run, 'intervals'))}.",
@@ -65,15 +65,16 @@ def _print_held_out(run: Run, scored: Evaluation) -> list[str]:
     return [verdict.sentence(run.labels) for verdict in found]
 
 
-def _print_table(run: Run, tally: Tally, remarks: dict[int, tuple[str, int]]) -> None:
+def _print_table(run: Run, tally: Tally, source: verdicts.Source, remarks: dict[int, tuple[str, int]]) -> None:
     columns, rows = tally.per_label(), []
-    for label in np.argsort(-tally.ranking.positives, kind="stable")[:_ROWS].tolist():
+    examples = verdicts.examples(run, tally, source)
+    for label in np.argsort(-examples, kind="stable")[:_ROWS].tolist():
         name, threshold = run.labels[label], float(run.thresholds[label])
         figures = {key: column[label].item() for key, column in columns.items()}
         rows.append(
             [
                 name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…",
-                figures["positives"],
+                int(examples[label]),
                 figures["AP"],
                 f"{threshold:.0e}" if 0 < threshold < 0.001 else threshold,
                 figures["precision"] if figures["predicted"] else None,

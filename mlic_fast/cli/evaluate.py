@@ -72,10 +72,11 @@ def evaluate(
     scores = figures_at(
         run, logits, labelled.lazy_targets, threshold=threshold, top_k=top_k, per_label=per_label
     )
-    seen = processes.on_main(lambda: run.trained_on(labelled.paths) if rows is None else None)
+    seen = processes.on_main(lambda: run.trained_on(labelled.paths, features=rows))
     scores["trained_on"] = seen
     unknown = ["Features name no files, so any overlap with the training images is unknown."]
-    console.note(*(overlap_warnings(run, seen) if rows is None else unknown))
+    blind = rows is not None and run.feature_shape is None and seen is None
+    console.note(*(unknown if blind else overlap_warnings(run, seen)))
 
     if as_json:
         console.print_json(scores)
@@ -86,7 +87,7 @@ def evaluate(
         console.table(headers, ([name, *row.values()] for name, row in figures))
         console.result()
     rule = _rule_text(scores["thresholds"], top_k)
-    print_scores(scores, f"{counted(len(labelled), 'image')}, {rule}")
+    _print_scores(scores, f"{counted(len(labelled), 'image')}, {rule}")
     guesses = ", ".join(f"{key} {console.cell(value)}" for key, value in scores["guessing"].items())
     console.result(f"\nGuessing without the images would score {guesses}.")
     for kind in ("positives", "negatives"):
@@ -94,7 +95,7 @@ def evaluate(
             console.result(f"Left out of the means, having no {kind}: {listing(unscored)}.")
 
 
-def print_scores(scores: Mapping[str, Any], title: str) -> None:
+def _print_scores(scores: Mapping[str, Any], title: str) -> None:
     """The figures of ``metrics.evaluate`` as two tables of one row."""
     from mlic_fast.analysis.thresholds import ANNOTATION_NAMES
 

@@ -64,10 +64,10 @@ class Folding(Labelled):
     feature_cache: FeatureCache = None
     engine: EngineName = "auto"
 
-    def open(self, folder: Path, data: Path | None) -> "Run":
+    def open(self, folder: Path) -> "Run":
         from mlic_fast.cli.opening import open_run
 
-        return open_run(folder, engine=self.engine, on_features=bool(self.features or not data))
+        return open_run(folder, engine=self.engine, on_features=self.features is not None)
 
     @property
     def arguments(self) -> dict[str, Any]:

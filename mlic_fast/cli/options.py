@@ -45,7 +45,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show the result, and leave the run as it is.")]
 OptionalData = Annotated[
     Path | None,
-    Argument(help="Labelled images, even those it trained on. By default, its validation set."),
+    Argument(help="Labelled images, even those it trained on. By default, its held-out ones."),
 ]
 
 

@@ -16,7 +16,7 @@ def thresholds(
         list[str] | None,
         Argument(
             metavar="[DATA]",
-            help="Labelled images, even those it trained on. By default, its validation set.",
+            help="Labelled images, even those it trained on. By default, its held-out ones.",
         ),
     ] = None,
     recall: Annotated[
@@ -47,7 +47,7 @@ def thresholds(
     from mlic_fast.runs.folder import amendable
 
     path, values = _data_and_values(data or [], pairs or [])
-    run = source.open(folder, path)
+    run = source.open(folder)
     if reset:
         if path or values or dry_run or as_json or (recall, precision) != (None, None):
             raise ValueError("--reset goes with nothing but --label")

@@ -3,17 +3,13 @@
 import ast
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from mlic_fast.cli import console
-from mlic_fast.cli.evaluate import print_scores
 from mlic_fast.cli.labelled import renew_report
 from mlic_fast.cli.options import FeatureCache, FeatureFile, LabelReader, SkipBroken
-
-if TYPE_CHECKING:
-    from mlic_fast.inference import Run
 
 
 def train(
@@ -35,17 +31,26 @@ def train(
         bool | None, Option(help="Start from the backbone's published weights (the default).")
     ] = None,
     freeze_backbone: Annotated[
-        bool | None, Option(help="Extract features once and train only the head: far quicker.")
+        bool | None,
+        Option(
+            help="Train only the head (the default), or tune the backbone too, which is far slower."
+        ),
     ] = None,
     split: Annotated[
-        str | None, Option(help="The split to train on; with no --val flag, on all of it.")
+        str | None,
+        Option(
+            help="The splits to train on, as train or train,val; with no --val flag, on all their images."
+        ),
     ] = None,
     val: Annotated[Path | None, Option(help="Labels of a validation set.")] = None,
     val_split: Annotated[
         str | None, Option(help="The split to validate on, of --val or else of DATA.")
     ] = None,
     val_fraction: Annotated[
-        float | None, Option(help="The share of DATA to hold out (default 0.2; 0 for none).")
+        float | None,
+        Option(
+            help="The share of DATA that the model does not learn from: by default 0.2, or none with folds."
+        ),
     ] = None,
     embeddings: Annotated[
         str | None,
@@ -103,7 +108,8 @@ def train(
         Option(metavar="N", min=1, help="Leave out the labels that fewer than N images have."),
     ] = None,
     int8: Annotated[
-        bool, Option("--int8", help="With --freeze-backbone: extract in int8, faster on a CPU.")
+        bool,
+        Option("--int8", help="Extract a frozen backbone's features in int8, faster on a CPU."),
     ] = False,
     init: Annotated[
         Path | None,
@@ -112,12 +118,17 @@ def train(
     missing_labels: Annotated[
         bool, Option("--missing-labels", help="A label that an image lacks may still be true.")
     ] = False,
+    absent: Annotated[
+        str,
+        Option(help="What a label is for a source that lacks it: unknown or negative."),
+    ] = "unknown",
     *,
     read: LabelReader,
 ) -> None:
     """Train a model on labelled images."""
     from mlic_fast import training
     from mlic_fast._progress import Stopped
+    from mlic_fast.cli.closing import print_closing
     from mlic_fast.cli.opening import joined
     from mlic_fast.training.sources import read_sets, recipe_for_named_sets
 
@@ -153,7 +164,7 @@ def train(
             note=console.note,
         )
         read_one = functools.partial(read, locate=features is None)
-        labelled, validation = read_sets(read_one, data, split, val, val_split)
+        labelled, validation = read_sets(read_one, data, split, val, val_split, absent)
     console.note(*labelled.notes)
 
     try:
@@ -179,7 +190,7 @@ def train(
         )
     except Stopped as stop:
         raise Exit(128 + stop.args[0]) from None  # as a shell reports that signal
-    _print_summary(run)
+    print_closing(run)
     if report and processes.is_main and (page := renew_report(run)):
         console.result(f"Report: {page}")
 
@@ -203,18 +214,3 @@ def _setting(text: str) -> tuple[str, Any]:
         return key, ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
     except (ValueError, SyntaxError):
         return key, value
-
-
-def _print_summary(run: "Run") -> None:
-    summary = run.summary
-    averaged = ", averaged weights" if summary["weights"] == "ema" else ""
-    kept = f"epoch {summary['epoch']} of {len(run.history)}{averaged}"
-    if summary["epoch"] == 0:
-        kept = "the head alone, as tuning the backbone scored no better"
-    console.result(f"Saved {run.folder}: {kept}.")
-    for name, key in (("validation", "metrics"), ("test", "test_metrics")):
-        if summary[key]:
-            images = summary[f"{name}_images"]
-            print_scores(summary[key], f"On the {name} set of {images:,}, at threshold 0.5")
-    if run.thresholds_tuned:
-        console.result("predict and evaluate use thresholds that were tuned on the validation set.")

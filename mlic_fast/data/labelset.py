@@ -349,6 +349,12 @@ class LabelSet:
         )
         return replace(self._over([self.names[i] for i in kept], kept), notes=[*self.notes, note])
 
+    def _with_unknown(self, rows: np.ndarray, labels: np.ndarray) -> "LabelSet":
+        """The same set, in which the positives at these pairs of indices are unknown."""
+        marks = self._marks.copy()
+        marks[rows, labels] = UNSURE
+        return replace(self, _marks=marks)
+
     def _columns(self, names: Sequence[str]) -> np.ndarray:
         """The column of each of these names here, or -1."""
         own = {name_key(name): index for index, name in enumerate(self.names)}

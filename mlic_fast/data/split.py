@@ -29,7 +29,9 @@ def split_labels(
         stable: Order the images by a hash of each file's name and size, and not by their rows.
             Hardly any then changes sides when rows are added or sorted. ``train`` does this.
     """
-    held = held_out(data, fraction, seed, group_numbers(len(data), [data.groups], []), stable=stable)
+    held = held_out(
+        data, fraction, seed, group_numbers(len(data), [data.groups], []), stable=stable
+    )
     return data.subset(~held), data.subset(held)
 
 

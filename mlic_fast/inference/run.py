@@ -21,6 +21,7 @@ from mlic_fast.inference.engines.choice import choose_extractor
 from mlic_fast.inference.engines.engine import Engine
 from mlic_fast.inference.engines.extractor import Extractor
 from mlic_fast.inference.features import Features, FeatureSource, open_features
+from mlic_fast.inference.grouping import known_by_numbers
 from mlic_fast.inference.hardware import device_of
 from mlic_fast.inference.pictures import Picture, Pictures, list_pictures
 from mlic_fast.inference.processes import ALONE, Processes
@@ -40,7 +41,7 @@ from mlic_fast.metrics.matrices import whole
 from mlic_fast.models import Model
 from mlic_fast.runs import folder as files
 from mlic_fast.runs import training_images
-from mlic_fast.runs.evaluation import Evaluation, lazy_evaluation, matrices_of, read_evaluation
+from mlic_fast.runs.evaluation import Evaluation, read_evaluation, with_calibration
 
 
 class Sighting(NamedTuple):
@@ -73,8 +74,8 @@ class Run:
         feature_shape: That of one image's features, if the run has no backbone.
         autocast: The 16-bit type in which images are scored, or None for float32.
         label_counts: [C], each label's number of training images, or None if they are not recorded.
-        calibration: What ``calibrate`` stored. Every logit, probability and threshold here has
-            passed through it, and the outputs of ``model`` itself have not.
+        calibration: What ``train`` or ``calibrate`` stored. Every logit, probability and threshold
+            here has passed through it, and the outputs of ``model`` itself have not.
         threshold_goals: For each label that ``thresholds`` has set, the goal and its confidence,
             or the ``threshold`` that was given by hand.
     """
@@ -145,15 +146,19 @@ class Run:
             return whole(self._own_logits(images, features))
 
         stored = read_evaluation(self.folder, len(self.labels), rescore)
-        if stored is None or self.calibration is None:
-            return stored
-        logits, targets = matrices_of(stored)
-        logits = calibrated(logits, self.calibration)
-        return lazy_evaluation(logits, targets, stored.paths, stored.held_out)
+        return stored and with_calibration(stored, self.calibration)
 
-    def trained_on(self, paths: Sequence[Path]) -> int | None:
-        """How many of these image files it trained on, or None if the run does not record that."""
-        seen = training_images.among(self.folder, list(map(Path, paths)))
+    def trained_on(
+        self, paths: Sequence[Path] = (), *, features: FeatureSource | None = None
+    ) -> int | None:
+        """How many of these image files, or else of these rows of ``features``, it trained on.
+
+        That is None if the run does not record it.
+        """
+        if features is None:
+            seen = training_images.among(self.folder, list(map(Path, paths)))
+        else:
+            seen = known_by_numbers([open_features(features)]).among(self.folder, [])
         return None if seen is None else int(seen.sum())
 
     def logits(

@@ -4,23 +4,28 @@ One pass counts each label's positives and negatives in narrow bins of the logit
 computed from those counts.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from scipy.special import expit, log_expit
 from torch import Tensor
 
-from mlic_fast.metrics.matrices import LazyMatrix, Rows, checked_block, row_slices, to_numpy
+from mlic_fast.metrics.matrices import LazyMatrix, Rows, block_pairs, checked_block, row_slices
 
-_STEP, _LIMIT = 0.25, 24
-_LOGITS = np.arange(-_LIMIT, _LIMIT + _STEP, _STEP)
+_STEP, _BINS_A_SPREAD = 0.25, 8  # a bin's greatest width, and how many cover a standard deviation
+PLACES = np.arange(-96, 97)
+"""The bins, counted from that of a label's mean logit."""
+
+_INPUTS = np.stack([_STEP * PLACES, np.ones(len(PLACES))])
 _LABELS_AT_ONCE, _NEWTON_STEPS = 2048, 30
 _SMALLEST_SCALE = 0.05  # a positive scale keeps each label's order of images, and so its AP
 # How firmly a label's scale and shift are held near those that suit all labels together. A rare
 # label then takes those, and a label that is never wrong does not get an infinite scale.
-_FIRMNESS = np.array([10.0, 1.0])
+_FIRMNESS = np.array([20.0, 0.1])
 _PLOTTED_BINS = 10
 
 
@@ -55,40 +60,72 @@ def calibrated(logits: Rows, calibration: Calibration | None) -> Rows:
     return LazyMatrix(logits.shape, lambda rows: calibration(logits[rows]))
 
 
-def counted_logits(logits: Rows, targets: Rows) -> np.ndarray:
-    """[2, C, bins]: the negatives and the positives of each label in each bin."""
-    labels, bins = logits.shape[1], len(_LOGITS)
-    counts, starts = np.zeros((2, labels * bins), np.int32), bins * np.arange(labels, dtype="i4")
-    for rows in row_slices(logits.shape):
-        values, truth = checked_block("logits", logits[rows], rows.start), to_numpy(targets[rows])
-        places = np.rint((values.clip(-_LIMIT, _LIMIT) + _LIMIT) / _STEP).astype("i4") + starts
-        for target in (0, 1):
-            counts[target] += np.bincount(places[truth == target], minlength=labels * bins)
-    return counts.reshape(2, labels, bins)
+class Bins(NamedTuple):
+    """``counts`` [2, C, bins] of negatives and positives, in bins of a ``width`` around ``centres``."""
+
+    counts: np.ndarray
+    centres: np.ndarray
+    width: float
+
+    def parts(self) -> Iterator[tuple[slice, "Bins"]]:
+        """Some labels at a time."""
+        for start in range(0, len(self.centres), _LABELS_AT_ONCE):
+            own = slice(start, start + _LABELS_AT_ONCE)
+            yield own, Bins(self.counts[:, own], self.centres[own], self.width)
+
+    def probabilities(
+        self, calibration: Calibration | None, own: slice = slice(None)
+    ) -> np.ndarray:
+        """[C, bins]. These labels are the ``own`` ones of the calibration."""
+        logits = self.centres[:, None] + self.width * PLACES
+        if calibration is not None:
+            logits = (
+                logits * calibration.scale[own, None].numpy() + calibration.shift[own, None].numpy()
+            )
+        return expit(logits)
 
 
-def fitted(counts: np.ndarray) -> Calibration:
-    shared = _regression(counts.sum(1, keepdims=True), np.array([1.0, 0.0]), np.ones(2))[0]
-    parts = np.split(counts, range(_LABELS_AT_ONCE, counts.shape[1], _LABELS_AT_ONCE), axis=1)
-    each = np.concatenate([_regression(part, shared, _FIRMNESS) for part in parts])
-    return Calibration(*torch.from_numpy(each.T.copy()))
+def counted_logits(*pairs: tuple[Rows, Rows]) -> Bins:
+    """Of these logits with their targets. A model whose logits hardly vary gets narrower bins."""
+    largest = max((logits for logits, _ in pairs), key=len)
+    sample = checked_block("logits", largest[row_slices(largest.shape)[0]], 0).clip(-1e4, 1e4)
+    centres, spread = sample.mean(0), float(np.sqrt(sample.var(0).mean()))
+    width, bins = float(np.clip(spread / _BINS_A_SPREAD, 1e-4, _STEP)), len(PLACES)
+    counts = np.zeros((2, len(centres) * bins), np.int32)
+    middles = bins * np.arange(len(centres), dtype="i4") + bins // 2
+    for logits, targets in pairs:
+        for _, values, truth in block_pairs("logits", logits, targets):
+            places = (
+                np.rint(((values - centres) / width).clip(*PLACES[[0, -1]])).astype("i4") + middles
+            )
+            for target in (0, 1):
+                np.add.at(counts[target], places[truth == target], np.int32(1))
+    return Bins(counts.reshape(2, -1, bins), centres.astype(float), width)
 
 
-def reliability(counts: np.ndarray, calibration: Calibration | None = None) -> dict[str, Any]:
+def fitted(bins: Bins) -> Calibration:
+    """Each label's logit is stretched around its mean, and then shifted."""
+    some = slice(None, None, math.ceil(len(bins.centres) / _LABELS_AT_ONCE))
+    sample = Bins(bins.counts[:, some], bins.centres[some], bins.width)
+    shared = _regression(sample, np.array([1.0, 0.0]), np.array([1.0, 0.1]), together=True)[0]
+    stretch, shift = np.concatenate(
+        [_regression(part, shared, _FIRMNESS) for _, part in bins.parts()]
+    ).T
+    scale = stretch * _STEP / bins.width
+    return Calibration(*map(torch.tensor, (scale, shift + (1 - scale) * bins.centres)))
+
+
+def reliability(bins: Bins, calibration: Calibration | None = None) -> dict[str, Any]:
     """For each tenth of the probability: its mean, the share of positives, and the ``pairs``.
 
     ``error`` is the gap between the first two, averaged over the pairs of an image and a label.
     """
     sums = np.zeros((3, _PLOTTED_BINS))
-    for start in range(0, counts.shape[1], _LABELS_AT_ONCE):
-        own = slice(start, start + _LABELS_AT_ONCE)
-        pairs, logits = counts[:, own].sum(0), np.broadcast_to(_LOGITS, counts[0, own].shape)
-        if calibration is not None:
-            scale, shift = calibration.scale[own, None], calibration.shift[own, None]
-            logits = logits * scale.numpy() + shift.numpy()
-        bins = (expit(logits) * _PLOTTED_BINS).astype(int).clip(max=_PLOTTED_BINS - 1).ravel()
-        for row, weights in zip(sums, (pairs * expit(logits), counts[1, own], pairs), strict=True):
-            row += np.bincount(bins, weights.ravel(), _PLOTTED_BINS)
+    for own, part in bins.parts():
+        pairs, chances = part.counts.sum(0), part.probabilities(calibration, own)
+        tenths = (chances * _PLOTTED_BINS).astype(int).clip(max=_PLOTTED_BINS - 1).ravel()
+        for row, weights in zip(sums, (pairs * chances, part.counts[1], pairs), strict=True):
+            row += np.bincount(tenths, weights.ravel(), _PLOTTED_BINS)
     expected, found, pairs = sums[:, sums[2] > 0]
     return {
         "probability": (expected / pairs).tolist(),
@@ -98,26 +135,39 @@ def reliability(counts: np.ndarray, calibration: Calibration | None = None) -> d
     }
 
 
-def _regression(counts: np.ndarray, centre: np.ndarray, firmness: np.ndarray) -> np.ndarray:
-    """[C, 2]: each label's logistic regression on its logit, by Newton's method."""
-    inputs, (negatives, positives) = np.stack([_LOGITS, np.ones_like(_LOGITS)]), counts
-    products, pairs = np.einsum("ib,jb->bij", inputs, inputs).reshape(-1, 4), negatives + positives
+def _regression(
+    bins: Bins, centre: np.ndarray, firmness: np.ndarray, *, together: bool = False
+) -> np.ndarray:
+    """[C, 2]: each label's logistic regression by Newton's method, or [1, 2] for all ``together``."""
+    (negatives, positives), offsets = bins.counts, bins.centres[:, None]
+    products, pairs = (
+        np.einsum("ib,jb->bij", _INPUTS, _INPUTS).reshape(-1, 4),
+        negatives + positives,
+    )
+
+    def summed(values: np.ndarray) -> np.ndarray:
+        return values.sum(0, keepdims=True) if together else values
 
     def cost(values: np.ndarray) -> np.ndarray:
-        logits = values @ inputs
-        misfit = (negatives * logits - pairs * log_expit(logits)).sum(1)
+        logits = values @ _INPUTS + offsets
+        misfit = summed(negatives * logits - pairs * log_expit(logits)).sum(1)
         return misfit + (values - centre) ** 2 @ firmness / 2
 
-    values, length = np.tile(centre, (len(pairs), 1)), np.ones((len(pairs), 1))
-    lowest = cost(values)
+    values = np.tile(centre, (1 if together else len(pairs), 1))
+    length, lowest = np.ones((len(values), 1)), cost(values)
     for _ in range(_NEWTON_STEPS):
-        chances = expit(values @ inputs)
-        slope = (pairs * chances - positives) @ inputs.T + firmness * (values - centre)
-        bend = ((pairs * chances * (1 - chances)) @ products).reshape(-1, 2, 2) + np.diag(firmness)
-        tried = values - length * np.linalg.solve(bend, slope[..., None])[..., 0]
-        tried[:, 0] = tried[:, 0].clip(min=_SMALLEST_SCALE)
-        if np.abs(tried - values).max() < 1e-4:
+        chances = expit(values @ _INPUTS + offsets)
+        slope = summed(pairs * chances - positives) @ _INPUTS.T + firmness * (values - centre)
+        bend = (summed(pairs * chances * (1 - chances)) @ products).reshape(-1, 2, 2) + np.diag(
+            firmness
+        )
+        step = np.linalg.solve(bend, slope[..., None])[..., 0]
+        # A scale that would fall below its limit stops there, and the shift does what it can.
+        step[:, 0] = np.minimum(step[:, 0], values[:, 0] - _SMALLEST_SCALE)
+        step[:, 1] = (slope[:, 1] - bend[:, 1, 0] * step[:, 0]) / bend[:, 1, 1]
+        if np.abs(length * step).max() < 1e-4:
             break
+        tried = values - length * step
         better = (now := cost(tried)) < lowest  # a step that overshoots is tried again, shorter
         values[better], lowest[better] = tried[better], now[better]
         length = np.where(better[:, None], (2 * length).clip(max=1), length / 4)

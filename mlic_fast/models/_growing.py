@@ -54,6 +54,20 @@ def carry_over(old: Head, head: Head) -> None:
             own[name][shared] = tensor[shared]
 
 
+def bare_like(like: Model, size: int | None, counts: Any, vectors: Any) -> Model:
+    """An untrained model whose head takes what the head of ``like`` takes.
+
+    It has no backbone if it can do without, as building one takes longer than training a head.
+    """
+    config, module = like.config, like.backbone if like.own_backbone else None
+    if size is None or not like.is_built_in:
+        return assemble_like(config, like.labels, module, counts, vectors)
+    config |= {"backbone": None, "in_features": _widths(like, size)}
+    model = assemble_like(config, like.labels, None, counts, vectors)
+    model.head._input_widths = None  # it would widen every map of float16
+    return model
+
+
 def _widths(model: Model, size: int) -> list[int]:
     with evaluating(model):
         maps = model.forward_features(next(model.parameters()).new_zeros(1, 3, size, size))

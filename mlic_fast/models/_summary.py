@@ -34,8 +34,7 @@ class Summary:
     @classmethod
     def of(cls, batches: Sequence[Tensor], positives: Tensor, known: Tensor) -> Self:
         """From batches [B, D], [B, P, D] or [B, D, h, w], and two counts [C] for the labels."""
-        vectors = (as_tokens(batch).flatten(0, 1).double() for batch in batches)
-        parts = [(len(x), x.mean(0).cpu(), x.var(0, correction=0).sum().item()) for x in vectors]
+        parts = [_moments(as_tokens(batch).flatten(0, 1)) for batch in batches]
         total = sum(count for count, _, _ in parts)
         mean = torch.stack([count * centre for count, centre, _ in parts]).sum(0) / total
         squares = sum(n * (within + (m - mean).square().sum().item()) for n, m, within in parts)
@@ -72,6 +71,13 @@ class Standardizer(nn.Module):
         weight = weight * self.gain
         shift = (weight * self.centre).sum(1)  # a matrix product would be rounded under autocast
         return weight, -shift if bias is None else bias - shift
+
+
+def _moments(x: Tensor) -> tuple[int, Tensor, float]:
+    """The number of these vectors, their mean, and their mean squared distance from it."""
+    x = x.to(torch.float64, copy=True)
+    mean = x.mean(0)
+    return len(x), mean.cpu(), x.sub_(mean).square_().sum().item() / len(x)
 
 
 def log_odds(positives: Tensor, known: Tensor) -> Tensor:

@@ -49,4 +49,4 @@ def reliabilities(run: Run, scored: Evaluation | None, *, stored: bool) -> dict[
             return {"before calibration": kept["before"], "after": kept["after"]}
     if scored is None or not has_logits_at_hand(scored):
         return {}
-    return {"these images": reliability(counted_logits(*matrices_of(scored)))}
+    return {"these images": reliability(counted_logits(matrices_of(scored)))}

@@ -17,6 +17,7 @@ from mlic_fast._progress import Track, untracked
 from mlic_fast.analysis import verdicts
 from mlic_fast.analysis.thresholds import overlap_warnings, training_counts
 from mlic_fast.data import LabelSet
+from mlic_fast.data.copies import group_numbers, source_names
 from mlic_fast.data.names import counted, listing
 from mlic_fast.inference import Evaluation, Run
 from mlic_fast.inference.whole_network import WholeNetwork
@@ -64,7 +65,7 @@ def write_report(
         )
         scored = lazy_evaluation(logits, data.lazy_targets, list(data.paths), held_out=False)
 
-    page = _template().render(_content(run, scored, data is None, track))
+    page = _template().render(_content(run, scored, data, track))
     # A file name that is not valid text holds surrogates, which UTF-8 cannot encode.
     write_file(path, page.encode("utf-8", "backslashreplace"))
     return path
@@ -78,8 +79,10 @@ def checked_destination(run: Run, out: str | os.PathLike[str] | None) -> Path:
     return path
 
 
-def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) -> dict[str, Any]:
-    count = len(run.labels)
+def _content(
+    run: Run, scored: Evaluation | None, data: LabelSet | None, track: Track
+) -> dict[str, Any]:
+    count, stored = len(run.labels), data is None
     positives, precisions = np.zeros(count, np.int64), np.full(count, np.nan)
     content: dict[str, Any] = {"labels": [], "notices": []}
     if not run.summary["finished"]:
@@ -87,14 +90,14 @@ def _content(run: Run, scored: Evaluation | None, stored: bool, track: Track) ->
     if scored is None:
         content["notices"].append(f"The run folder holds no scores. {_advice(run, 'For them')}")
     else:
-        tally = tally_of(scored, run.thresholds)
+        tally = tally_of(scored, run.cuts)
         positives, precisions = tally.ranking.positives, tally.per_label()["AP"].numpy()
     order = np.argsort(-positives, kind="stable").tolist()
     if scored is not None:
         galleries = _galleries(run, scored, tally, order, track)
         content |= galleries | _scores(run, tally)
         content["labels"] = _rows(tally, run.thresholds, order)
-        content |= _judgement(run, scored, tally, stored)
+        content |= _judgement(run, scored, tally, data)
         if stored and not scored.held_out:
             content["notices"].append(
                 "These scores come from training images, and flatter the model. "
@@ -141,10 +144,12 @@ def _advice(run: Run, purpose: str) -> str:
     return f"{purpose}, run: mlic-fast report {run.folder} DATA"
 
 
-def _judgement(run: Run, scored: Evaluation, tally: Tally, stored: bool) -> dict[str, Any]:
+def _judgement(run: Run, scored: Evaluation, tally: Tally, data: LabelSet | None) -> dict[str, Any]:
+    stored = data is None
     interval = verdicts.stored_interval(run, "intervals") if stored else None
     if interval is None and (scored.held_out or not stored):
-        interval = map_interval(tally.ranking)
+        groups = data and group_numbers(len(data), [data.groups, source_names(data.paths)], [])
+        interval = map_interval(tally.ranking, groups)
     source = verdicts.source_of(run, scored) if stored else "given"
     found, confused = verdicts.judge(run, tally, source), verdicts.confusions(tally)
     return {

@@ -1,4 +1,4 @@
-"""A run's scores on its validation set, stored without a large matrix of images by labels."""
+"""A run's held-out scores, stored without a large matrix of images by labels."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +14,8 @@ from torch import Tensor
 from mlic_fast import _upgrade
 from mlic_fast._json import to_json
 from mlic_fast.data.targets import SparseTargets
+from mlic_fast.metrics.calibration import Calibration, calibrated
+from mlic_fast.metrics.decisions import Cuts, as_thresholds
 from mlic_fast.metrics.matrices import LazyMatrix, Rows, checked_pair, row_slices, whole
 from mlic_fast.metrics.tallying import Tally, tally
 from mlic_fast.runs import folder as files
@@ -32,16 +34,17 @@ class Inputs(Protocol):
 Rescore = Callable[[list[Path] | np.ndarray], Tensor]
 """From some image files, or some rows of features, to the run's logits for them."""
 Counted = tuple[Tensor, Tally]
-"""Thresholds, and the tally at them."""
+"""Thresholds, and the tally at them, both after the calibration that the run then had."""
 
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
     """The kept checkpoint's ``logits`` and the ``targets``, both [N, C], for N images.
 
-    They are the validation set if ``held_out``, and otherwise a sample of the training set. Either
-    matrix is made when it is first asked for. With many labels, the run's model then scores the
-    images or their stored features again.
+    If ``held_out``, they are the validation set, or training images that were each scored by the
+    head of a fold. Otherwise they are a sample of the training set. Either matrix is made when it
+    is first asked for. With many labels, the run's model then scores the images or their stored
+    features again.
     """
 
     logits: Tensor
@@ -63,12 +66,34 @@ class Evaluation:
 
 
 def lazy_evaluation(
-    logits: Any, targets: Any, paths: list[Path], held_out: bool, counted: Counted | None = None
+    logits: Any,
+    targets: Any,
+    paths: list[Path],
+    held_out: bool,
+    counted: Counted | None = None,
+    marks: np.ndarray | None = None,
 ) -> Evaluation:
-    """From matrices that may be lazy."""
+    """From matrices that may be lazy. ``marks`` [N] are what the images are known by."""
     evaluation = Evaluation(logits, targets, paths, held_out)
-    vars(evaluation)["counted"] = counted
+    vars(evaluation).update(counted=counted, marks=marks)
     return evaluation
+
+
+def with_calibration(evaluation: Evaluation, calibration: Calibration | None) -> Evaluation:
+    changed = lazy_evaluation(None, None, evaluation.paths, evaluation.held_out)
+    vars(changed).update(
+        vars(evaluation), logits=calibrated(matrices_of(evaluation)[0], calibration)
+    )
+    return changed
+
+
+def places_of(evaluation: Evaluation, marks: np.ndarray) -> np.ndarray | None:
+    """The row that scored each of these marks, or -1. None if the run did not store its own."""
+    if (own := vars(evaluation).get("marks")) is None:
+        return None
+    order = np.argsort(own, kind="stable")
+    places = order[own[order].searchsorted(marks).clip(max=len(own) - 1)]
+    return np.where(own[places] == marks, places, -1)
 
 
 def matrices_of(evaluation: Evaluation) -> tuple[Rows, Rows]:
@@ -81,12 +106,11 @@ def has_logits_at_hand(evaluation: Evaluation) -> bool:
     return vars(evaluation).get("counted") is None
 
 
-def tally_of(evaluation: Evaluation, thresholds: Tensor) -> Tally:
+def tally_of(evaluation: Evaluation, cuts: Tensor) -> Tally:
     counted = vars(evaluation).get("counted")
-    if counted and torch.equal(counted[0], thresholds):
+    if counted and torch.equal(counted[0], as_thresholds(cuts)):
         return counted[1]
-    ranking = counted[1].ranking if counted else None
-    return tally(*checked_pair("logits", *matrices_of(evaluation)), thresholds, ranking=ranking)
+    return tally(*checked_pair("logits", *matrices_of(evaluation)), Cuts(cuts))
 
 
 def write_evaluation(folder: Path, evaluation: Evaluation, features: Inputs | None = None) -> None:
@@ -102,6 +126,8 @@ def write_evaluation(folder: Path, evaluation: Evaluation, features: Inputs | No
         kept = "logits"
     assert isinstance(targets, SparseTargets)  # as a label set gives them
     arrays = {f"targets.{name}": array for name, array in targets.arrays().items()}
+    if (marks := vars(evaluation).get("marks")) is not None:
+        arrays["marks"] = marks
     if counted and kept != "logits":
         arrays |= counted[1].arrays() | {"thresholds": counted[0].numpy()}
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
@@ -129,6 +155,9 @@ def read_evaluation(folder: Path, labels: int, rescore: Rescore | None = None) -
         if dense := _upgrade.dense_scores(images, tensors, shape):
             return Evaluation(*dense, paths, held_out)
         targets, counted = _targets_and_tally(tensors, shape, with_tally=kept != "logits")
+        marks = tensors["marks"].numpy() if "marks" in tensors else None
+        if marks is not None and (marks.shape, marks.dtype) != (shape[:1], np.int64):
+            raise ValueError("it has no mark for each image")
     except (ValueError, TypeError) as error:  # numpy lacks some of torch's types
         raise ValueError(f"{folder / files.SCORES} is damaged: {error}") from error
 
@@ -151,7 +180,7 @@ def read_evaluation(folder: Path, labels: int, rescore: Rescore | None = None) -
                 f"again when they are asked for; but {error}"
             ) from error
 
-    return lazy_evaluation(LazyMatrix(shape, read), targets, paths, held_out, counted)
+    return lazy_evaluation(LazyMatrix(shape, read), targets, paths, held_out, counted, marks)
 
 
 def _targets_and_tally(

@@ -16,7 +16,7 @@ from mlic_fast.inference.batching import on_features
 from mlic_fast.inference.features import Features
 from mlic_fast.metrics.matrices import LazyMatrix, Rows, held_if_small
 from mlic_fast.models import Head, Model
-from mlic_fast.models.registry import assemble_like
+from mlic_fast.models._growing import bare_like
 from mlic_fast.training.fit import Fit
 from mlic_fast.training.job import Job
 from mlic_fast.training.losses import Loss
@@ -35,6 +35,7 @@ class Again:
     """How to train heads ``like`` that of a model.
 
     Attributes:
+        size: That of its images, or None if it has no backbone.
         epochs: Those of the recipe's to train for, or None for all.
         vectors: The labels' own.
         loss: The user's own.
@@ -42,6 +43,7 @@ class Again:
     """
 
     like: Model
+    size: int | None
     recipe: Recipe
     epochs: int | None = None
     vectors: Tensor | None = None
@@ -63,7 +65,9 @@ class Again:
         model, earlier = self._untrained(data), self.earlier and self.earlier.model
         own = copy.deepcopy(self.loss) if isinstance(self.loss, nn.Module) else self.loss
         loss = make_loss(self.recipe, data.counts, own)
-        phase = Phase(model, self.recipe, Splits(data), lambda _: features, loss=loss, earlier=earlier)
+        phase = Phase(
+            model, self.recipe, Splits(data), lambda _: features, loss=loss, earlier=earlier
+        )
         Fit(phase, Job()).run(epochs=self.epochs)
         return model.head.fold().requires_grad_(False)
 
@@ -73,8 +77,7 @@ class Again:
             return self.earlier.model_for(data, self.recipe, self.vectors, unnoted)
         torch.manual_seed(self.recipe.seed)
         like, counts = self.like, ops.cooccurrence(data.positives)
-        module = like.backbone if like.own_backbone else None
-        model = assemble_like(like.config, like.labels, module, counts, self.vectors)
+        model = bare_like(like, self.size, counts, self.vectors)
         hardware.place(model, hardware.device_of(like))
         return model
 

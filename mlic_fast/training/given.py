@@ -9,7 +9,7 @@ from mlic_fast._progress import Note
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import listing
 from mlic_fast.inference.checking import naming_every_fault, readable
-from mlic_fast.training.grouping import Known, known_by_numbers, known_by_pixels
+from mlic_fast.inference.grouping import Known, known_by_numbers, known_by_pixels
 from mlic_fast.training.job import Job
 from mlic_fast.training.own import Own
 from mlic_fast.training.precomputed import Precomputed
@@ -58,7 +58,9 @@ def readable_sets(given: Splits, job: Job) -> Splits:
     """
     sets, skip = given.named(), job.skip_broken
     options: dict[str, Any] = {"track": job.track, "note": job.remark, "processes": job.processes}
-    kept = dict(zip(sets, readable(*sets.values(), skip=skip, quick=not skip, **options), strict=True))
+    kept = dict(
+        zip(sets, readable(*sets.values(), skip=skip, quick=not skip, **options), strict=True)
+    )
     return Splits(kept["training"], kept.get("validation"), kept.get("test"))
 
 

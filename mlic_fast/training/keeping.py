@@ -47,7 +47,11 @@ class Keeper:
             self.publisher.started -= checkpoint["seconds"]
             self.publisher.facts["notes"] = checkpoint["notes"] or self.publisher.facts["notes"]
             done = f" after {counted(fit.trainer.step, 'step')}" if fit.trainer.step else ""
-            note("Resuming after the last epoch." if fit.is_over else f"Resuming epoch {fit.trainer.epoch}{done}.")
+            note(
+                "Resuming after the last epoch."
+                if fit.is_over
+                else f"Resuming epoch {fit.trainer.epoch}{done}."
+            )
         elif fit.best is not None:
             if fit.best.metrics is not None:
                 note(f"With the backbone as it was: mAP {fit.best.metrics['mAP']:.4f}")

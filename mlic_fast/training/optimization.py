@@ -14,19 +14,22 @@ from mlic_fast.training.recipe import Recipe
 def make_optimizer(recipe: Recipe, model: nn.Module, backbone: nn.Module) -> torch.optim.Optimizer:
     """An optimiser over the trainable parameters, whose first group runs at ``recipe.lr``."""
     in_backbone = set(backbone.parameters())
-    grouped: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    grouped: dict[tuple[bool, bool, bool], list[nn.Parameter]] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:
             # It is usual for AdamW not to decay biases and norms. The papers' SGD and Adam do.
             spared = recipe.optimizer == "adamw" and parameter.ndim <= 1
-            grouped.setdefault((parameter in in_backbone, spared), []).append(parameter)
+            scaled = recipe.bias_lr_scale != 1 and parameter.ndim <= 1
+            grouped.setdefault((parameter in in_backbone, spared, scaled), []).append(parameter)
     groups = [
         {
             "params": parameters,
-            "lr": recipe.lr * (recipe.backbone_lr_scale if slow else 1.0),
+            "lr": recipe.lr
+            * (recipe.backbone_lr_scale if slow else 1.0)
+            * (recipe.bias_lr_scale if scaled else 1.0),
             "weight_decay": 0.0 if spared else recipe.weight_decay,
         }
-        for (slow, spared), parameters in sorted(grouped.items())
+        for (slow, spared, scaled), parameters in sorted(grouped.items())
     ]
     fused = next(model.parameters()).device.type in ("cpu", "cuda")
     if recipe.optimizer == "sgd":

@@ -16,6 +16,7 @@ from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet
 from mlic_fast.data.images import StrPath
 from mlic_fast.inference.features import Extracted, FeatureSource
+from mlic_fast.inference.grouping import groups_of
 from mlic_fast.inference.loading import read_run, restore_run
 from mlic_fast.inference.processes import join
 from mlic_fast.inference.run import Run
@@ -24,7 +25,6 @@ from mlic_fast.runs.writer import RunWriter
 from mlic_fast.training.choices import choices_of
 from mlic_fast.training.fit import Fit
 from mlic_fast.training.forecast import Forecast
-from mlic_fast.training.grouping import groups_of
 from mlic_fast.training.job import Job
 from mlic_fast.training.keeping import Keeper
 from mlic_fast.training.losses import Loss

@@ -18,12 +18,12 @@ from mlic_fast.data.names import counted
 from mlic_fast.inference import hardware
 from mlic_fast.inference.checking import labels_digest
 from mlic_fast.inference.features import Features
+from mlic_fast.inference.grouping import Known
 from mlic_fast.inference.scoring import check_fit, preprocessing_for
 from mlic_fast.models import Model
 from mlic_fast.training import own_transform
 from mlic_fast.training.cache_budget import blank_features, fit_to_budget
 from mlic_fast.training.given import by_name, check_learnable, known_by, readable_sets
-from mlic_fast.training.grouping import Known
 from mlic_fast.training.job import Job
 from mlic_fast.training.network import recipe_model
 from mlic_fast.training.objective import check_loss, make_loss
@@ -89,7 +89,9 @@ class Plan:
         _check_patience(self.recipe, splits)
         model, train, own = self.model, splits.train, self.own
         if own.model is None and (model.uses_graph or own.earlier):  # it is built from the labels
-            model = _model(train, self.recipe, self.vectors, own, unnoted, plan.precomputed.get(train))
+            model = _model(
+                train, self.recipe, self.vectors, own, unnoted, plan.precomputed.get(train)
+            )
             model.backbone = self.model.backbone
         loss = make_loss(self.recipe, train.counts, own.loss).to(hardware.default_device())
         return dataclasses.replace(plan, model=model, loss=loss)

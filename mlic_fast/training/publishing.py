@@ -56,7 +56,10 @@ class Publisher:
         plan, best = self.plan, fit.keep_best()
         folds = self.processes.on_main(lambda: on_folds(plan, fit, track))
         scores = [on_validation(plan, best), folds]
-        scores, test = scores if any(scores) else [on_training_sample(plan, fit)], on_test(plan, fit)
+        scores, test = (
+            scores if any(scores) else [on_training_sample(plan, fit)],
+            on_test(plan, fit),
+        )
         self.processes.on_main(lambda: self._write(best, scores, test, finished=True))
 
     def _write(
@@ -97,8 +100,10 @@ class Publisher:
 
     def _decisions(self, held_out: list[Scores]) -> tuple[Decisions, dict[str, Any]]:
         plan, train, earlier = self.plan, self.plan.splits.train, self.plan.own.earlier
-        pairs = [(each.logits, each.data) for each in held_out]
-        decisions, carried = decided(pairs, train, plan.recipe, plan.habits), {"label_counts": train.counts}
+        scored = [(each.logits, each.data, each.ranking) for each in held_out]
+        calibrates = "is not calibrated" not in plan.habits
+        decisions = decided(scored, train, plan.recipe, calibrates=calibrates)
+        carried = {"label_counts": train.counts}
         if earlier is None:
             return decisions, carried
         return earlier.decisions(decisions, train), carried | earlier.carried(train, plan.recipe)
@@ -112,9 +117,13 @@ class Publisher:
         paths = [path.absolute() for path in data.paths]
         # The run's own head could not compute the logits of folds again.
         tallied = None if scores.folds else (decisions.thresholds, counted)
-        return lazy_evaluation(scores.logits, data.lazy_targets, paths, scores.held_out, tallied, marks)
+        return lazy_evaluation(
+            scores.logits, data.lazy_targets, paths, scores.held_out, tallied, marks
+        )
 
-    def _summary(self, best: Candidate, held_out: list[Scores], *, finished: bool) -> dict[str, Any]:
+    def _summary(
+        self, best: Candidate, held_out: list[Scores], *, finished: bool
+    ) -> dict[str, Any]:
         splits = self.plan.splits
         return {
             "finished": finished,
@@ -122,6 +131,7 @@ class Publisher:
             "weights": best.kind,
             "train_images": len(splits.train),
             "validation_images": len(splits.validation or ()),
+            "validation_given": self.plan.splitter.given.validation is not None,
             "test_images": len(splits.test or ()),
             "folds": held_out[0].folds if held_out else 0,
             "decided_on": sum(len(each.data) for each in held_out),
@@ -133,7 +143,10 @@ class Publisher:
         plan, found, train = self.plan, {}, self.plan.splits.train
         if self.int8 is not None:
             found[files.INT8] = self.int8.serialised()
-        paths, marks = None if plan.precomputed else train.paths, self._marks[plan.splits.rows[train]]
+        paths, marks = (
+            None if plan.precomputed else train.paths,
+            self._marks[plan.splits.rows[train]],
+        )
         if record := training_images.record(paths, marks, plan.own.earlier_folder):
             found[files.TRAINING_IMAGES] = record
         return found

@@ -72,6 +72,7 @@ class Recipe:
     optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
     lr: Rate = 1e-3
     backbone_lr_scale: Amount = 1.0
+    bias_lr_scale: Amount = 1.0
     momentum: Share = 0.9
     weight_decay: Amount = 0.0
     clip_norm: Amount = 0.0

@@ -38,6 +38,12 @@ _BYTES_A_PIXEL = 2**30 / 224**2  # 1 GiB for an image of 224 px, which is ample 
 # doubles while an epoch keeps this many steps, and its logits stay within this many numbers.
 _STEPS, _LOGITS, _LARGEST_BATCH = 48, 1 << 25, 1024
 _SCHEDULE = ("lr", "epochs", "min_steps", "batch_size")
+_SUITS_FEW_IMAGES = {
+    "lr",
+    "optimizer",
+    "pooling",
+    "standardize",
+}  # that case counts on their defaults
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,9 @@ def resolve(choices: Choices, facts: Facts) -> Recipe:
     model, given = _model(choices, facts), inherited | chosen | dict(facts.fixed)
     if choices.base == "default" and not facts.begun and "freeze_backbone" not in given:
         is_named = not (facts.built or given.get("tune_stages"))
-        given["freeze_backbone"] = inherited["freeze_backbone"] = is_named and _pretrained(model, given)
+        given["freeze_backbone"] = inherited["freeze_backbone"] = is_named and _pretrained(
+            model, given
+        )
     if not given.get("freeze_backbone"):
         inherited.pop("int8", None)
 
@@ -197,13 +205,15 @@ def _paper(model: str) -> dict[str, Any]:
 
 def _defaults(model: str, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
     """The default recipe's values for this data, but for any that would clash with a choice."""
-    cases = ["few_images"] * (0 < facts.images < FEW_IMAGES and not facts.built)
-    usual = _from_tables(model, given, cases)
+    cases = ["vectors"] * facts.vectors + ["many_labels"] * (facts.labels >= MANY_LABELS)
+    is_plain = not (cases or facts.built or given.keys() & _SUITS_FEW_IMAGES)
+    usual = _from_tables(
+        model, given, ["few_images"] * (is_plain and 0 < facts.images < FEW_IMAGES)
+    )
     if model == WholeNetwork.name or given.get("model") == WholeNetwork.name:
         usual["lr"] = _built_in("default")["all"]["lr"]  # the low rate is for a fitted head
-    if facts.built:
+    if facts.built or not cases:
         return usual
-    cases += ["vectors"] * facts.vectors + ["many_labels"] * (facts.labels >= MANY_LABELS)
     suited = _from_tables(model, given, cases)
     wanted = suited | given.get("options", {}) | given
     stays = ["pooling"] * bool(given.keys() & {"grid", "peak_share"})

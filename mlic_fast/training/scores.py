@@ -59,17 +59,29 @@ def on_folds(plan: Plan, fit: Fit, track: Track) -> Scores | None:
     data, recipe, own = plan.splits.train, plan.recipe, plan.own
     if not recipe.folds:
         return None
-    folds, given = fold_numbers(data, recipe.folds, recipe.seed, plan.groups(data)), plan.splits.rows[data]
+    folds, given = (
+        fold_numbers(data, recipe.folds, recipe.seed, plan.groups(data)),
+        plan.splits.rows[data],
+    )
     if not folds.any():
         return None
     assert callable(fit.phase.source)  # folds go with fixed features
     features, count = fit.phase.source(data), min(scored_folds(recipe, len(data)), folds.max() + 1)
     # An earlier run would pass on what it has learned from the images that are to be scored.
     earlier = None if plan.splitter.seen[given].any() else own.earlier
-    again = Again(plan.model, recipe, None, plan.vectors, own.loss, earlier)
+    again = Again(plan.model, recipe.image_size, recipe, None, plan.vectors, own.loss, earlier)
     heads, rows = again.heads(data, features, folds, count, track), np.flatnonzero(folds < count)
     logits = fold_logits(heads, folds[rows], features.take(rows), len(data.names))
-    return Scores(data.subset(rows), whole(logits), given[rows], folds=int(count))
+    return Scores(_answerable(data, folds).subset(rows), whole(logits), given[rows], folds=int(count))
+
+
+def _answerable(data: LabelSet, folds: np.ndarray) -> LabelSet:
+    """A label's positives become unknown if they all lie in one fold, as its head never met them."""
+    ones = data.positive_matrix().tocoo()
+    spread = np.unique(np.stack([ones.col, folds[ones.row]]), axis=1)[0]
+    if not (alone := np.bincount(spread)[ones.col] == 1).any():
+        return data
+    return data._with_unknown(ones.row[alone], ones.col[alone])
 
 
 def on_training_sample(plan: Plan, fit: Fit) -> Scores:

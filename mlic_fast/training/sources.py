@@ -6,6 +6,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from mlic_fast._checks import check_choice
 from mlic_fast._progress import Note
 from mlic_fast.data import LabelSet
 from mlic_fast.data.readers.common import NoSplits
@@ -19,19 +20,26 @@ def read_sets(
     split: str | None,
     val: Path | None,
     val_split: str | None,
+    absent: str = "unknown",
 ) -> tuple[LabelSet, LabelSet | None]:
     """The sets to train and to validate on, as the flags of ``mlic-fast train`` name them."""
-    labelled = _joined(read, sources, split, whole=True)
+    check_choice("--absent", absent, ("unknown", "negative"))
+    labelled = _joined(read, sources, split, absent, whole=True)
     if val is None and val_split is None:
         return labelled, None
-    validation = _joined(read, [val] if val else sources, val_split, whole=False)
+    validation = _joined(read, [val] if val else sources, val_split, absent, whole=False)
     if val is None and split is None:
         labelled = apart_from(labelled, validation)
     return labelled, validation
 
 
 def _joined(
-    read: Callable[..., LabelSet], sources: Sequence[Path], split: str | None, *, whole: bool
+    read: Callable[..., LabelSet],
+    sources: Sequence[Path],
+    split: str | None,
+    absent: str,
+    *,
+    whole: bool,
 ) -> LabelSet:
     """A source that has no splits is taken ``whole`` or left out, if some other has the split."""
     sets, refusals = [], []
@@ -45,7 +53,10 @@ def _joined(
             if whole:
                 sets.append(read(source))
                 sets[-1].notes.append(f"Read all of {source}, which has no splits.")
-    return reduce(operator.add, sets)
+    joined = reduce(operator.add, sets)
+    if absent == "unknown":
+        return joined
+    return reduce(operator.add, (data.aligned(joined.names, absent=0) for data in sets))
 
 
 def recipe_for_named_sets(

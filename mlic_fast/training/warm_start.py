@@ -19,6 +19,7 @@ from mlic_fast.data import LabelSet
 from mlic_fast.data.images import StrPath
 from mlic_fast.data.names import counted, listing, name_key
 from mlic_fast.inference import hardware
+from mlic_fast.inference.grouping import Known
 from mlic_fast.inference.loading import read_run, restore_run
 from mlic_fast.inference.processes import Processes
 from mlic_fast.inference.run import Run
@@ -28,7 +29,6 @@ from mlic_fast.models import Model
 from mlic_fast.models._growing import grown
 from mlic_fast.runs import folder as files
 from mlic_fast.training.deciding import Decisions
-from mlic_fast.training.grouping import Known
 from mlic_fast.training.losses import list_losses
 from mlic_fast.training.network import settings_of
 from mlic_fast.training.recipe import LOSS_FIELDS, Choices, Recipe

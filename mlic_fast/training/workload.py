@@ -44,11 +44,17 @@ def stages_of(plan: Plan, job: Job, checkpoint: Mapping[str, Any] | None) -> lis
         stages.append(Stage("Extracting features", lambda: scoring() * given * share))
     if head_first:
         first = head_recipe(recipe.as_dict(), rows, len(train.names))
-        stages.append(Stage("Fitting the head", lambda: _learning(plan, first) * rows * first.epochs))
-    stages.append(Stage("Epoch", lambda: learning() * rows * epochs * share, round(epochs * per_epoch)))
+        stages.append(
+            Stage("Fitting the head", lambda: _learning(plan, first) * rows * first.epochs)
+        )
+    stages.append(
+        Stage("Epoch", lambda: learning() * rows * epochs * share, round(epochs * per_epoch))
+    )
     scored = (epochs + head_first) * validation * (2 if recipe.ema else 1)
     if not recipe.freeze_backbone:
-        stages.append(Stage("Validating", lambda: scoring() * (scored + len(splits.test or ())) * share))
+        stages.append(
+            Stage("Validating", lambda: scoring() * (scored + len(splits.test or ())) * share)
+        )
     elif validation:  # a step passes each image forward once, and backward twice
         stages.append(Stage("Validating", lambda: learning() * scored / 3))
     if count := scored_folds(recipe, len(train)):
@@ -62,7 +68,9 @@ def _scoring(plan: Plan) -> float:
     extractor, on_cpu = in_torch(plan, Job(), None), hardware.default_device().type == "cpu"
     paths = plan.splits.train.paths[: _TRIAL_IMAGES if on_cpu else 4 * plan.recipe.batch_size]
     compact = plan.model.head.compact if plan.model.can_freeze else plan.model.head
-    return _shortest(lambda: list(extractor.outputs(compact, paths, range(len(paths))))) / len(paths)
+    return _shortest(lambda: list(extractor.outputs(compact, paths, range(len(paths))))) / len(
+        paths
+    )
 
 
 def _learning(plan: Plan, recipe: Recipe) -> float:

@@ -46,7 +46,9 @@ def known_by_pixels(sets: Sequence[LabelSet], track: Track, processes: Processes
     with processes.together():
         own = look_at([paths[row] for row in processes.share(len(paths))], track)
     order = np.argsort(np.argsort(np.arange(len(paths)) % processes.count, kind="stable"))
-    return Known(*(np.concatenate(part)[order] for part in zip(*processes.gather(own), strict=True)))
+    return Known(
+        *(np.concatenate(part)[order] for part in zip(*processes.gather(own), strict=True))
+    )
 
 
 def known_by_numbers(features: Sequence[Features]) -> Known:
@@ -57,7 +59,7 @@ def groups_of(
     sets: Sequence[LabelSet], known: Known, features: Sequence[Tensor | Features], head: Head
 ) -> np.ndarray:
     """A number for each image of ``sets``. ``features`` are ``head``'s for all of them, or none."""
-    named = np.concatenate([data.groups for data in sets])
+    named = np.concatenate([data.groups for data in sets]).astype(str)
     sources = np.concatenate([source_names(data.paths) for data in sets])
     pairs = [] if known.thumbnails is None else [near_pairs(known.thumbnails, thumbnails=True)]
     if features:

@@ -1,0 +1,1 @@
+"""The default run on a few hundred images: what it shows, beside what is true."""

@@ -1,0 +1,43 @@
+"""The tables of docs/scores.md and the small audit of docs/imperfect-labels.md."""
+
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Any
+
+from benchmarks.accuracy.tables import read_rows
+from benchmarks.publish import ROOT, fill, table
+
+RESULTS = Path(__file__).with_name("results.jsonl")
+PAGES = [ROOT / "docs/scores.md", ROOT / "docs/imperfect-labels.md"]
+
+_FIGURES = {"shown mAP": "mAP shown", "mAP": "On `test`", "shown CF1": "CF1 shown", "CF1": "On `test`"}
+
+
+def _cell(rows: list[dict[str, Any]], key: str, factor: float = 100, form: str = ".1f") -> str:
+    values = [factor * row[key] for row in rows]
+    return f"{mean(values):{form}} ± {stdev(values):{form}}"
+
+
+def blocks() -> dict[str, str]:
+    cases: dict[str, list[dict[str, Any]]] = {}
+    for row in (rows := read_rows(RESULTS)):
+        if "mAP" in row:
+            cases.setdefault(f"{row['set']}, {row['images']} images", []).append(row)
+    lines = [
+        [name, *(_cell(own, key) for key in _FIGURES), _cell(own, "yes CF1").split()[0], _cell(own, "expected", 1, ".2f")]
+        for name, own in cases.items()
+    ]
+    headers = ["Training set", *_FIGURES.values(), "CF1 of always yes", "Expected over true positives"]
+    audits = [row for row in rows if "doubted" in row]
+    return {
+        "honest": table(headers, lines),
+        "small_audit": table(
+            ["Clean images doubted, %", "Of 20 flips, among the first 20 suspects"],
+            [[_cell(audits, "doubted"), _cell(audits, "found", 1)]],
+        ),
+    }
+
+
+def publish() -> None:
+    for page in PAGES:
+        page.write_text(fill(page.read_text("utf-8"), blocks()), "utf-8")
