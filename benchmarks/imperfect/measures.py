@@ -14,7 +14,7 @@ from torch import Tensor
 import mlic_fast as mf
 from benchmarks.jobs.commands import points
 from mlic_fast.analysis import held_out
-from mlic_fast.analysis.auditing import surest_disagreements
+from mlic_fast.analysis.suspects import surest_disagreements
 from mlic_fast.metrics.calibration import counted_logits, reliability
 
 Rows = Iterator[dict[str, Any]]
@@ -76,11 +76,10 @@ class Trials:
             met = int((figures[measure][done] >= goal).sum())
             means = {key: float(figures[key][done].mean()) for key in (measure, other)}
             yield {"goal": measure, "labels": len(done), "set": int(done.sum()), "met": met} | means
-        yield self._calibrated("The default, cross-entropy", run, scores, unseen)
+        yield self._calibrated("The default, cross-entropy", run, unseen)
         if not seed:
             run = self._train(data, gamma_neg=4.0, clip=0.05)
-            scores = held_out.held_out_scores(run, data, feature_cache=self._cache)
-            yield self._calibrated("`gamma_neg=4`, `clip=0.05`", run, scores, unseen)
+            yield self._calibrated("`gamma_neg=4`, `clip=0.05`", run, unseen)
 
     def suggest(self, seed: int, start: int = 200, added: int = 300) -> Rows:
         order = np.random.default_rng(seed).permutation(len(self.data)).tolist()
@@ -93,18 +92,16 @@ class Trials:
             for way, new in ways.items()
         }
 
-    def _calibrated(
-        self, loss: str, run: mf.inference.Run, scores: held_out.HeldOut, unseen: mf.LabelSet
-    ) -> dict[str, Any]:
+    def _calibrated(self, loss: str, run: mf.inference.Run, unseen: mf.LabelSet) -> dict[str, Any]:
         def errors(stage: str) -> dict[str, float]:
             logits, targets = self._logits(run, unseen), unseen.targets
             expected = logits.sigmoid()[targets != mf.UNKNOWN].sum() / (targets == 1).sum()
-            error = reliability(counted_logits(logits, targets))["error"]
+            error = reliability(counted_logits((logits, targets)))["error"]
             return {f"error {stage}": error, f"expected {stage}": float(expected)}
 
-        before = errors("before")
-        mf.analysis.calibrate(run, scores)
-        return {"loss": loss} | before | errors("after")
+        after = errors("after")
+        mf.analysis.reset_calibration(run)
+        return {"loss": loss} | errors("before") | after
 
     @property
     def _cache(self) -> Path:

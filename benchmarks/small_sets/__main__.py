@@ -18,7 +18,10 @@ def main() -> None:
     parser.add_argument("--features", type=Path, required=True, help="a folder with 2 GB free")
     given = parser.parse_args()
 
-    voc, flickr = ([mf.read_labels(source, split=s) for s in ("train", "test")] for source in (given.voc, given.flickr))
+    voc, flickr = (
+        [mf.read_labels(source, split=s) for s in ("train", "test")]
+        for source in (given.voc, given.flickr)
+    )
     words = commonest(flickr[0], WORDS)
     objects = Trials(voc[0], voc[1], given.features)
     captions = Trials(flickr[0].aligned(words), flickr[1].aligned(words), given.features)

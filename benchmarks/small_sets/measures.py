@@ -27,7 +27,9 @@ class Trials:
             run = self._train(data, folder, seed)
             logits = run.logits(self.unseen.paths, feature_cache=self.cache)
         rule = run.decision_rule() | {"probabilities": False}
-        true, labels = (f(logits, targets, **rule) for f in (mf.metrics.evaluate, mf.metrics.per_label))
+        true, labels = (
+            f(logits, targets, **rule) for f in (mf.metrics.evaluate, mf.metrics.per_label)
+        )
         known, rate = targets != mf.UNKNOWN, float(labels["base_rate"].nanmean())
         return {
             **{f"shown {key}": run.summary["metrics"][key] for key in ("mAP", "CF1")},

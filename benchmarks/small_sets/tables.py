@@ -10,7 +10,12 @@ from benchmarks.publish import ROOT, fill, table
 RESULTS = Path(__file__).with_name("results.jsonl")
 PAGES = [ROOT / "docs/scores.md", ROOT / "docs/imperfect-labels.md"]
 
-_FIGURES = {"shown mAP": "mAP shown", "mAP": "On `test`", "shown CF1": "CF1 shown", "CF1": "On `test`"}
+_FIGURES = {
+    "shown mAP": "mAP shown",
+    "mAP": "On `test`",
+    "shown CF1": "CF1 shown",
+    "CF1": "On `test`",
+}
 
 
 def _cell(rows: list[dict[str, Any]], key: str, factor: float = 100, form: str = ".1f") -> str:
@@ -24,10 +29,20 @@ def blocks() -> dict[str, str]:
         if "mAP" in row:
             cases.setdefault(f"{row['set']}, {row['images']} images", []).append(row)
     lines = [
-        [name, *(_cell(own, key) for key in _FIGURES), _cell(own, "yes CF1").split()[0], _cell(own, "expected", 1, ".2f")]
+        [
+            name,
+            *(_cell(own, key) for key in _FIGURES),
+            _cell(own, "yes CF1").split()[0],
+            _cell(own, "expected", 1, ".2f"),
+        ]
         for name, own in cases.items()
     ]
-    headers = ["Training set", *_FIGURES.values(), "CF1 of always yes", "Expected over true positives"]
+    headers = [
+        "Training set",
+        *_FIGURES.values(),
+        "CF1 of always yes",
+        "Expected over true positives",
+    ]
     audits = [row for row in rows if "doubted" in row]
     return {
         "honest": table(headers, lines),

@@ -1,29 +1,26 @@
 """Finding the labels that are most likely wrong, and images that are nearly the same."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import expit
 from torch import Tensor
 
 from mlic_fast._checks import check_count, check_number
 from mlic_fast._progress import Note, Track, unnoted, untracked
-from mlic_fast.analysis import held_out, vectors
+from mlic_fast.analysis import vectors
+from mlic_fast.analysis.held_out import HeldOut, Scorer, is_incomplete, why_no_folds
+from mlic_fast.analysis.suspects import surest_disagreements
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import counted
 from mlic_fast.data.tags.table import write_label_set
 from mlic_fast.inference import Run
 from mlic_fast.inference.features import FeatureSource
-from mlic_fast.metrics.matrices import Rows, block_pairs
 from mlic_fast.runs import training_images
-
-# A true label is left out more often than a false one is put in, so it takes less evidence to
-# suspect that. This many logits less found the most flipped labels in VOC 2007 train.
-_MISSED = 1.0
 
 
 def audit(
@@ -49,16 +46,16 @@ def audit(
     check_count("top_k", top_k, 1)
     check_count("folds", folds, 2)
     check_number("similarity", similarity, 0.5, 1.0, high_included=True)
-    data = held_out.for_run(run, data, features)
-    seen = held_out.trained_rows(run, data, note)
-    inputs = held_out.head_inputs(run, data, features, feature_cache, track)
-    folded, like_the_run = _rows_to_fold(run, seen, note)
-    scores = held_out.cross_validated(
-        run, data, inputs, folded, folds, track, like_the_run=like_the_run
-    )
+    scorer = Scorer.of(run, data, features, feature_cache, track)
+    data, seen, inputs = scorer.data, scorer.trained, scorer.inputs
+    if seen is None:  # it does not say, so it may have trained on any
+        seen = np.ones(len(data), bool)
+    scores = _scores(scorer, seen, folds, note)
+    calibrate = not is_incomplete(run)
+    doubts = surest_disagreements(scores.logits, scores.targets, top_k, calibrate=calibrate)
     suspects = [
         {"image": data.paths[row], "label": run.labels[label], "given": given, "probability": p}
-        for row, label, given, p in surest_disagreements(scores.logits, scores.targets, top_k)
+        for row, label, given, p in doubts
     ]
     if inputs is None:
         embedded = run.embed(data.paths, track=track)
@@ -97,43 +94,43 @@ def write_audit_table(
     write_label_set(path, data, joined, in_order=found.get("on_features", False), note=note)
 
 
-def surest_disagreements(
-    logits: Rows, targets: Rows, count: int
-) -> list[tuple[int, int, int, float]]:
-    """(row, label, target, probability) where the logit speaks most against a known target."""
-    best, places, given = np.empty(0), np.empty(0, np.int64), np.empty(0, np.int8)
-    for first, block, truth in block_pairs("logits", logits, targets):
-        missed, wrong = (truth == 0) & (block > 0), truth == 1
-        against = np.where(missed, block + _MISSED, np.where(wrong, -block, -np.inf)).ravel()
-        new = np.flatnonzero(against > (best[-1] if len(best) == count else 0))
-        best, given = np.append(best, against[new]), np.append(given, truth.ravel()[new])
-        places = np.append(places, first * block.shape[1] + new)
-        kept = np.argsort(-best, kind="stable")[:count]
-        best, places, given = best[kept], places[kept], given[kept]
-    probabilities = expit(np.where(given, -best, best - _MISSED))
-    columns = *np.divmod(places, logits.shape[1]), given, probabilities
-    return list(zip(*(column.tolist() for column in columns), strict=True))
-
-
-def _rows_to_fold(run: Run, seen: np.ndarray, note: Note) -> tuple[np.ndarray, bool]:
-    """Their mask, and whether their heads can be trained as the run's was."""
-    if not (seen.any() and held_out.why_no_folds(run, seen)):
-        return seen, True
-    if seen.mean() < 0.5:  # new heads on these images alone would be weaker than the run
-        note(f"It trained on {counted(int(seen.sum()), 'image')} here, whose faults it may hide.")
-        return np.zeros_like(seen), True
+def _scores(scorer: Scorer, seen: np.ndarray, folds: int, note: Note) -> HeldOut:
+    """Every image gets a score, which is held out wherever that can be had."""
+    run, everything = scorer.run, np.ones_like(seen)
+    if not (unscored := seen & (scorer.places < 0)).any():
+        return scorer.without_training(everything)
+    if not why_no_folds(run, seen):
+        return scorer.cross_validated(seen, folds)
+    if unscored.mean() < 0.5:  # new heads on these images alone would be weaker than the run
+        note(
+            f"It trained on {counted(int(unscored.sum()), 'image')} here, whose faults it may hide."
+        )
+        return scorer.without_training(everything)
     if not run.recipe["freeze_backbone"]:
         note(
             "This run's backbone has learned these labels, which hides some of their faults. "
-            "A run with --freeze-backbone finds more."
+            "A run with a frozen backbone finds more."
         )
-    return np.ones_like(seen), False
+    return scorer.cross_validated(everything, folds, like_the_run=False)
+
+
+def _validation_rows(run: Run, data: LabelSet) -> np.ndarray:
+    """The mask [N] of the run's validation images. They may have moved since."""
+    stored, paths = run.evaluation, [path.absolute() for path in data.paths]
+    known = stored.paths if stored is not None and run.summary["validation_images"] else []
+    for start in (0, -2, -1):  # the whole path, else its folder and name, else its name
+        tails = {path.parts[start:] for path in known}
+        counts = Counter(path.parts[start:] for path in set(paths))
+        mask = np.array([p.parts[start:] in tails and counts[p.parts[start:]] == 1 for p in paths])
+        if mask.any():
+            break
+    return mask
 
 
 def _training_side(run: Run, data: LabelSet, seen: np.ndarray, note: Note) -> np.ndarray:
     """``seen`` without the exact copies of training images, as far as they can be told apart."""
-    validation, stored = held_out.validation_rows(run, data), run.evaluation
-    if seen.any() and stored is not None and stored.held_out and not validation.any():
+    validation = _validation_rows(run, data)
+    if seen.any() and run.summary["validation_images"] and not validation.any():
         note("Its validation images are not among these, so no copy of one can be found.")
     in_place = training_images.among(run.folder, list(data.paths), copies=False)
     return in_place if in_place is not None and in_place.any() else seen & ~validation

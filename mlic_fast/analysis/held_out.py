@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -67,7 +67,7 @@ def held_out_scores(
     """Scores like those that ``run`` gives to new images, for `set_thresholds` and `calibrate`.
 
     The images that it trained on have the scores of its own folds, or else are scored by
-    cross-validating its head. Where that cannot be trained again in the same way, they are left out.
+    cross-validating its head. If that cannot be trained again as it was, they are left out.
 
     Args:
         data: Labelled images. Without it, the held-out scores that the run stored are used.
@@ -100,7 +100,7 @@ def held_out_scores(
         if kin := int((flattered & ~unscored).sum()):
             note(f"Left out {counted(kin, 'image')} in a group with one that it trained on.")
         scores = scorer.without_training(~flattered)
-    return dataclasses.replace(scores, incomplete=_is_incomplete(run) and bool(trained.any()))
+    return dataclasses.replace(scores, incomplete=is_incomplete(run) and bool(trained.any()))
 
 
 def why_no_folds(run: Run, trained: np.ndarray) -> str:
@@ -169,7 +169,7 @@ class Scorer:
     def places(self) -> np.ndarray:
         """[N]: each image's row in the scores of the run's own folds, or -1."""
         stored = self.run.evaluation if self.run.summary.get("folds") else None
-        places = stored and places_of(stored, self.known.marks)
+        places = None if stored is None else places_of(stored, self.known.marks)
         return np.full(len(self.data), -1) if places is None else places
 
     @cached_property
@@ -198,8 +198,8 @@ class Scorer:
             return HeldOut(own, data.lazy_targets, data.paths, basis, run.calibration)
         assert run.evaluation is not None  # the places are in it
         stored, paths = run.evaluation.logits[places[places >= 0]], data.subset(places >= 0).paths
-        stored = _as_predict_runs(run, stored, paths, self.cache, self.track)
-        logits = _interleaved(places < 0, own, stored)
+        moved = _as_predict_runs(run, stored, paths, self.cache, self.track)
+        logits = _interleaved(places < 0, own, moved)
         basis = _folds_basis(len(stored), run.summary["folds"], len(new))
         return HeldOut(logits, data.lazy_targets, data.paths, basis, run.calibration)
 
@@ -234,10 +234,11 @@ class Scorer:
 
         run, model, size = self.run, self.run.engine.model(), self.run.recipe["image_size"]
         if not like_the_run:
-            return Again(model, size, head_recipe(run.recipe | {"balance": False}, images, len(run.labels))
+            return Again(
+                model, size, head_recipe(run.recipe | {"balance": False}, images, len(run.labels))
             )
         # It stops where the run's kept weights are from, to score as they do.
-        changes = {"ema": 0.0} if run.summary["weights"] == "raw" else {}
+        changes: dict[str, Any] = {"ema": 0.0} if run.summary["weights"] == "raw" else {}
         return Again(model, size, Recipe(**run.recipe | changes), run.summary["epoch"])
 
 
@@ -255,7 +256,7 @@ def _stored(run: Run, cache: str | os.PathLike[str] | None, track: Track) -> Hel
             f"{run.folder} predicts in int8 now, so its held-out images must be scored again. "
             f"If they have moved, give them as DATA. {error}"
         ) from error
-    return HeldOut(logits, targets, paths, basis, run.calibration, _is_incomplete(run))
+    return HeldOut(logits, targets, paths, basis, run.calibration, is_incomplete(run))
 
 
 def _as_predict_runs(
@@ -276,7 +277,8 @@ def _as_predict_runs(
     return whole(stored) + whole(now) - exact.logits(paths, feature_cache=cache, track=track)
 
 
-def _is_incomplete(run: Run) -> bool:
+def is_incomplete(run: Run) -> bool:
+    """Whether it was trained on labels of which some true ones may be missing."""
     return run.recipe["loss"] == "missing_labels"
 
 

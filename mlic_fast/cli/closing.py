@@ -65,7 +65,9 @@ def _print_held_out(run: Run, scored: Evaluation) -> list[str]:
     return [verdict.sentence(run.labels) for verdict in found]
 
 
-def _print_table(run: Run, tally: Tally, source: verdicts.Source, remarks: dict[int, tuple[str, int]]) -> None:
+def _print_table(
+    run: Run, tally: Tally, source: verdicts.Source, remarks: dict[int, tuple[str, int]]
+) -> None:
     columns, rows = tally.per_label(), []
     examples = verdicts.examples(run, tally, source)
     for label in np.argsort(-examples, kind="stable")[:_ROWS].tolist():

@@ -87,7 +87,7 @@ def evaluate(
         console.table(headers, ([name, *row.values()] for name, row in figures))
         console.result()
     rule = _rule_text(scores["thresholds"], top_k)
-    _print_scores(scores, f"{counted(len(labelled), 'image')}, {rule}")
+    print_scores(scores, f"{counted(len(labelled), 'image')}, {rule}")
     guesses = ", ".join(f"{key} {console.cell(value)}" for key, value in scores["guessing"].items())
     console.result(f"\nGuessing without the images would score {guesses}.")
     for kind in ("positives", "negatives"):
@@ -95,7 +95,7 @@ def evaluate(
             console.result(f"Left out of the means, having no {kind}: {listing(unscored)}.")
 
 
-def _print_scores(scores: Mapping[str, Any], title: str) -> None:
+def print_scores(scores: Mapping[str, Any], title: str) -> None:
     """The figures of ``metrics.evaluate`` as two tables of one row."""
     from mlic_fast.analysis.thresholds import ANNOTATION_NAMES
 

@@ -32,14 +32,12 @@ def train(
     ] = None,
     freeze_backbone: Annotated[
         bool | None,
-        Option(
-            help="Train only the head (the default), or tune the backbone too, which is far slower."
-        ),
+        Option(help="Train only the head (the default), or tune the backbone too: far slower."),
     ] = None,
     split: Annotated[
         str | None,
         Option(
-            help="The splits to train on, as train or train,val; with no --val flag, on all their images."
+            help="The splits to train on, as train,val; with no --val flag, on all their images."
         ),
     ] = None,
     val: Annotated[Path | None, Option(help="Labels of a validation set.")] = None,

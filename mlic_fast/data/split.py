@@ -89,7 +89,7 @@ def fold_numbers(data: LabelSet, count: int, seed: int, groups: np.ndarray) -> n
 def _shuffled(
     data: LabelSet, groups: np.ndarray, seed: int, *, stable: bool
 ) -> tuple[np.ndarray, sparse.csr_array]:
-    """The place [N] of each image's group in a random order, and the groups' labels in that order."""
+    """The place [N] of each image's group in a random order, and the groups' labels in it."""
     names, number = np.unique(groups, return_inverse=True)
     order = np.random.default_rng(seed % 2**64).permutation(len(names))
     if stable:

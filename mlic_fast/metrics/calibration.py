@@ -61,7 +61,7 @@ def calibrated(logits: Rows, calibration: Calibration | None) -> Rows:
 
 
 class Bins(NamedTuple):
-    """``counts`` [2, C, bins] of negatives and positives, in bins of a ``width`` around ``centres``."""
+    """``counts`` [2, C, bins] of negatives and positives, by ``width`` around ``centres`` [C]."""
 
     counts: np.ndarray
     centres: np.ndarray
@@ -138,7 +138,7 @@ def reliability(bins: Bins, calibration: Calibration | None = None) -> dict[str,
 def _regression(
     bins: Bins, centre: np.ndarray, firmness: np.ndarray, *, together: bool = False
 ) -> np.ndarray:
-    """[C, 2]: each label's logistic regression by Newton's method, or [1, 2] for all ``together``."""
+    """[C, 2]: each label's logistic regression, by Newton's method; [1, 2] if ``together``."""
     (negatives, positives), offsets = bins.counts, bins.centres[:, None]
     products, pairs = (
         np.einsum("ib,jb->bij", _INPUTS, _INPUTS).reshape(-1, 4),

@@ -148,7 +148,8 @@ def _judgement(run: Run, scored: Evaluation, tally: Tally, data: LabelSet | None
     stored = data is None
     interval = verdicts.stored_interval(run, "intervals") if stored else None
     if interval is None and (scored.held_out or not stored):
-        groups = data and group_numbers(len(data), [data.groups, source_names(data.paths)], [])
+        keys = [] if data is None else [data.groups, source_names(data.paths)]
+        groups = group_numbers(len(scored.paths), keys, [])
         interval = map_interval(tally.ranking, groups)
     source = verdicts.source_of(run, scored) if stored else "given"
     found, confused = verdicts.judge(run, tally, source), verdicts.confusions(tally)

@@ -62,7 +62,7 @@ class Again:
         return heads
 
     def _trained(self, data: LabelSet, features: Features) -> Head:
-        model, earlier = self._untrained(data), self.earlier and self.earlier.model
+        model, earlier = self._untrained(data), self.earlier.model if self.earlier else None
         own = copy.deepcopy(self.loss) if isinstance(self.loss, nn.Module) else self.loss
         loss = make_loss(self.recipe, data.counts, own)
         phase = Phase(

@@ -24,9 +24,9 @@ def by_name(given: Splits, chosen: Mapping[str, Any], *, images: bool, note: Not
     ``test`` may be one that the source keeps in other files.
     """
     data, names = given.train, given.train.open_splits
-    found, tests = np.unique(names).tolist(), _unread_tests(data, note) if images else []
+    found, unread = np.unique(names).tolist(), _unread_test(data, note) if images else None
     if len(found) == 1 and found != ["test"]:
-        return Splits(data, given.validation, *tests)
+        return Splits(data, given.validation, unread)
     trains = np.isin(names, ["", "train"]) if "train" in found else ~np.isin(names, ["val", "test"])
     if not trains.any():
         raise ValueError(
@@ -38,17 +38,16 @@ def by_name(given: Splits, chosen: Mapping[str, Any], *, images: bool, note: Not
     validation, test = (data.subset(mask) if mask.any() else None for mask in held)
     if unused := np.unique(names[~(trains | held[0] | held[1])]).tolist():
         note(f"Left out the images of {listing(unused)}; --split names the splits to train on.")
-    for more in tests:
-        test = more if test is None else test + more
+    test = test + unread if test and unread else test or unread
     return Splits(data.subset(trains), given.validation or validation, test)
 
 
-def _unread_tests(data: LabelSet, note: Note) -> list[LabelSet]:
+def _unread_test(data: LabelSet, note: Note) -> LabelSet | None:
     try:
-        return [] if (test := data.unread_test()) is None else [test]
+        return data.unread_test()
     except ValueError as error:
         note(f"The split test is not scored: {error}")
-        return []
+        return None
 
 
 def readable_sets(given: Splits, job: Job) -> Splits:

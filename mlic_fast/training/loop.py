@@ -124,7 +124,7 @@ class Trainer:
             yield
 
     def try_step(self, batches: list[Batch]) -> None:
-        """Take one step outside any epoch and its schedule, and wait for the device to finish it."""
+        """Take one step outside any epoch and schedule, and wait for the device to finish it."""
         self._set_training_mode()
         self._take_step(batches)
         self._loss_sum.item()

@@ -163,7 +163,7 @@ def make_plan(
     if features is None:
         given = readable_sets(given, job)
     known = cache(partial(known_by, given, features, job))
-    past = own.earlier and own.earlier.past(given, known())
+    past = own.earlier.past(given, known()) if own.earlier else None
 
     with processes.together():
         data, vectors, built = own.labelled(given.train, asked.min_count, note)

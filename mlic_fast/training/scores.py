@@ -72,11 +72,13 @@ def on_folds(plan: Plan, fit: Fit, track: Track) -> Scores | None:
     again = Again(plan.model, recipe.image_size, recipe, None, plan.vectors, own.loss, earlier)
     heads, rows = again.heads(data, features, folds, count, track), np.flatnonzero(folds < count)
     logits = fold_logits(heads, folds[rows], features.take(rows), len(data.names))
-    return Scores(_answerable(data, folds).subset(rows), whole(logits), given[rows], folds=int(count))
+    return Scores(
+        _answerable(data, folds).subset(rows), whole(logits), given[rows], folds=int(count)
+    )
 
 
 def _answerable(data: LabelSet, folds: np.ndarray) -> LabelSet:
-    """A label's positives become unknown if they all lie in one fold, as its head never met them."""
+    """A label's positives become unknown if all lie in one fold, whose head never met any."""
     ones = data.positive_matrix().tocoo()
     spread = np.unique(np.stack([ones.col, folds[ones.row]]), axis=1)[0]
     if not (alone := np.bincount(spread)[ones.col] == 1).any():

@@ -9,8 +9,8 @@ import torch
 
 import mlic_fast as mf
 from mlic_fast.analysis import write_audit_table
-from mlic_fast.analysis.auditing import surest_disagreements
 from mlic_fast.analysis.suggestions import doubts, typical
+from mlic_fast.analysis.suspects import surest_disagreements
 from mlic_fast.analysis.vectors import near_pairs
 from mlic_fast.metrics import matrices
 from mlic_fast.training.losses.missing_labels import MissingLabels
