@@ -46,9 +46,7 @@ def train(
     ] = None,
     val_fraction: Annotated[
         float | None,
-        Option(
-            help="The share of DATA that the model does not learn from: by default 0.2, or none with folds."
-        ),
+        Option(help="The share of DATA to hold out (default 0.2, or none with folds)."),
     ] = None,
     embeddings: Annotated[
         str | None,

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,9 @@ from torch import Tensor
 
 from mlic_fast._fingerprint import Part, fingerprint
 from mlic_fast._progress import Track, untracked
-from mlic_fast.data.images import CHECK_BATCH, _opened, read_image
+from mlic_fast.data.images import CHECK_BATCH, UnreadableImage, _opened, read_image
 from mlic_fast.data.pixels import value_range
 
-_MIN_SIDE = 32  # Stored marks depend on it.
 _SIDE = 32
 _GREY, _COLOUR = 16, 4  # how many waves a thumbnail keeps, across and down
 _WIDTH = _GREY**2 + 2 * _COLOUR**2
@@ -52,6 +52,24 @@ def look_at(paths: Sequence[Path], track: Track = untracked) -> Looks:
     return looks
 
 
+def marks_of(paths: Sequence[Path]) -> np.ndarray:
+    """[N] int64: the marks alone, with 0 for a picture that cannot be read."""
+
+    def mark(path: Path) -> int:
+        try:
+            return _jpeg_mark(path) or _look(path)[0]
+        except UnreadableImage:
+            return 0
+
+    with (
+        warnings.catch_warnings(action="ignore"),
+        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+    ):
+        starts = range(0, len(paths), CHECK_BATCH)
+        batches = (pool.map(mark, paths[start : start + CHECK_BATCH]) for start in starts)
+        return np.fromiter(chain.from_iterable(batches), np.int64)
+
+
 def row_marks(blocks: Iterable[Tensor]) -> np.ndarray:
     """[N] int64: the mark of each row of these blocks, by its numbers as float32."""
     # Adding zero turns -0.0 into 0.0.
@@ -64,20 +82,28 @@ def _mark(*parts: Part) -> int:
 
 
 def _look(path: Path) -> tuple[int, np.ndarray]:
-    # A deep picture is spread over its own range, so that its mark depends on no other picture.
+    image, description = _small(path)
+    return _jpeg_mark(path) or _mark(description, image.tobytes()), _thumbnail(image)
+
+
+def _small(path: Path) -> tuple[Image.Image, str]:
+    """A deep picture is spread over its own range, so that its mark depends on no other picture."""
     with _opened(path) as file:
         ends = value_range(file)
-        scan = _scan(Path(path).read_bytes()) if file.format in ("JPEG", "MPO") else b""
-    image = read_image(path, _MIN_SIDE, ends if ends and ends[0] < ends[1] else "file")
-    return _mark(f"{image.size} {ends}", image.tobytes(), scan), _thumbnail(image)
+    image = read_image(path, _SIDE, ends if ends and ends[0] < ends[1] else "file")
+    return image, f"{image.size} {ends}"
 
 
-def _scan(jpeg: bytes) -> bytes:
-    """A JPEG's compressed pixels. They hold the fine detail that a small decoding leaves out."""
-    start = 2
+def _jpeg_mark(path: Path) -> int | None:
+    """Of a JPEG's compressed pixels and their tables, which takes no decoding."""
+    with _opened(path) as file:
+        jpeg = Path(path).read_bytes() if file.format in ("JPEG", "MPO") else b""
+    start, tables = 2, []
     while jpeg[start : start + 1] == b"\xff" and (kind := jpeg[start + 1 : start + 2]) != b"\xda":
-        start += 1 if kind == b"\xff" else 2 + int.from_bytes(jpeg[start + 2 : start + 4], "big")
-    return jpeg[start:].partition(b"\xff\xd9")[0]
+        length = 1 if kind == b"\xff" else 2 + int.from_bytes(jpeg[start + 2 : start + 4], "big")
+        tables += [jpeg[start : start + length]] * (kind < b"\xe0")  # the later kinds are metadata
+        start += length
+    return _mark(*sorted(tables), jpeg[start:].partition(b"\xff\xd9")[0]) if jpeg else None
 
 
 def _thumbnail(image: Image.Image) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Which images, or rows of precomputed features, a run trained on.
 
 A picture is known by its pixels, and a row by its numbers. A picture's file is also known by its
-content and by its place, which takes no decoding.
+content and by its place, which is quicker.
 """
 
 import io
@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from mlic_fast._fingerprint import Part, fingerprint
-from mlic_fast.data.images import UnreadableImage
-from mlic_fast.data.looks import look_at
+from mlic_fast.data.looks import marks_of
 from mlic_fast.runs import folder as files
 
 _AT_ONCE, _END_BYTES = 1024, 64
@@ -54,7 +53,7 @@ def among(
     mask[alike] = np.isin(_contents([paths[at] for at in alike])[:, 1], stored[:, 1])
     if _PIXELS in kinds:
         rest = [at for at in found if not mask[at]]
-        own = _pixel_marks([paths[at] for at in rest]) if marks is None else marks[rest]
+        own = marks_of([paths[at] for at in rest]) if marks is None else marks[rest]
         mask[rest] = np.isin(own, stored[:, 1])
     return mask
 
@@ -67,16 +66,6 @@ def among_rows(folder: Path, marks: np.ndarray) -> np.ndarray | None:
 
 def _of_kind(kind: int, marks: np.ndarray) -> np.ndarray:
     return np.stack([np.full_like(marks, kind), marks], axis=1)
-
-
-def _pixel_marks(paths: Sequence[Path]) -> np.ndarray:
-    """A picture that cannot be read gets 0."""
-    try:
-        return look_at(paths).marks
-    except UnreadableImage:
-        if (half := len(paths) // 2) == 0:
-            return np.zeros(1, np.int64)
-        return np.append(_pixel_marks(paths[:half]), _pixel_marks(paths[half:]))
 
 
 def _stored(folder: Path) -> np.ndarray | None:

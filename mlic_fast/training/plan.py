@@ -276,7 +276,7 @@ def _as_used(
         )
     if recipe.int8 and not extracts_once:
         raise ValueError(
-            "int8 extracts the features of images once, so it needs a frozen backbone, and "
+            "int8 extracts the features of images once, so it needs --freeze-backbone, and "
             "neither precomputed features nor a transform"
         )
     if recipe.int8 and not on_cpu:

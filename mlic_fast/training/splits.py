@@ -93,6 +93,7 @@ class Splitter:
     def _unseen(self, name: str, held: _Set, train: _Set, note: Note) -> _Set | None:
         """A set that was given, without what this run or an earlier one learns from."""
         past, before = self.past, self.seen[held.rows]
+        is_needed = name == "validation" and not self.recipe.folds
         data = held.data.aligned(train.data.names, absent=None if past is None else UNKNOWN)
         for text in data.notes:
             if text not in train.data.notes:
@@ -100,13 +101,13 @@ class Splitter:
         if past is not None and not past.recorded:
             note(f"{past.folder} does not record its training images, so any overlap is unknown.")
             before[:] = False
-        elif past is not None and before.all() and name == "validation":
+        elif past is not None and before.all() and is_needed:
             raise ValueError(f"{past.folder} trained on all the images of the validation set")
         elif past is not None and before.any():
             images = counted(int(before.sum()), f"{name} image")
             note(f"Left out {images} that {past.folder} trained on.")
         shared = np.isin(self.groups[held.rows], self.groups[train.rows]) & ~before
-        if (shared | before).all() and name == "validation":
+        if (shared | before).all() and is_needed:
             raise ValueError(
                 "every validation image is a training image, a copy of one or in a group with "
                 "one, so their score would say nothing: name other images"
