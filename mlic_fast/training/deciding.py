@@ -21,7 +21,7 @@ from mlic_fast.metrics.calibration import (
 from mlic_fast.metrics.decisions import Cuts, as_cuts, as_thresholds
 from mlic_fast.metrics.matrices import Rows, held_if_small
 from mlic_fast.metrics.ranking import Ranking, rank
-from mlic_fast.metrics.smoothed import cuts_by_positives, f1_cuts
+from mlic_fast.metrics.smoothed import f1_cuts
 from mlic_fast.metrics.tallying import Tally, tally
 from mlic_fast.metrics.thresholds import tuned_thresholds
 from mlic_fast.training.recipe import Recipe
@@ -77,18 +77,17 @@ def decided(
 ) -> Decisions:
     """A label of which the ``held_out`` sets say nothing is predicted above one half."""
     counts = train.counts.numpy()
-    if not held_out:
-        return Decisions(torch.zeros(len(counts), dtype=torch.float64))
+    halves = Decisions(torch.zeros(len(counts), dtype=torch.float64))
+    # That loss makes the model tell what is true. Its held-out labels would tell what is tagged.
+    if not held_out or (calibrates and recipe.loss == "missing_labels"):
+        return halves
     largest = max(held_out, key=lambda scored: len(scored[1]))
     if not calibrates:
         return Decisions(_banded_cuts(largest, train))
     bins = counted_logits(*((logits, data.lazy_targets) for logits, data, _ in held_out))
     negatives, positives = bins.counts.sum(2)
-    if recipe.loss == "missing_labels":  # calibration would give the chance of a tag
-        found = np.where(positives >= _FEWEST_EXAMPLES, cuts_by_positives(bins).clip(max=0), 0)
-        return Decisions(torch.from_numpy(found))
     if not (negatives.any() and positives.any()):
-        return decided([], train, recipe, calibrates=False)
+        return halves
 
     fit = fitted(bins)
     if len(counts) >= MANY_LABELS:  # each rare label's best F1 would bury a picture in tags

@@ -12,7 +12,6 @@ from mlic_fast.inference.features import Features
 from mlic_fast.inference.scoring import feature_logits
 from mlic_fast.metrics.matrices import Rows, whole
 from mlic_fast.metrics.ranking import Ranking
-from mlic_fast.training.batches import FeatureBatches
 from mlic_fast.training.fit import Fit
 from mlic_fast.training.folds import Again, fold_logits
 from mlic_fast.training.plan import Plan
@@ -90,7 +89,7 @@ def on_training_sample(plan: Plan, fit: Fit) -> Scores:
     batches, random = fit.trainer.batches, np.random.default_rng(plan.recipe.seed)
     rows = np.sort(random.permutation(len(batches.data))[:TRAINING_SAMPLE])
     sample, given = batches.data.subset(rows), plan.splits.rows[plan.splits.train][rows]
-    if not isinstance(batches, FeatureBatches):
+    if not callable(source := fit.phase.source):
         return Scores(sample, fit.judge.scorer(sample)(), given, held_out=False)
-    logits = feature_logits(plan.model, features := batches.features[rows])
+    logits = feature_logits(plan.model, features := source(batches.data).take(rows))
     return Scores(sample, logits, given, False, features=features if plan.precomputed else None)

@@ -162,7 +162,7 @@ class WarmStart:
 
     def _past(self, paths: list[Path], known: Known) -> Past:
         evaluation = self.run.evaluation
-        held_out = evaluation.paths if evaluation is not None and evaluation.held_out else []
+        held_out = evaluation.paths if evaluation and self.run.summary["validation_images"] else []
         trained = known.among(self.run.folder, paths)
         here = [path.absolute() for path in paths]
         exact, tails = set(held_out), Counter(path.parts[-2:] for path in set(here))
