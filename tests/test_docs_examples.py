@@ -75,7 +75,7 @@ def users_files(tmp_path, monkeypatch, small_training):
         Image.open(data.paths[0]).save(name)
     np.save("features.npy", np.eye(len(data)))
     Path("vectors.txt").write_text("dog 1 0 0\nperson 0 1 0\nsofa 0 0 1\n")
-    mf.training.train(data, "runs/mine", mf.training.load_recipe(freeze_backbone=True))
+    mf.training.train(data, "runs/mine", mf.training.load_recipe())
     for name in ("voc", "gcn", "linear"):
         shutil.copytree("runs/mine", f"runs/{name}")
 
@@ -101,7 +101,8 @@ def test_the_examples_run(page, users_files, own_registries, cli):
             assert subprocess.check_output([sys.executable, ROOT / example[0], *example[1:]])
         else:
             outcome = cli(*example)
-            if page.name == "decisions.md" and example[0] == "thresholds":  # these are 16 images
+            is_goal = {"--recall", "--precision"} & {*example}
+            if page.name == "decisions.md" and is_goal:  # these are 16 images
                 assert "That promise needs" in outcome.err
                 continue
             assert outcome.code == 0 and outcome.out, (example, outcome.err)
