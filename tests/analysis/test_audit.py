@@ -60,17 +60,17 @@ def test_a_copy_across_the_split_is_listed(trained_run, squares, tmp_path):
     copies, notes = mf.LabelSet.from_targets([copy], data.rows([row]), data.names), []
     found = mf.analysis.audit(run, data + copies, similarity=1, folds=2, note=notes.append)
     (pair,) = found["duplicates"]
-    assert pair["cross_split"] and not pair["disagree"] and "--freeze-backbone" in notes[0]
+    assert pair["cross_split"] and not pair["disagree"] and "a frozen backbone" in notes[0]
 
 
 def test_new_images_are_audited_by_the_run_itself(audited, tmp_path):
     (folder, data), new = audited, mf.read_labels(make_squares(tmp_path, 12, seed=3))
     run = mf.load(folder)
-    row = next(at for at, path in enumerate(data.paths) if path not in run.evaluation.paths)
-    paths = [*new.paths, data.paths[row], shutil.copy(data.paths[row], tmp_path / "same.png")]
-    targets = torch.cat([new.targets, data.rows([row, row])])
+    paths = [*new.paths, data.paths[0], shutil.copy(data.paths[0], tmp_path / "same.png")]
+    targets = torch.cat([new.targets, data.rows([0, 0])])
     found = mf.analysis.audit(run, mf.LabelSet.from_targets(paths, targets, data.names))
-    assert "the run's own" in found["basis"] and found["duplicates"][0]["cross_split"]
+    assert "2 images got scores from 5 folds, and 12 others from the run itself" in found["basis"]
+    assert found["duplicates"][0]["cross_split"]
     assert [path.name for path in found["duplicates"][0]["images"]][1] == "same.png"
 
 
@@ -89,15 +89,14 @@ def test_the_table_keeps_unknown_targets(tmp_path):
 
 def test_the_searches_do_not_depend_on_their_blocks(monkeypatch):
     torch.manual_seed(0)
-    logits, targets = (
-        torch.randn(50, 7),
-        torch.tensor([0, 1, mf.UNKNOWN])[torch.randint(3, (50, 7))],
-    )
+    truth = torch.randint(2, (50, 7))
+    logits = 5 * (2 * truth - 1) + torch.randn(50, 7)
+    targets = (truth ^ (torch.rand(50, 7) < 0.1)).where(torch.rand(50, 7) > 0.2, mf.UNKNOWN)
     units = torch.nn.functional.normalize(torch.randn(50, 3))
     monkeypatch.setattr(matrices, "READ_AT_ONCE", 120)
-    against = logits * (1 - 2 * targets).where(targets >= 0, 0)
-    against += (targets == 0) & (logits > 0)
-    found = surest_disagreements(logits, targets, 9)
+    missing, wrong = logits - math.log(0.8 / 0.2), math.log(0.05 / 0.95) - logits
+    against = missing * (targets == 0) + wrong * (targets == 1)
+    found = surest_disagreements(logits, targets, 9, calibrate=False)
     assert [7 * row + label for row, label, *_ in found] == against.flatten().topk(9)[1].tolist()
     assert all(p == pytest.approx(logits[r, c].sigmoid()) for r, c, _, p in found)
     expected = ((units @ units.T).triu(1) >= 0.97).nonzero().tolist()

@@ -10,17 +10,20 @@ import torch
 from scipy import stats
 
 import mlic_fast as mf
-from mlic_fast.analysis import HeldOut, calibrate, held_out_scores, reset_thresholds, set_thresholds
-from mlic_fast.analysis.held_out import fold_numbers
+from mlic_fast.analysis import HeldOut, calibrate, held_out_scores, reset_calibration, reset_thresholds, set_thresholds
 from mlic_fast.analysis.thresholds import figures_at
+from mlic_fast.data.copies import group_numbers, near_pairs
+from mlic_fast.data.split import fold_numbers
 from mlic_fast.inference.decisions import stored_cuts
 from mlic_fast.metrics import calibration, matrices
 from mlic_fast.metrics.goals import goal_cuts, positives_needed
 from mlic_fast.metrics.ranking import rank
+from mlic_fast.runs.evaluation import read_evaluation
 from mlic_fast.training import load_recipe, train
 from tests.fixtures import make_squares
 from tests.inference.common import small_run
 from tests.report.common import Page
+from tests.training.common import HOLD_OUT
 
 
 def sample(count, seed):
@@ -35,7 +38,7 @@ def sample(count, seed):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     (data, features), folder = sample(400, 0), tmp_path_factory.mktemp("runs") / "run"
-    recipe = load_recipe(model="linear", freeze_backbone=True, gamma_neg=4, lr=0.01, epochs=8)
+    recipe = load_recipe(model="linear", freeze_backbone=True, gamma_neg=4, lr=0.01, epochs=8, **HOLD_OUT)
     run = train(data, folder, recipe, features=features)
     return folder, held_out_scores(run, data, features=features)
 
@@ -67,11 +70,16 @@ def test_folds_do_not_learn_what_they_score(run, trained):
     assert "320 images got scores from 4 folds, and 80 others" in trained[1].basis
 
 
-def test_copies_share_a_fold_unless_they_are_most_of_the_set():
-    units = torch.eye(40)
-    folds = fold_numbers(torch.cat([units, units]), 4)
+def test_copies_share_a_fold_and_a_set_that_is_all_alike_is_still_divided():
+    def folds_of(rows):
+        rows = rows + 1e-3 * torch.randn(rows.shape, generator=torch.Generator().manual_seed(0))
+        groups = group_numbers(len(rows), [], [near_pairs(rows)])
+        return fold_numbers(sample(len(rows), 0)[0], 4, 0, groups)
+
+    features = sample(40, 0)[1]
+    folds = folds_of(torch.cat([features, features]))
     assert folds[:40].tolist() == folds[40:].tolist() and np.bincount(folds).tolist() == [20] * 4
-    assert np.bincount(fold_numbers(units[[0] * 40], 4)).tolist() == [10] * 4
+    assert np.bincount(folds_of(features[[0] * 40])).tolist() == [10] * 4
 
 
 def test_training_features_are_known_without_the_validation_set(tmp_path, monkeypatch):
@@ -164,7 +172,7 @@ def test_the_fit_finds_a_known_distortion():
     targets = (torch.rand(true.shape, generator=draw) < true.sigmoid()).to(torch.int8)
     targets[:, 3], targets[::7, 0] = mf.UNKNOWN, mf.UNKNOWN
     scale, shift = torch.tensor([2, 1, 0.5, 1]), torch.tensor([-3, 0, 1, 0])
-    counts = calibration.counted_logits((true - shift) / scale, targets)
+    counts = calibration.counted_logits(((true - shift) / scale, targets))
     fit = calibration.fitted(counts)
     torch.testing.assert_close(fit.scale[:3].float(), scale[:3], atol=0, rtol=0.06)
     torch.testing.assert_close(fit.shift[:3].float(), shift[:3].float(), atol=0.12, rtol=0)
@@ -174,6 +182,7 @@ def test_the_fit_finds_a_known_distortion():
 
 def test_calibration_changes_every_probability_and_no_decision(cli, run, trained, tmp_path):
     data, features = sample(2000, 3)
+    reset_calibration(run)
     raw, earlier = run.probabilities(features=features), run.predict(features=features)
     calibrate(run, trained[1])
     run = mf.load(run.folder)
@@ -183,7 +192,7 @@ def test_calibration_changes_every_probability_and_no_decision(cli, run, trained
     assert list(map(set, rows)) == list(map(set, earlier))
     first = next(at for at, row in enumerate(rows) if "cat" in row)
     assert rows[first]["cat"] == pytest.approx(chances[first, 0].item(), abs=1e-6)
-    stored = mf.load(trained[0]).evaluation.logits
+    stored = read_evaluation(run.folder, 3).logits
     torch.testing.assert_close(run.evaluation.logits, run.calibration(stored))
 
     result = set_thresholds(run, trained[1], recall=0.9)  # these scores are from before
@@ -216,7 +225,10 @@ def test_a_label_that_stays_in_a_warm_start_keeps_its_calibration(run, trained, 
     assert "The goals of 'dog' do not carry over" in " ".join(notes)
     torch.testing.assert_close(*(r.logits(features=features)[:, 0] for r in (new, run)))
     assert new.thresholds[0].item() == pytest.approx(run.thresholds[0].item(), abs=1e-5)
-    assert (new.calibration.scale[1], new.calibration.shift[1]) == (1, 0)
+    assert new.calibration.scale[1] not in (1, run.calibration.scale[1])  # it is fitted anew
+    scored = new.evaluation
+    chances, rate = scored.logits[:, 1].sigmoid().mean(), scored.targets[:, 1].float().mean()
+    assert chances == pytest.approx(rate, abs=0.02)
 
 
 @pytest.mark.parametrize("cuts", [(40, -200, 0.3), (17.5, -17.5, 15), (np.inf, -np.inf, -95)])
@@ -255,13 +267,14 @@ def test_an_easy_label_keeps_its_recall_through_calibration_and_reset(run, size)
     targets = (torch.rand(4000, 3, generator=draw) < 0.3).long()
     logits = size * (2 * targets - 1) + torch.randn(4000, 3, generator=draw)
     scores = HeldOut(logits, targets, [], "", None)
+    reset_calibration(run)
     set_thresholds(run, scores, recall=0.9)
     before, cuts = logits > run.cuts, run.cuts
     assert (before.sum(0) / targets.sum(0) - 0.915).abs().max() < 0.015
     calibrate(run, scores)
     run = mf.load(run.folder)
     assert (run.calibration(logits) > run.cuts).equal(before) and (run.thresholds < 1).all()
-    mf.analysis.reset_calibration(run)
+    reset_calibration(run)
     torch.testing.assert_close(run.cuts, cuts, atol=1e-9, rtol=1e-12)
 
 
@@ -335,13 +348,18 @@ def test_a_mistaken_value_changes_nothing(cli, run):
     assert (run.folder / "run.json").read_bytes() == before
 
 
-def test_the_commands_on_images(cli, tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "basis"),
+    [({}, "60 images got scores from 5 folds"), (HOLD_OUT, "48 images got scores from 4 folds")],
+    ids=["folds", "share"],
+)
+def test_the_commands_on_images(cli, tmp_path, settings, basis):
     labels = make_squares(tmp_path / "images", 60)
-    folder = small_run(labels, tmp_path / "run")
+    folder = small_run(labels, tmp_path / "run", **settings)
     assert cli("report", folder).code == 0
     for command in (["calibrate"], ["thresholds", "--recall", 0.8]):
         outcome = cli(*command, folder, labels, "--feature-cache", tmp_path / "cache")
-        assert outcome.code == 0 and "48 images got scores from 4 folds" in outcome.err
+        assert outcome.code == 0 and basis in outcome.err
     page = Page(folder / "report.html")
     assert "keep a recall or a precision for 3 labels" in page.text
     assert any(image["alt"].startswith("Reliability") for image in page.find("img"))

@@ -15,6 +15,7 @@ import torch
 import mlic_fast as mf
 from mlic_fast.training.capture import Captured
 from tests.models.common import MODELS, SMALL, image_size
+from tests.training.common import HOLD_OUT
 
 ON_GPU = torch.cuda.is_available()
 JOBS = [
@@ -37,6 +38,7 @@ without_dropout(*sys.argv[1:4], sys.argv[4] == "True", mixed_precision=False)
 def train(labels, folder, name, frozen, options=None, **settings):
     settings |= SMALL[name] | ({} if name == "mlcnn_if" else {"backbone": "test_resnet"})
     settings |= {"pretrained": False, "image_size": image_size(name), "freeze_backbone": frozen}
+    settings |= HOLD_OUT
     recipe = mf.training.load_recipe(model=name, epochs=6, batch_size=8, ema=0.5, **settings)
     options = {"workers": int(ON_GPU)} | (options or {})
     return mf.training.train(mf.read_labels(labels), folder, recipe, **options)
@@ -81,6 +83,7 @@ def test_graphs_and_a_resumed_run_take_the_steps_of_eager_mode(
         if line.startswith("Epoch 3"):
             signal.raise_signal(signal.SIGINT)
 
+    monkeypatch.setattr("mlic_fast.training.keeping.NOTE_EVERY", 0)
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)

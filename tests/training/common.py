@@ -1,5 +1,6 @@
 """Small runs for the tests of this folder."""
 
+import dataclasses
 import signal
 import sqlite3
 from contextlib import closing
@@ -10,6 +11,8 @@ from mlic_fast.data import LabelSet, read_labels
 from mlic_fast.training import load_recipe, train
 
 TINY = {"backbone": "test_resnet", "pretrained": False, "image_size": 32, "augment": "none"}
+HOLD_OUT = {"val_fraction": 0.2}
+"""With this, a small frozen run has a validation set in place of folds."""
 
 
 def tiny_recipe(source="default", **settings):
@@ -40,6 +43,11 @@ def long_tail(images=900, labels=240, distinct=1.0):
     return LabelSet.from_targets([f"{i}.jpg" for i in range(images)], targets, names), features
 
 
+def uncalibrated(run):
+    """The run with the logits of its model itself."""
+    return dataclasses.replace(run, calibration=None)
+
+
 def cached(folder):
     """The size of each entry, by its key."""
     with closing(sqlite3.connect(folder / "cache.sqlite")) as database:
@@ -52,6 +60,13 @@ def stop_in_epoch_2(items, description, total):
         if description.startswith("Epoch 2") and position == 1:
             signal.raise_signal(signal.SIGINT)
         yield item
+
+
+def stop_before_epoch_2(items, description, total):
+    """The same before its first step, for a run whose epochs may have only one."""
+    if description.startswith("Epoch 2"):
+        signal.raise_signal(signal.SIGINT)
+    return items
 
 
 def assert_same_run(run, expected):

@@ -72,7 +72,7 @@ def test_shifted_logits_predict_each_label_as_often_as_wanted():
 def held_out_map(folder, data, features, **settings):
     rows = np.arange(len(data))
     seen, unseen = rows[: 2 * len(rows) // 3], rows[2 * len(rows) // 3 :]
-    recipe = load_recipe(freeze_backbone=True, val_fraction=0.0, **settings)
+    recipe = load_recipe(freeze_backbone=True, val_fraction=0.0, folds=0, **settings)
     run = train(data.subset(seen), folder, recipe, features=features[seen])
     return mf.metrics.evaluate(run.logits(features=features[unseen]), data.rows(unseen))["mAP"]
 

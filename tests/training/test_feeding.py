@@ -1,4 +1,3 @@
-import signal
 from types import SimpleNamespace
 
 import pytest
@@ -7,9 +6,10 @@ import mlic_fast as mf
 from mlic_fast.inference import hardware
 from mlic_fast.training import Recipe, feeding, load_recipe, resolving
 from tests.gpu.test_no_waiting import CountedProcesses
-from tests.training.common import TINY
+from tests.training.common import TINY, stop_before_epoch_2
 
 GIB = 2**30
+TUNED = {"freeze_backbone": False}
 
 
 def test_a_fault_is_raised_at_the_meeting_before_its_step():
@@ -41,7 +41,7 @@ def test_workers_are_limited_by_shared_memory(monkeypatch, tmp_path):
     ],
 )
 def test_a_batch_grows_to_suit_the_card(images, size, memory, processes, expected):
-    recipe = load_recipe(model="linear", image_size=size)
+    recipe = load_recipe(model="linear", image_size=size, **TUNED)
     grown = resolving.for_card(recipe, images, memory * GIB, processes)
     assert (grown.batch_size, grown.lr) == (
         expected,
@@ -50,7 +50,7 @@ def test_a_batch_grows_to_suit_the_card(images, size, memory, processes, expecte
 
 
 @pytest.mark.parametrize(
-    "recipe", [load_recipe(batch_size=16), load_recipe(lr=1e-3), load_recipe("paper"), Recipe()]
+    "recipe", [load_recipe(batch_size=16, **TUNED), load_recipe(lr=1e-3, **TUNED), load_recipe("paper"), Recipe()]
 )
 def test_a_batch_or_a_rate_that_was_asked_for_stays(recipe):
     assert not recipe.max_batch_size
@@ -64,11 +64,6 @@ def test_the_batch_grows_at_the_backbones_own_image_size(squares, tmp_path, monk
     assert (recipe.image_size, recipe.batch_size, run.recipe["batch_size"]) == (None, 32, 64)
 
 
-def stop_after_an_epoch(line):
-    if line.startswith("Epoch 1"):
-        signal.raise_signal(signal.SIGINT)
-
-
 @pytest.mark.parametrize("chosen", [{}, {"batch_size": 32, "lr": 0.01, "max_batch_size": 64}])
 @pytest.mark.parametrize(("first", "then", "size"), [(80, 0, 64), (0, 80, 32)])
 def test_a_run_resumes_with_its_batch_on_another_card(
@@ -78,6 +73,6 @@ def test_a_run_resumes_with_its_batch_on_another_card(
     monkeypatch.setattr(resolving, "MIN_STEPS", 1)
     monkeypatch.setattr(hardware, "card_memory", lambda _: first * GIB)
     with pytest.raises(KeyboardInterrupt):
-        mf.training.train(data, tmp_path, recipe, note=stop_after_an_epoch)
+        mf.training.train(data, tmp_path, recipe, track=stop_before_epoch_2)
     monkeypatch.setattr(hardware, "card_memory", lambda _: then * GIB)
     assert mf.training.train(data, tmp_path, recipe, resume=True).recipe["batch_size"] == size

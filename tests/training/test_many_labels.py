@@ -13,10 +13,11 @@ import mlic_fast as mf
 from mlic_fast.metrics import matrices
 from mlic_fast.runs import evaluation
 from mlic_fast.training import load_recipe, train
+from tests.fixtures import make_squares
 from tests.marks import slow_except
 from tests.models.common import SMALL, image_size
 from tests.report.common import Page
-from tests.training.common import assert_same_run, long_tail, stop_in_epoch_2, tiny_recipe
+from tests.training.common import HOLD_OUT, assert_same_run, long_tail, stop_in_epoch_2, tiny_recipe
 
 AT_ONCE = 2000
 
@@ -34,10 +35,9 @@ def bounded(monkeypatch):
     monkeypatch.setattr(mf.LabelSet, "targets", property(lambda _: pytest.fail("dense targets")))
 
 
-@pytest.fixture
-def pictures(squares, tmp_path):
-    """The label file of a copy of the squares, with 80 names for each colour."""
-    folder = shutil.copytree(squares.parent, tmp_path / "pictures")
+def make_pictures(folder, seed=0):
+    """The label file of squares with 80 names for each colour."""
+    squares = make_squares(folder, seed=seed)
     header, *rows = (line.split(",") for line in squares.read_text().splitlines())
     lines = [
         f"{image}," + "|".join(f"{c}{i}" for c in colours.split("|") if c for i in range(80))
@@ -47,22 +47,34 @@ def pictures(squares, tmp_path):
     return folder / "labels.csv"
 
 
-def on_features(folder, **options):
+@pytest.fixture
+def pictures(tmp_path):
+    return make_pictures(tmp_path / "pictures")
+
+
+@pytest.fixture
+def others(tmp_path):
+    return mf.read_labels(make_pictures(tmp_path / "others", seed=1))
+
+
+def on_features(folder, settings=HOLD_OUT, **options):
     data, features = long_tail()
-    recipe = load_recipe(freeze_backbone=True, epochs=3, ema=0.5)
+    recipe = load_recipe(freeze_backbone=True, epochs=3, ema=0.5, **settings)
     return train(data, folder, recipe, features=features, **options)
 
 
-def test_scoring_in_blocks_gives_the_same_run_and_report(tmp_path, monkeypatch):
-    dense = on_features(tmp_path / "dense")
+@pytest.mark.parametrize(("settings", "width"), [(HOLD_OUT, 48), ({}, 240)], ids=["share", "folds"])
+def test_scoring_in_blocks_gives_the_same_run_and_report(tmp_path, monkeypatch, settings, width):
+    """A validation set's features are stored, and the logits of folds, whose heads are gone."""
+    dense = on_features(tmp_path / "dense", settings)
     logits, targets = dense.evaluation.logits, dense.evaluation.targets
     expected = Page(mf.report.write_report(dense))
     lower_limits(monkeypatch)
-    run = mf.load(on_features(tmp_path / "run").folder)
+    run = mf.load(on_features(tmp_path / "run", settings).folder)
     assert run.summary["metrics"] == pytest.approx(dense.summary["metrics"], abs=1e-4)
     assert_close(run.thresholds, dense.thresholds)
     assert Page(mf.report.write_report(run)).rows == expected.rows
-    assert np.load(run.folder / "evaluation.npy").shape == (len(logits), 48)
+    assert np.load(run.folder / "evaluation.npy").shape == (len(logits), width)
     assert_close(run.evaluation.logits, logits)
     assert torch.equal(run.evaluation.targets, targets)
 
@@ -80,14 +92,14 @@ def test_a_checkpoint_holds_no_logits_and_resumes_exactly(tmp_path, bounded):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_stored_scores_are_the_best_epochs_and_not_the_last(
-    pictures, tmp_path, bounded, frozen
+    pictures, others, tmp_path, bounded, frozen
 ):
     data = mf.read_labels(pictures)
-    opposite = mf.LabelSet.from_targets(data.paths, 1 - data.rows(range(48)), data.names)
-    recipe = tiny_recipe(freeze_backbone=frozen, epochs=4, closed_form=False, batch_size=8)
+    opposite = mf.LabelSet.from_targets(others.paths, 1 - others.rows(range(48)), others.names)
+    recipe = tiny_recipe(freeze_backbone=frozen, epochs=4, closed_form=False, batch_size=8, folds=0)
     run = train(data, tmp_path / "run", recipe, validation=opposite)
     assert run.summary["epoch"] < 4
-    stored = evaluation.tally_of(run.evaluation, run.thresholds).figures()
+    stored = evaluation.tally_of(run.evaluation, run.cuts).figures()
     again = mf.metrics.evaluate(run.evaluation.logits, opposite.lazy_targets)
     assert stored["mAP"] == run.summary["metrics"]["mAP"] == pytest.approx(again["mAP"], abs=0.005)
 
@@ -128,12 +140,13 @@ def test_the_commands_give_the_dense_figures(cli, pictures, tmp_path, monkeypatc
 
 def test_unknown_targets_of_joined_sets_are_stored_in_little_room(tmp_path, bounded):
     data, features = long_tail()
-    other = mf.LabelSet.from_lists([f"other{i}" for i in range(600)], [["new"]] * 600)
+    other = mf.LabelSet.from_lists([f"other{i}" for i in range(600)], [["new"], []] * 300)
     recipe = load_recipe(freeze_backbone=True, epochs=1, val_fraction=0.9)
-    run = train(data + other, tmp_path, recipe, features=torch.cat([features, features[:600]]))
+    run = train(data + other, tmp_path, recipe, features=torch.cat([features, -features[:600]]))
     targets = run.evaluation.targets
     joined = [path.name.startswith("other") for path in run.evaluation.paths]
-    assert (targets[joined, :-1] == mf.UNKNOWN).all() and (targets[joined, -1] == 1).all()
+    assert (targets[joined, :-1] == mf.UNKNOWN).all()
+    assert set(targets[joined, -1].tolist()) == {0, 1}
     stored = evaluation.matrices_of(mf.load(tmp_path).evaluation)[1].arrays()
     assert len(stored["values"]) == (targets == 1).sum()
 
@@ -222,10 +235,10 @@ def test_min_count_says_how_to_build_a_model_of_your_own(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["neighbours", "ml_gcn", "sk_fusion"])
-def test_a_frozen_run_learns_and_exports(pictures, tmp_path, name):
+def test_a_frozen_run_learns_and_exports(pictures, others, tmp_path, name):
     data, small = mf.read_labels(pictures), SMALL[name] if name == "sk_fusion" else {}
     recipe = tiny_recipe(model=name, freeze_backbone=True, image_size=image_size(name), **small)
-    run = train(data, tmp_path / "run", recipe, validation=data)
+    run = train(data, tmp_path / "run", recipe, validation=others)
     assert run.summary["metrics"]["mAP"] > 0.8
     mf.inference.export(run, tmp_path / "model.pt2")  # which compares its scores with the run's
     assert (tmp_path / "model.pt2").exists()

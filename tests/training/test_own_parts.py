@@ -19,7 +19,7 @@ from mlic_fast.inference.whole_network import WholeNetwork
 from mlic_fast.models import MissingCode
 from mlic_fast.training import Recipe, load_recipe, register_loss, train
 from mlic_fast.training.objective import make_loss
-from tests.training.common import assert_same_run, stop_in_epoch_2, tiny_recipe
+from tests.training.common import HOLD_OUT, assert_same_run, stop_in_epoch_2, tiny_recipe
 
 pytestmark = pytest.mark.usefixtures("own_registries")
 
@@ -158,7 +158,7 @@ def test_a_registered_loss_has_options_of_its_own(data, tmp_path):
         return F.binary_cross_entropy_with_logits(logits, targets)
 
     # The default recipe sets gamma_neg, and 2.0 is also the default of the field gamma.
-    recipe = tiny_recipe(loss="mine", gamma=2.0, tau=3, val_fraction=0, epochs=1)
+    recipe = tiny_recipe(loss="mine", gamma=2.0, tau=3, val_fraction=0, folds=0, epochs=1)
     run = train(data, tmp_path, recipe, features=torch.eye(12))
     assert seen == {(2.0, 7, 3, tuple(data.counts.tolist()))}
     assert Recipe(**run.recipe).loss_settings() == {"gamma": 2.0, "gamma_neg": 7, "tau": 3}
@@ -223,10 +223,11 @@ def test_a_loss_may_write_into_its_logits(data, tmp_path):
         logits -= 5 * targets
         return F.binary_cross_entropy_with_logits(logits, targets)
 
-    features = torch.ones(12, 2)
-    run = train(data, tmp_path, tiny_recipe(epochs=1), features=features, loss=with_margin)
-    stored = run.evaluation.logits
-    torch.testing.assert_close(stored, run.logits(features=features[: len(stored)]))
+    features, recipe = torch.eye(12), tiny_recipe(epochs=1, **HOLD_OUT)
+    run = train(data, tmp_path, recipe, features=features, loss=with_margin)
+    rows = [list(data.paths).index(path) for path in run.evaluation.paths]
+    assert run.summary["validation_images"] == len(rows) == 2
+    torch.testing.assert_close(run.evaluation.logits, run.logits(features=features[rows]))
 
 
 def test_label_counts_move_with_the_loss():

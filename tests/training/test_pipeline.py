@@ -5,10 +5,12 @@ import torch
 
 from mlic_fast import UNKNOWN, metrics
 from mlic_fast.data import read_labels, split_labels
+from mlic_fast.metrics import calibration
+from mlic_fast.metrics.smoothed import f1_cuts
 from mlic_fast.models import create_model, list_models
-from mlic_fast.training import load, load_recipe, publishing, selection, train
+from mlic_fast.training import keeping, load, load_recipe, scores, selection, train
 from tests.fixtures import make_squares
-from tests.training.common import tiny_recipe, train_tiny
+from tests.training.common import HOLD_OUT, tiny_recipe, train_tiny, uncalibrated
 
 
 def assert_repeats_its_logged_score(run):
@@ -26,7 +28,7 @@ def test_a_run_learns(squares, tmp_path):
     assert train(data, tmp_path, recipe, validation=validation).history[-1]["mAP"] > 0.95
 
 
-def test_a_run_keeps_its_best_epoch(trained_run):
+def test_a_run_keeps_its_best_epoch(trained_run, squares):
     run = load(trained_run)
     best = max(run.history, key=lambda record: (record["mAP"], -record["val_loss"]))
     assert [record["epoch"] for record in run.history] == list(range(1, run.recipe["epochs"] + 1))
@@ -34,7 +36,14 @@ def test_a_run_keeps_its_best_epoch(trained_run):
     assert_repeats_its_logged_score(run)
     stored = run.evaluation
     assert stored.held_out and run.thresholds_tuned
-    assert torch.equal(run.thresholds, metrics.tune_thresholds(stored.logits, stored.targets))
+    shipped = metrics.evaluate(stored.logits, stored.targets, threshold=run.thresholds)
+    assert [run.summary["metrics"][key] for key in ("CF1", "OF1")] == [shipped["CF1"], shipped["OF1"]]
+    own = uncalibrated(run).logits(stored.paths)
+    counts = read_labels(squares).counts - stored.targets.sum(0)
+    assert torch.equal(run.label_counts, counts) and counts.min() >= 5
+    bins = calibration.counted_logits((own, stored.targets))
+    fit = calibration.fitted(bins)
+    torch.testing.assert_close(run.cuts, fit(torch.tensor(f1_cuts(bins, fit))), atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -43,15 +52,15 @@ def test_the_kept_weights_are_the_ones_that_won(squares, tmp_path, monkeypatch, 
     merit = property(lambda kept: ((kept.epoch, kept.kind) == winner, 0))
     monkeypatch.setattr(selection.Candidate, "merit", merit)
     settings = {"epochs": 3, "ema": 0.9, "lr": 0.02, "freeze_backbone": frozen, "half_maps": False}
-    run = train_tiny(squares, tmp_path, rows=20, **settings)
+    run = train_tiny(squares, tmp_path, rows=20, **settings, **HOLD_OUT)
     assert (run.summary["epoch"], run.summary["weights"]) == winner
     assert_repeats_its_logged_score(run)
 
 
 def test_without_validation_the_last_epoch_and_one_half_are_kept(squares, tmp_path, monkeypatch):
-    monkeypatch.setattr(publishing, "TRAINING_SAMPLE", 10)
+    monkeypatch.setattr(scores, "TRAINING_SAMPLE", 10)
     exact = {"mixed_precision": False, "half_maps": False}
-    run = train_tiny(squares, tmp_path, val_fraction=0, freeze_backbone=True, **exact)
+    run = train_tiny(squares, tmp_path, val_fraction=0, folds=0, freeze_backbone=True, **exact)
     assert (run.summary["epoch"], run.summary["train_images"]) == (2, 48)
     assert run.thresholds.tolist() == [0.5] * 3 and not run.thresholds_tuned
     assert len(run.evaluation.paths) == 10 and not run.evaluation.held_out
@@ -92,7 +101,8 @@ def test_unknown_unseen_and_validation_only_labels(squares, tmp_path):
         return read_labels(tmp_path / name)
 
     data = labels("a.csv", "image,a,b,never", enumerate(["1,0,0", ",1,0", "0,-1,0", "1,1,"] * 2))
-    validation = labels("b.csv", "image,new,b,a", enumerate(["1,0,1", "0,1,", "1,,0"], 7))
+    rows = ["0,0,0", "1,0,1", "0,1,", "1,,0"]  # the first is a training image
+    validation = labels("b.csv", "image,new,b,a", enumerate(rows, 7))
     run = train(
         data, tmp_path / "run", tiny_recipe(model="ml_gcn", hidden=8), validation=validation
     )
@@ -102,8 +112,7 @@ def test_unknown_unseen_and_validation_only_labels(squares, tmp_path):
     notes = "\n".join(run.summary["notes"])
     assert "cannot be learned: 'never'" in notes
     assert "no such label: 'new'" in notes
-    assert "share 1 image" in notes
-    assert f"With only {run.summary['validation_images']} validation images" in notes
+    assert "Left out 1 validation image" in notes and run.summary["validation_images"] == 3
 
 
 def test_all_broken_images_are_named_before_training_or_skipped(tmp_path):
@@ -163,7 +172,8 @@ def test_tensorboard_holds_the_history(squares, tmp_path):
         )
 
 
-def test_no_tensor_outlives_its_epoch(squares, tmp_path):
+def test_no_tensor_outlives_its_epoch(squares, tmp_path, monkeypatch):
+    monkeypatch.setattr(keeping, "NOTE_EVERY", 0)
     counts = []
 
     def count_tensors(text):
@@ -202,5 +212,5 @@ NARROW = {
 def test_every_model_trains_by_each_recipe_and_reloads(squares, tmp_path, source, model):
     settings = {"backbone": "test_resnet", "pretrained": False, "image_size": 32, "epochs": 2}
     settings["freeze_backbone"] = source == "default" and model != "mlcnn_if"
-    recipe = load_recipe(source, model=model, **settings | NARROW.get(model, {}))
+    recipe = load_recipe(source, model=model, **settings | HOLD_OUT | NARROW.get(model, {}))
     assert_repeats_its_logged_score(train(read_labels(squares).subset(range(15)), tmp_path, recipe))

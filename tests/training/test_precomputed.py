@@ -14,7 +14,8 @@ from tests.training.common import assert_same_run, stop_in_epoch_2, tiny_recipe
 
 NAMES = np.array(["a", "b", "c"])
 TARGETS = np.random.default_rng(0).random((60, 3)) < 0.5
-FEATURES = np.hstack([2 * TARGETS - 1, np.arange(60)[:, None] / 600]).astype(np.float32)
+NOISE = np.random.default_rng(2).uniform(-0.2, 0.2, (60, 12))  # without it, rows are near-copies
+FEATURES = (np.pad(2 * TARGETS - 1, ((0, 0), (0, 9))) + NOISE).astype(np.float32)
 QUICK = ["--model", "linear", "--epochs", 4, "--lr", 0.3, "--no-report"]
 
 
@@ -67,12 +68,13 @@ def test_predict_names_a_row_that_is_not_finite_and_goes_on(cli, files):
 
 def test_a_validation_set_from_another_file_needs_its_own_features(cli, files, tmp_path):
     header, *rows = (tmp_path / "labels.csv").read_text().splitlines()
-    (tmp_path / "val.csv").write_text("\n".join([header, *rows[::-1]]))
-    np.save("val.npy", FEATURES[::-1])
+    (tmp_path / "val.csv").write_text("\n".join([header, *rows[1::3][::-1]]))
+    np.save("val.npy", FEATURES[1::3][::-1])
     words = ["train", "labels.csv", "--out", "run", "--val", "val.csv", "--features", "x.npy"]
     assert "--val-features" in cli(*words, *QUICK).err
     assert cli(*words, "--val-features", "val.npy", *QUICK).code == 0
-    assert mf.load("run").summary["metrics"]["mAP"] == 1
+    summary = mf.load("run").summary
+    assert (summary["validation_images"], summary["metrics"]["mAP"]) == (20, 1)
 
 
 def test_an_array_may_have_a_row_for_each_image_of_a_subset(files):
@@ -86,22 +88,22 @@ def test_an_array_may_have_a_row_for_each_image_of_a_subset(files):
 def test_a_run_on_regions_resumes_and_exports(files, tmp_path):
     data = mf.read_labels("labels.csv", locate=False)
     regions = np.stack([FEATURES, FEATURES / 2], axis=1)
-    recipe = tiny_recipe(model="ml_gcn", hidden=4, ema=0.5)
+    recipe = tiny_recipe(model="ml_gcn", hidden=4, ema=0.5, batch_size=8)
     with pytest.raises(KeyboardInterrupt):
         train(data, "run", recipe, features=regions, track=stop_in_epoch_2)
     with pytest.raises(ValueError, match="other data in the training features"):
         train(data, "run", recipe, features=regions + 1, resume=True)
     run = train(data, "run", recipe, features=regions, resume=True)
     assert_same_run(run, train(data, "unbroken", recipe, features=regions))
-    assert run.embed(features=regions).shape == (60, 4)
-    with pytest.raises(ValueError, match=r"rows of shape \[4\].*rows of \[2, 4\]"):
+    assert run.embed(features=regions).shape == (60, 12)
+    with pytest.raises(ValueError, match=r"rows of shape \[12\].*rows of \[2, 12\]"):
         run.logits(features=FEATURES)
 
     mf.training.export(run, "model.pt2")
     found = torch.export.load("model.pt2").module()(torch.from_numpy(regions))
     torch.testing.assert_close(found, run.probabilities(features=regions))
     description = json.loads((tmp_path / "model.pt2.json").read_text())
-    assert (description["input"], description["feature_shape"]) == ("features", [2, 4])
+    assert (description["input"], description["feature_shape"]) == ("features", [2, 12])
 
 
 def test_a_run_on_images_scores_its_backbones_features(trained_run, squares):

@@ -72,12 +72,13 @@ def test_every_model_has_both_recipes(source, model):
         with pytest.raises(ValueError, match="neighbours has no paper recipe"):
             load_recipe(source, model=model)
         return
-    for way in ({}, {"pretrained": False}, {"freeze_backbone": True}):
+    for way in ({}, {"pretrained": False}, {"freeze_backbone": True}, {"freeze_backbone": False}):
         assert load_recipe(source, model=model, **way).model == model
 
 
 def test_defaults_follow_the_way_of_training():
-    assert load_recipe().backbone_lr_scale < 1
+    assert load_recipe().freeze_backbone and not load_recipe(pretrained=False).freeze_backbone
+    assert load_recipe(freeze_backbone=False).backbone_lr_scale < 1
     assert load_recipe(pretrained=False).backbone_lr_scale == 1
     assert load_recipe(freeze_backbone=True).augment == "none"
 
@@ -90,7 +91,8 @@ def test_a_recipe_that_is_copied_or_changed_is_used_as_it_stands():
 
 
 def test_a_resumed_run_is_not_lengthened_again_for_its_grown_batch():
-    choices, facts = choices_of(load_recipe(min_steps=20_000)), Facts(images=8000)
+    recipe = load_recipe(min_steps=20_000, freeze_backbone=False)
+    choices, facts = choices_of(recipe), Facts(images=8000)
     begun = for_card(resolve(choices, facts), 8000, 80 * 2**30, 1)
     again = dataclasses.replace(facts, begun=begun.as_dict())
     assert begun.batch_size == 64 and resolve(choices_of(None), again) == begun

@@ -90,7 +90,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_the_same(labels, unbroken, t
     assert [text for text in notes if text.startswith("Resuming")] == [
         "Resuming epoch 1 after 1 step.",
         "Resuming epoch 1 after 2 steps.",
-        "Resuming epoch 3 after 0 steps.",
+        "Resuming epoch 3.",
         "Resuming epoch 3 after 1 step.",
     ]
     assert contents(folder).keys() == contents(unbroken.folder).keys()

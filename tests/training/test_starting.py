@@ -12,9 +12,9 @@ from mlic_fast.inference import batching
 from mlic_fast.models.backbones import feature_maps
 from mlic_fast.training import Recipe, load_recipe, resolving, train
 from mlic_fast.training.stages import early_layers, stages
-from tests.training.common import assert_same_run, cached, stop_in_epoch_2, tiny_recipe, train_tiny
+from tests.training.common import HOLD_OUT, assert_same_run, cached, stop_in_epoch_2, tiny_recipe, train_tiny
 
-FROZEN = {"freeze_backbone": True, "image_size": 128, "epochs": 3}  # a map of 4 × 4
+FROZEN = {"freeze_backbone": True, "image_size": 128, "epochs": 3} | HOLD_OUT  # a map of 4 × 4
 
 
 @pytest.mark.parametrize("name", ["linear", "ml_gcn", "ml_m_gat"])
@@ -88,6 +88,7 @@ def test_when_tuning_does_harm_the_frozen_runs_model_is_kept(squares, tmp_path, 
         pretrained=False,
         image_size=32,
         freeze_backbone=True,
+        **HOLD_OUT,
     )
     expected = train(mf.read_labels(squares), tmp_path / "frozen", frozen)
     harmful = {"lr": 3.0, "weight_decay": 0.33, "gamma_neg": frozen.gamma_neg, "clip": frozen.clip}

@@ -11,6 +11,7 @@ from mlic_fast.data import split_labels
 from mlic_fast.training import load_recipe, train
 from tests.fixtures import make_squares
 from tests.inference.common import SMALL
+from tests.training.common import HOLD_OUT, stop_before_epoch_2, uncalibrated
 
 SETTINGS = {
     "linear": {},
@@ -71,9 +72,8 @@ def test_a_label_that_the_data_lacks_stays_as_it_was(squares, more, tmp_path, na
 def test_known_labels_start_with_their_classifiers(squares, more, tmp_path, name):
     old = first_run(squares, tmp_path / "one", name)
     new = train(more, tmp_path / "two", frozen(lr=1e-12, epochs=1), init=old.folder)
-    torch.testing.assert_close(
-        new.logits(more.paths)[:, :2], old.logits(more.paths), atol=1e-4, rtol=0
-    )
+    after, before = (uncalibrated(run).logits(more.paths) for run in (new, old))
+    torch.testing.assert_close(after[:, :2], before, atol=1e-4, rtol=0)
     assert name != "ml_gcn" or new.model.label_graph.num_nodes == 3
 
 
@@ -114,9 +114,10 @@ def test_on_precomputed_features(tmp_path):
 
 
 def test_no_image_that_was_trained_on_validates(cli, squares, more, tmp_path):
-    old = first_run(squares, tmp_path / "one")
+    old = first_run(squares, tmp_path / "one", **HOLD_OUT)
     moved = shutil.copytree(squares.parent, tmp_path / "moved" / squares.parent.name)
     sources, flags = [moved, more.paths[0].parent], ["--epochs", 1, "--no-report", "--seed", 5]
+    flags += ["--val-fraction", 0.2]
     assert cli("train", *sources, "--init", old.folder, "--out", tmp_path / "two", *flags).code == 0
     two = mf.load(tmp_path / "two")
     assert two.recipe["freeze_backbone"] and old.trained_on(two.evaluation.paths) == 0
@@ -129,10 +130,18 @@ def test_no_image_that_was_trained_on_validates(cli, squares, more, tmp_path):
 
 
 def test_a_run_that_records_no_images_offers_only_its_validation_set(squares, more, tmp_path):
+    old = first_run(squares, tmp_path / "one", **HOLD_OUT)
+    (old.folder / "images.npy").unlink()
+    data = mf.read_labels(squares) + more
+    new = train(data, tmp_path / "two", frozen(**HOLD_OUT), init=old.folder)
+    assert new.evaluation.paths == old.evaluation.paths and new.trained_on(more.paths) is None
+
+
+def test_the_folds_of_a_run_that_records_no_images_are_not_taken_for_unseen(squares, tmp_path):
     old = first_run(squares, tmp_path / "one")
     (old.folder / "images.npy").unlink()
-    new = train(mf.read_labels(squares) + more, tmp_path / "two", frozen(), init=old.folder)
-    assert new.evaluation.paths == old.evaluation.paths and new.trained_on(more.paths) is None
+    new = train(mf.read_labels(squares), tmp_path / "two", frozen(**HOLD_OUT), init=old.folder)
+    assert old.summary["folds"] and not new.evaluation.held_out
 
 
 def test_what_the_run_fixes_cannot_be_chosen(cli, trained_run, squares, tmp_path):
@@ -144,14 +153,10 @@ def test_what_the_run_fixes_cannot_be_chosen(cli, trained_run, squares, tmp_path
 
 
 def test_a_stopped_warm_start_resumes_exactly(squares, more, tmp_path):
-    def stop(text):
-        if text.startswith("Epoch 1"):
-            raise KeyboardInterrupt
-
     old, data = first_run(squares, tmp_path / "one", "ml_gcn"), more.aligned(["blue", "red"])
     whole = train(data, tmp_path / "whole", frozen(), init=old.folder)
     with pytest.raises(KeyboardInterrupt):
-        train(data, tmp_path / "two", frozen(), init=old.folder, note=stop)
+        train(data, tmp_path / "two", frozen(), init=old.folder, track=stop_before_epoch_2)
     with pytest.raises(ValueError, match="run to start from"):
         other = first_run(squares, tmp_path / "other", "ml_gcn", lr=0.1)
         train(data, tmp_path / "two", frozen(), init=other, resume=True)
@@ -212,8 +217,9 @@ def test_a_namesake_of_a_validation_image_is_not_taken_for_it(tmp_path):
     recipe = load_recipe(**{"model": "linear", "freeze_backbone": True, **SMALL})
     old = train(data, tmp_path / "one", recipe, validation=val)
     (old.folder / "images.npy").unlink()
-    assert train(data + val, tmp_path / "two", frozen(), init=old).evaluation.paths == val.paths
-    assert not train(data, tmp_path / "three", frozen(), init=old).evaluation.held_out
+    recipe = frozen(**HOLD_OUT)
+    assert train(data + val, tmp_path / "two", recipe, init=old).evaluation.paths == val.paths
+    assert not train(data, tmp_path / "three", recipe, init=old).evaluation.held_out
 
 
 def test_two_rows_of_one_image_fall_on_one_side(squares):
