@@ -10,7 +10,14 @@ import torch
 from scipy import stats
 
 import mlic_fast as mf
-from mlic_fast.analysis import HeldOut, calibrate, held_out_scores, reset_calibration, reset_thresholds, set_thresholds
+from mlic_fast.analysis import (
+    HeldOut,
+    calibrate,
+    held_out_scores,
+    reset_calibration,
+    reset_thresholds,
+    set_thresholds,
+)
 from mlic_fast.analysis.thresholds import figures_at
 from mlic_fast.data.copies import group_numbers, near_pairs
 from mlic_fast.data.split import fold_numbers
@@ -38,7 +45,9 @@ def sample(count, seed):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     (data, features), folder = sample(400, 0), tmp_path_factory.mktemp("runs") / "run"
-    recipe = load_recipe(model="linear", freeze_backbone=True, gamma_neg=4, lr=0.01, epochs=8, **HOLD_OUT)
+    recipe = load_recipe(
+        model="linear", freeze_backbone=True, gamma_neg=4, lr=0.01, epochs=8, **HOLD_OUT
+    )
     run = train(data, folder, recipe, features=features)
     return folder, held_out_scores(run, data, features=features)
 

@@ -50,7 +50,13 @@ def test_a_batch_grows_to_suit_the_card(images, size, memory, processes, expecte
 
 
 @pytest.mark.parametrize(
-    "recipe", [load_recipe(batch_size=16, **TUNED), load_recipe(lr=1e-3, **TUNED), load_recipe("paper"), Recipe()]
+    "recipe",
+    [
+        load_recipe(batch_size=16, **TUNED),
+        load_recipe(lr=1e-3, **TUNED),
+        load_recipe("paper"),
+        Recipe(),
+    ],
 )
 def test_a_batch_or_a_rate_that_was_asked_for_stays(recipe):
     assert not recipe.max_batch_size

@@ -37,7 +37,10 @@ def test_a_run_keeps_its_best_epoch(trained_run, squares):
     stored = run.evaluation
     assert stored.held_out and run.thresholds_tuned
     shipped = metrics.evaluate(stored.logits, stored.targets, threshold=run.thresholds)
-    assert [run.summary["metrics"][key] for key in ("CF1", "OF1")] == [shipped["CF1"], shipped["OF1"]]
+    assert [run.summary["metrics"][key] for key in ("CF1", "OF1")] == [
+        shipped["CF1"],
+        shipped["OF1"],
+    ]
     own = uncalibrated(run).logits(stored.paths)
     counts = read_labels(squares).counts - stored.targets.sum(0)
     assert torch.equal(run.label_counts, counts) and counts.min() >= 5

@@ -12,7 +12,14 @@ from mlic_fast.inference import batching
 from mlic_fast.models.backbones import feature_maps
 from mlic_fast.training import Recipe, load_recipe, resolving, train
 from mlic_fast.training.stages import early_layers, stages
-from tests.training.common import HOLD_OUT, assert_same_run, cached, stop_in_epoch_2, tiny_recipe, train_tiny
+from tests.training.common import (
+    HOLD_OUT,
+    assert_same_run,
+    cached,
+    stop_in_epoch_2,
+    tiny_recipe,
+    train_tiny,
+)
 
 FROZEN = {"freeze_backbone": True, "image_size": 128, "epochs": 3} | HOLD_OUT  # a map of 4 × 4
 
