@@ -101,7 +101,9 @@ def test_fine_tuning(job, record, device, quick, batch):
     make_data, backbone, size = job
     data, workers = make_data(96 * batch), hardware.default_workers(device)
     workers = workers_that_fit(workers, 2 * batch * 3 * size**2)  # two of the runs have loaders
-    recipe = load_recipe(model="linear", batch_size=batch, schedule="constant")
+    recipe = load_recipe(
+        model="linear", freeze_backbone=False, batch_size=batch, schedule="constant"
+    )
     files = PixelBatches(data, Preprocessing(size), recipe.augment)
 
     def run(batches, workers, **options):

@@ -44,6 +44,7 @@ def answer(model, loss):
 
 def our_epoch(model, data, size, batch_size, device):
     settings = {"loss": "bce", "augment": "flip", "schedule": "constant", "warmup": 0.0}
+    settings["freeze_backbone"] = False
     recipe = load_recipe(batch_size=batch_size, lr=RATE, backbone_lr_scale=1.0, **settings)
     hardware.place(model, device)
     batches = PixelBatches(data, Preprocessing(size), recipe.augment)

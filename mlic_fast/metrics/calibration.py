@@ -14,9 +14,10 @@ import torch
 from scipy.special import expit, log_expit
 from torch import Tensor
 
-from mlic_fast.metrics.matrices import LazyMatrix, Rows, block_pairs, checked_block, row_slices
+from mlic_fast.metrics.matrices import LazyMatrix, Rows, block_pairs, checked_block
 
-_STEP, _BINS_A_SPREAD = 0.25, 8  # a bin's greatest width, and how many cover a standard deviation
+_STEP, _BINS_A_SPREAD = 0.25, (8, 24)  # a bin's usual width, and how many may cover one deviation
+_SAMPLED = 1 << 21  # so many logits place the bins
 PLACES = np.arange(-96, 97)
 """The bins, counted from that of a label's mean logit."""
 
@@ -67,6 +68,11 @@ class Bins(NamedTuple):
     centres: np.ndarray
     width: float
 
+    @property
+    def offsets(self) -> np.ndarray:
+        """[C]: a first guess at the calibrated centres. Logits that vary widely overstate them."""
+        return self.centres * min(_STEP / self.width, 1)
+
     def parts(self) -> Iterator[tuple[slice, "Bins"]]:
         """Some labels at a time."""
         for start in range(0, len(self.centres), _LABELS_AT_ONCE):
@@ -86,11 +92,13 @@ class Bins(NamedTuple):
 
 
 def counted_logits(*pairs: tuple[Rows, Rows]) -> Bins:
-    """Of these logits with their targets. A model whose logits hardly vary gets narrower bins."""
+    """Of these logits with their targets. The bins' width suits how much the logits vary."""
     largest = max((logits for logits, _ in pairs), key=len)
-    sample = checked_block("logits", largest[row_slices(largest.shape)[0]], 0).clip(-1e4, 1e4)
+    rows = min(math.ceil(_SAMPLED / largest.shape[1]), len(largest))
+    sample = checked_block("logits", largest[0:rows], 0).clip(-1e4, 1e4)
     centres, spread = sample.mean(0), float(np.sqrt(sample.var(0).mean()))
-    width, bins = float(np.clip(spread / _BINS_A_SPREAD, 1e-4, _STEP)), len(PLACES)
+    widest, narrowest = (max(spread / count, 1e-4) for count in _BINS_A_SPREAD)
+    width, bins = float(np.clip(_STEP, narrowest, widest)), len(PLACES)
     counts = np.zeros((2, len(centres) * bins), np.int32)
     middles = bins * np.arange(len(centres), dtype="i4") + bins // 2
     for logits, targets in pairs:
@@ -112,7 +120,7 @@ def fitted(bins: Bins) -> Calibration:
         [_regression(part, shared, _FIRMNESS) for _, part in bins.parts()]
     ).T
     scale = stretch * _STEP / bins.width
-    return Calibration(*map(torch.tensor, (scale, shift + (1 - scale) * bins.centres)))
+    return Calibration(*map(torch.tensor, (scale, shift + bins.offsets - scale * bins.centres)))
 
 
 def reliability(bins: Bins, calibration: Calibration | None = None) -> dict[str, Any]:
@@ -139,7 +147,7 @@ def _regression(
     bins: Bins, centre: np.ndarray, firmness: np.ndarray, *, together: bool = False
 ) -> np.ndarray:
     """[C, 2]: each label's logistic regression, by Newton's method; [1, 2] if ``together``."""
-    (negatives, positives), offsets = bins.counts, bins.centres[:, None]
+    (negatives, positives), offsets = bins.counts, bins.offsets[:, None]
     products, pairs = (
         np.einsum("ib,jb->bij", _INPUTS, _INPUTS).reshape(-1, 4),
         negatives + positives,

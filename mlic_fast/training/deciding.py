@@ -27,10 +27,8 @@ from mlic_fast.metrics.thresholds import tuned_thresholds
 from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.resolving import MANY_LABELS
 
-_FEWEST_EXAMPLES = (
-    5  # a rarer label must be this probable, or its false alarms would swamp the rest
-)
-_RARE_THRESHOLD = 0.05
+# A label with fewer examples must be this probable, or its false alarms would swamp the rest.
+_FEWEST_EXAMPLES, _RARE_THRESHOLD = 5, 0.05
 
 Scored = tuple[Rows, LabelSet, Ranking | None]
 """The logits of a set, and their ranking if it is at hand."""

@@ -237,7 +237,7 @@ def test_a_label_that_stays_in_a_warm_start_keeps_its_calibration(run, trained, 
     assert new.calibration.scale[1] not in (1, run.calibration.scale[1])  # it is fitted anew
     scored = new.evaluation
     chances, rate = scored.logits[:, 1].sigmoid().mean(), scored.targets[:, 1].float().mean()
-    assert chances == pytest.approx(rate, abs=0.02)
+    assert abs(chances - rate) < 0.02
 
 
 @pytest.mark.parametrize("cuts", [(40, -200, 0.3), (17.5, -17.5, 15), (np.inf, -np.inf, -95)])

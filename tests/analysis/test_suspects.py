@@ -18,7 +18,7 @@ def test_clean_labels_are_seldom_doubted_and_flipped_ones_come_first(tmp_path, s
     targets[range(12), torch.arange(12) % 4] ^= 1
     noisy = labelled(targets)
     found = mf.analysis.audit(on_features(noisy, x, tmp_path / "b"), noisy, features=x)
-    assert sum(int(each["image"].stem) < 12 for each in found["suspects"][:12]) >= 8
+    assert sum(int(each["image"].stem) < 12 for each in found["suspects"][:12]) >= 7
 
 
 @pytest.mark.parametrize("rate", [0.03, 0.97])

@@ -3,12 +3,13 @@
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from mlic_fast.data import check_images, images, read_labels
 from mlic_fast.training import load_recipe
-from mlic_fast.training.splits import Splitter
+from mlic_fast.training.splits import Splits, Splitter
 from tests.fixtures import TINY
 
 
@@ -30,7 +31,10 @@ def damage_the_middle(path):
 
 
 @pytest.mark.parametrize("command", ["evaluate", "similar", "train"])
-def test_each_image_is_decoded_once(cli, commands, monkeypatch, command):
+def test_each_jpeg_is_decoded_once(cli, commands, monkeypatch, tmp_path, command):
+    """``train`` also decodes each at a reduced size, to look for copies."""
+    for path in (tmp_path / "data").glob("*.png"):
+        Image.open(path).convert("RGB").save(path, "JPEG")
     counts, decoded = Counter(), images.decoded
 
     def counting(image, *options, **named):
@@ -41,7 +45,7 @@ def test_each_image_is_decoded_once(cli, commands, monkeypatch, command):
     monkeypatch.setattr(images, "decoded", counting)
     result = cli(*commands[command])
     assert result.code == 0, result.err
-    assert len(counts) >= 48 and set(counts.values()) == {1}
+    assert len(counts) >= 48 and set(counts.values()) == {2 if command == "train" else 1}
 
 
 @pytest.mark.parametrize("command", ["evaluate", "similar", "train"])
@@ -59,8 +63,8 @@ def test_damage_that_only_decoding_shows(cli, commands, tmp_path, command):
 
 def test_damage_in_the_test_set_is_found_before_training(cli, commands, tmp_path):
     command = [*commands["train"], "--set", "test_fraction=0.2"]
-    recipe = load_recipe(test_fraction=0.2)
-    damage_the_middle(Splitter(recipe, print)(read_labels(command[1])).test.paths[0])
+    data, recipe = read_labels(command[1]), load_recipe(test_fraction=0.2, val_fraction=0.0)
+    damage_the_middle(Splitter(recipe, Splits(data, None), np.arange(len(data)))().test.paths[0])
     outcome = cli(*command)
     assert outcome.code == 2 and "Epoch" not in outcome.err and not (tmp_path / "run").exists()
 

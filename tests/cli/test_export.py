@@ -27,6 +27,7 @@ def run_of(name, trained_run, **options):
     preprocessing = Preprocessing(image_size(name), (0.4, 0.5, 0.6), (0.2, 0.3, 0.4), "bilinear")
     run = mf.load(trained_run, "cpu")
     run.model, run.preprocessing, run.thresholds = model, preprocessing, torch.rand(5)
+    run.calibration = None
     return run
 
 

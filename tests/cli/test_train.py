@@ -18,7 +18,7 @@ def test_flags_and_settings_override_the_recipe_and_are_recorded(cli, squares, t
         *["--set", "balance=true", "--embeddings", tmp_path / "vectors.npy"],
     )
     assert outcome.code == 0, outcome.err
-    assert "Epoch 1/1" in outcome.err and "Epoch 1/1" not in outcome.out
+    assert "Training ml_gcn" in outcome.err and "Training ml_gcn" not in outcome.out
     assert "mAP" in outcome.out
     run = load(tmp_path / "run")
     expected = {"name": "paper", "optimizer": "sgd", "loss": "asymmetric", "seed": 4, "epochs": 1}

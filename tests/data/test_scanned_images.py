@@ -121,7 +121,7 @@ def test_a_run_stores_its_levels_and_an_older_one_keeps_the_full_range(squares, 
             values = np.asarray(Image.open(path))[..., 0] / 255 * (2**bits - 1)
             Image.fromarray(np.rint(values).astype(np.uint16)).save(folder / path.name)
         (folder / "labels.csv").write_text(squares.read_text())
-        run = small_run(folder / "labels.csv", folder / ".run", val_fraction=0.0)
+        run = small_run(folder / "labels.csv", folder / ".run", val_fraction=0.0, folds=0)
         return mf.load(run, engine="torch"), folder
 
     (ten, images), (sixteen, reference) = deep_copy(10), deep_copy(16)

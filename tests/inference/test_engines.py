@@ -231,7 +231,7 @@ def test_a_cache_that_is_full_or_cannot_be_written(trained_run, warm, monkeypatc
 
 def test_a_processor_with_bfloat16_scores_in_float32(squares, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "half_precision", lambda device: torch.bfloat16)
-    run = mf.load(small_run(squares, tmp_path / "run", half_maps=False))
+    run = mf.load(small_run(squares, tmp_path / "run", half_maps=False, val_fraction=0.2))
     assert run.autocast is None
     close(run.logits(run.evaluation.paths), run.evaluation.logits)
 

@@ -185,7 +185,8 @@ def test_a_damaged_or_stale_backbone_is_named_and_never_used(quantized, squares,
     ids=["products", "convolutions"],
 )
 def test_train_and_export_and_no_score_depends_on_its_batch(squares, tmp_path, settings):
-    run = mf.load(small_run(squares, tmp_path / "run", int8=True, half_maps=False, **settings))
+    settings = settings | {"int8": True, "half_maps": False, "val_fraction": 0.2}
+    run = mf.load(small_run(squares, tmp_path / "run", **settings))
     paths = run.evaluation.paths
     assert run.uses_int8
     torch.testing.assert_close(run.logits(paths), run.evaluation.logits, atol=1e-4, rtol=0)

@@ -28,7 +28,7 @@ def copied(trained_run, tmp_path):
 
 def test_probabilities_are_the_models_own(run, paths):
     images = torch.stack([eval_transform(run.preprocessing)(load_image(path)) for path in paths])
-    expected = run.model(images).sigmoid().detach()
+    expected = run.calibration(run.model(images)).sigmoid().detach()
     torch.testing.assert_close(run.probabilities(paths, batch_size=4), expected)
     torch.testing.assert_close(run.probabilities(str(paths[0])), expected[:1])
     assert run.embed(paths).shape[0] == 6
@@ -57,6 +57,7 @@ def test_two_files_alone_predict_the_same_offline(run, paths, copied, monkeypatc
 
 def test_prediction_follows_further_training(copied, paths):
     run = load(copied, "cpu")
+    run.calibration = None
     before = run.logits(paths)
     with torch.no_grad():
         run.model.head.wrapped.layers[-1].weight.mul_(2)
@@ -65,7 +66,7 @@ def test_prediction_follows_further_training(copied, paths):
 
 def test_thresholds_are_probabilities(copied, paths, monkeypatch):
     run = load(copied, "cpu")
-    logits = torch.tensor([[0.2, -0.2, 3.0]])
+    logits, run.calibration = torch.tensor([[0.2, -0.2, 3.0]]), None
     monkeypatch.setattr(run.model.head, "fold", lambda: lambda _: logits)
     first, second, third = run.labels
 
@@ -146,7 +147,7 @@ def test_what_is_no_picture_is_refused(run, images, message):
     ("change", "message"),
     [
         ({"format_version": 4}, "format version 4.*upgrade"),
-        ({"thresholds": [0.5]}, r"run\.json is damaged: threshold"),
+        ({"thresholds": [0.5]}, r"run\.json is damaged: .*threshold"),
         ({"model": {}}, r"run\.json is damaged"),
     ],
 )

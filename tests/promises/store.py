@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import shutil
-import signal
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from unittest import mock
 import torch
 
 import mlic_fast as mf
+from tests.training.common import stop_before_epoch_2
 
 STORED = Path(__file__).with_name("runs")
 
@@ -214,14 +214,9 @@ def store_finished(name, call):
 
 def store_stopped(name, call):
     with contextlib.suppress(KeyboardInterrupt):
-        call.train(name, note=stop_after_an_epoch)
+        call.train(name, track=stop_before_epoch_2)
     make_portable(name)
     store_ending(name, call)
-
-
-def stop_after_an_epoch(line):
-    if line.startswith("Epoch"):
-        signal.raise_signal(signal.SIGINT)
 
 
 def store_ending(name, call):

@@ -80,7 +80,8 @@ def test_a_finished_run_opens_whole_and_predicts_the_same(stored):
     targets = stored.data.aligned(run.labels, absent=mf.UNKNOWN).targets
     assert torch.equal(run.evaluation.targets, targets[rows])
     # The stored scores are from before any calibration or later quantizing.
-    if run.calibration is None and not stored.name.endswith("quantized"):
+    is_own = not run.summary.get("folds")
+    if is_own and run.calibration is None and not stored.name.endswith("quantized"):
         scores = run.evaluation.logits.sigmoid()
         torch.testing.assert_close(scores, stored.expected[rows], rtol=0, atol=0.02)
 
@@ -183,18 +184,19 @@ def test_a_new_run_goes_on_from_a_stored_one(stored, tmp_path):
     torch.testing.assert_close(found, stored.expected[:, staying], rtol=0, atol=stored.tolerance)
 
 
-@each(
-    [
-        "format1/ml_gcn",
-        "format2/ml_m_gat-neighbours",
-        "format2/default-quantized",
-        "format2/linear-int8",
-        "format2/dfa-third",
-    ]
-)
+@each(["format1/ml_gcn", "format2/ml_m_gat-neighbours"])
+def test_a_run_that_records_no_images_takes_thresholds_only_by_hand(stored, cli):
+    outcome = cli("thresholds", stored.folder, store.THIRD, "--recall", 0.5)
+    assert outcome.code == 2 and "does not record what it trained on" in outcome.err
+    assert cli("thresholds", stored.folder, "--set", "blue=0.25").code == 0
+    run = mf.load(stored.folder)
+    assert run.thresholds[run.labels.index("blue")].item() == pytest.approx(0.25)
+    stored.assert_predicted_by(run)
+
+
+@each(["format2/default-quantized", "format2/linear-int8", "format2/dfa-third"])
 def test_new_thresholds_leave_a_stored_run_predicting_the_same(stored, cli):
-    unseen = "../inputs/third.csv" if stored.call.labels == store.SQUARES else store.SQUARES
-    outcome = cli("thresholds", stored.folder, unseen, "--recall", 0.5, "--label", "blue")
+    outcome = cli("thresholds", stored.folder, store.SQUARES, "--recall", 0.5, "--label", "blue")
     assert outcome.code == 0, outcome.err
     run = mf.load(stored.folder)
     assert run.threshold_goals["blue"]["recall"] == 0.5
