@@ -128,6 +128,20 @@ struct PeakBackward {
   Array grad_out, grad_features, grad_weight;
 };
 
+// The CPU alone has this kernel.
+struct Transformer {
+  const int32_t* words;
+  const float* constants;
+  const bool* wide;
+  int64_t blocks, width, heads, hidden, channels, patch;
+  float epsilon;
+  bool ends_in_norm;
+  const float *images, *start;
+  int64_t batch, image_height, image_width, down, across, tokens;
+  float* out;
+  double* seconds;
+};
+
 // Uninitialised memory on the call's device. Only the thread that entered the kernel may ask.
 class Memory {
  public:

@@ -135,6 +135,11 @@ class Binding final : public Memory {
   void read(py::handle from, PeakBackward& to) {
     F(inputs); F(indices); F(grad_out); F(grad_features); F(grad_weight);
   }
+  void read(py::handle from, Transformer& to) {
+    F(words); F(constants); F(wide); F(blocks); F(width); F(heads); F(hidden); F(channels);
+    F(patch); F(epsilon); F(ends_in_norm); F(images); F(start); F(batch); F(image_height);
+    F(image_width); F(down); F(across); F(tokens); F(out); F(seconds);
+  }
 #undef F
   // clang-format on
 

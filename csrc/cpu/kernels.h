@@ -5,7 +5,8 @@
 
 namespace mlic::cpu {
 
-enum class Variant { baseline, avx2, avx512 };
+// Only the transformer has the last three, which add instructions for integer dot products.
+enum class Variant { baseline, avx2, avx512, avx_vnni, avx512_vnni, dotprod };
 
 struct Context {
   Memory& memory;
@@ -25,6 +26,7 @@ struct Kernels {
   static void run(const LinearBackward&, const Context&);
   static void run(const PeakForward&, const Context&);
   static void run(const PeakBackward&, const Context&);
+  static void run(const Transformer&, const Context&);
 };
 
 // Raises ValueError with the text that mlic_fast.reference.<op> holds under `name`.

@@ -1,4 +1,10 @@
 // mlic_fast._cpu: one function per contract, and the choice of instruction set.
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include <memory>
 #include <string>
 #include <vector>
@@ -9,34 +15,54 @@
 namespace mlic::cpu {
 namespace {
 
+template <class Arguments>
+struct Choice {
+  const char* name;
+  void (*run)(const Arguments&, const Context&);
+};
+
+// The variants of a kernel that this processor can run, fastest first.
+template <class Arguments>
+std::vector<Choice<Arguments>> choices() {
+  [[maybe_unused]] constexpr bool kHasDots = std::is_same_v<Arguments, Transformer>;
+  std::vector<Choice<Arguments>> found;
+#define OFFER(name, usable) \
+  if (usable) found.push_back({#name, Kernels<Variant::name>::run})
 #ifdef __x86_64__
-bool has_avx2() {
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // F16C is older
-}
-
-bool has_avx512() {
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-}
+#define HAS(feature) __builtin_cpu_supports(feature)
+  const bool avx2 = HAS("avx2") && HAS("fma");  // F16C is older
+  const bool avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+  if constexpr (kHasDots) {
+    OFFER(avx512_vnni, avx512 && HAS("avx512vnni"));
+#ifdef MLIC_HAS_AVX_VNNI
+    unsigned eax = 0, unused = 0;  // not every compiler knows this feature's name
+    OFFER(avx_vnni, avx2 && __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) && eax & 16);
 #endif
+  }
+  OFFER(avx512, avx512);
+  OFFER(avx2, avx2);
+#elif defined(MLIC_HAS_DOTPROD) && defined(__linux__)
+  if constexpr (kHasDots) OFFER(dotprod, getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
+#elif defined(MLIC_HAS_DOTPROD) && defined(__APPLE__)
+  if constexpr (kHasDots) OFFER(dotprod, true);
+#endif
+  OFFER(baseline, true);
+  return found;
+}
 
+template <class Arguments>
 py::list variants() {
   py::list names;
-#ifdef __x86_64__
-  if (has_avx512()) names.append("avx512");
-  if (has_avx2()) names.append("avx2");
-#endif
-  names.append("baseline");
+  for (const Choice<Arguments>& choice : choices<Arguments>()) names.append(choice.name);
   return names;
 }
 
 template <class Arguments>
 void dispatch(const std::string& variant, const Arguments& arguments, const Context& context) {
-#ifdef __x86_64__
-  if (variant == "avx512" && has_avx512()) return Kernels<Variant::avx512>::run(arguments, context);
-  if (variant == "avx2" && has_avx2()) return Kernels<Variant::avx2>::run(arguments, context);
-#endif
-  if (variant == "baseline") return Kernels<Variant::baseline>::run(arguments, context);
+  static const std::vector<Choice<Arguments>> usable = choices<Arguments>();
+  for (const Choice<Arguments>& choice : usable) {
+    if (variant == choice.name) return choice.run(arguments, context);
+  }
   throw std::invalid_argument("this processor cannot run the variant " + variant);
 }
 
@@ -86,7 +112,8 @@ py::list launch(py::handle call, const py::tuple& link, const std::string& varia
 
 PYBIND11_MODULE(_cpu, module) {
   module.attr("openmp") = kOpenMp;
-  module.def("variants", variants);
+  module.def("variants", variants<Loss>);
+  module.def("transformer_variants", variants<Transformer>);
   module.def("Loss", launch<Loss>);
   module.def("Rescale", launch<Rescale>);
   module.def("AttentionForward", launch<AttentionForward>);
@@ -98,6 +125,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("LinearBackward", launch<LinearBackward>);
   module.def("PeakForward", launch<PeakForward>);
   module.def("PeakBackward", launch<PeakBackward>);
+  module.def("Transformer", launch<Transformer>);
 }
 
 }  // namespace mlic::cpu

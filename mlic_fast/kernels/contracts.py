@@ -212,6 +212,32 @@ class PeakBackward(NamedTuple):
     grad_weight: Tensor | None  # out: like `weight`
 
 
+class Transformer(NamedTuple):
+    """The CPU alone has this kernel. ``kernels/transformer.py`` describes its first fields."""
+
+    words: Tensor
+    constants: Tensor
+    wide: Tensor
+    blocks: int
+    width: int
+    heads: int
+    hidden: int
+    channels: int
+    patch: int
+    epsilon: float
+    ends_in_norm: bool
+    images: Tensor  # [batch, channels, image_height, image_width] float32
+    start: Tensor  # [width, tokens] float32
+    batch: int
+    image_height: int
+    image_width: int
+    down: int  # patches
+    across: int
+    tokens: int  # the last down × across have the patches
+    out: Tensor  # out: [batch, tokens, width] float32
+    seconds: Tensor | None  # [steps] float64, to which the time of each is added
+
+
 Call = (
     Loss
     | Rescale

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mlic_fast.graph import Graph
 from mlic_fast.kernels.backend import Backend, Status
-from mlic_fast.kernels.contracts import Call, NotCanonical, Reweight
+from mlic_fast.kernels.contracts import Call, NotCanonical, Reweight, Transformer
 
 # In the order of `DType` in csrc/common/types.h.
 _DTYPES = (
@@ -110,8 +110,10 @@ class CpuBackend(NativeBackend):
         return self._loaded if isinstance(self._loaded, str) else None
 
     def launch(self, call: Call, device: torch.device) -> None:
-        kernel = getattr(self.module, type(call).__name__)
-        kernel(call, _CPU_LINK, self.variant, torch.get_num_threads())
+        self.run(call, self.variant, torch.get_num_threads())
+
+    def run(self, call: Call | Transformer, variant: str, threads: int) -> None:
+        getattr(self.module, type(call).__name__)(call, _CPU_LINK, variant, threads)
 
     def reweight(self, call: Reweight, device: torch.device) -> Graph:
         parts = self.module.Reweight(call, _CPU_LINK, self.variant, torch.get_num_threads())
