@@ -54,7 +54,7 @@ def renamed_keys(stored: Iterable[str], own: Iterable[str], prefix: str = "") ->
 # The settings that formats 1 and 2 left out of a recipe while they had these values.
 _UNSAID = {
     **dict.fromkeys(("half_maps", "head_first", "closed_form", "reduced_decoding"), False),
-    **{"onnx": False, "int8": False, "loss_options": {}, "cache_gb": 0.0},
+    **{"onnx": False, "int8": False, "fused": False, "loss_options": {}, "cache_gb": 0.0},
     **{"max_batch_size": 0, "tune_stages": 0, "min_count": 0, "folds": 0, "bias_lr_scale": 1.0},
 }
 _DROPPED = ("edition", "stable_split", "half_scoring")

@@ -45,5 +45,7 @@ def export(
         f"{precision}. On {tried}, they are within {written.difference:.1e} of those that "
         "predict gives on a CPU."
     )
+    if run.uses_fused and not written.int8:
+        console.note("That gap is the rounding of the fused engine, which predict uses in int8.")
     if run.uses_int8 and not written.int8:
         console.note("predict uses int8, and this file does not. An .onnx file can hold int8.")

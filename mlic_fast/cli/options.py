@@ -36,7 +36,7 @@ EngineName = Annotated[
     Option(
         "--engine",
         metavar="E",
-        help="What runs the backbone: auto (the fastest), torch or onnx (float32), or int8.",
+        help="What runs the backbone: auto (the fastest), torch or onnx (float32), int8 or fused.",
     ),
 ]
 SkipBroken = Annotated[bool, Option("--skip-broken", help="Leave out missing and broken images.")]

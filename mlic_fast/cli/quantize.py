@@ -11,6 +11,12 @@ from mlic_fast.cli import console
 from mlic_fast.cli.labelled import Labelled
 from mlic_fast.cli.options import AsJson, RunFolder
 
+_IN_USE = (
+    "On a CPU, commands now use it, and export writes it as ONNX. --engine torch or "
+    "--engine onnx uses the float weights, and so does export --no-int8."
+)
+_BESIDE_FUSED = "export --int8 writes it as ONNX. Commands go on with the faster fused engine."
+
 
 def quantize(
     folder: RunFolder,
@@ -27,6 +33,7 @@ def quantize(
     from mlic_fast import inference
     from mlic_fast.analysis.thresholds import overlap_warnings
     from mlic_fast.data.names import counted
+    from mlic_fast.runs.folder import read_description
 
     run = inference.load(folder, device="cpu", engine="torch")
     labelled = source.read(data, run).aligned(run.labels)
@@ -47,6 +54,5 @@ def quantize(
         f"mAP {result.float_mAP:.2f} in float32 and {result.int8_mAP:.2f} in int8, a drop of "
         f"{result.drop:.2f} points, on {counted(result.scored_images, 'image')}.\n"
         f"Speed-up over float32 on ONNX Runtime: {result.speed_up:.2f} times.\n"
-        "On a CPU, commands now use it, and export writes it as ONNX. --engine torch or "
-        "--engine onnx uses the float weights, and so does export --no-int8."
+        + (_BESIDE_FUSED if "fused" in read_description(folder) else _IN_USE)
     )

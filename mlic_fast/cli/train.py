@@ -105,7 +105,7 @@ def train(
     ] = None,
     int8: Annotated[
         bool,
-        Option("--int8", help="Extract a frozen backbone's features in int8, faster on a CPU."),
+        Option("--int8", help="Extract a frozen convolutional backbone's features in int8."),
     ] = False,
     init: Annotated[
         Path | None,

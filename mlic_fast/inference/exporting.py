@@ -4,9 +4,7 @@ import dataclasses
 import io
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,6 @@ from mlic_fast import __version__
 from mlic_fast._checks import check_flag
 from mlic_fast._files import staged
 from mlic_fast._json import to_json
-from mlic_fast.data import split_transform
 from mlic_fast.inference.decisions import Probabilities
 from mlic_fast.inference.engines.converted import INPUT, Converted
 from mlic_fast.inference.engines.converting import (
@@ -27,9 +24,9 @@ from mlic_fast.inference.engines.converting import (
     to_onnx,
     trial_images,
 )
-from mlic_fast.inference.engines.in_onnx import as_features, normalised, stacked
+from mlic_fast.inference.engines.in_onnx import as_features, stacked
 from mlic_fast.inference.loading import read_unchanged
-from mlic_fast.inference.pictures import Picture, open_picture, resized
+from mlic_fast.inference.pictures import Picture, network_input
 from mlic_fast.inference.run import Run
 from mlic_fast.metrics.decisions import as_thresholds
 
@@ -38,7 +35,7 @@ DESCRIPTION_KEY = "mlic_fast"
 """Under this name the description is also stored inside the file."""
 OUTPUT = "probabilities"
 FEATURE_INPUT = "features"
-_OWN_PICTURES, _MOST_TRIED = 8, 64
+_OWN_PICTURES = 8
 
 Predictor = Callable[[Tensor], Tensor]
 
@@ -177,22 +174,10 @@ def _predicted(run: Run) -> tuple[Tensor, Tensor]:
     mean, std = torch.tensor([steps.mean, steps.std])[..., None, None]
     pictures: list[Picture] = [
         *(generated * std + mean),
-        *islice(_own_pictures(run), _OWN_PICTURES),
+        *run._own_pictures(_OWN_PICTURES),
     ]
-    host = split_transform(steps)[0]
-    inputs = [torch.from_numpy(normalised(resized(host, each)[0], steps)) for each in pictures]
+    inputs = [torch.from_numpy(network_input(each, steps)) for each in pictures]
     return torch.cat(inputs), run.probabilities(pictures)
-
-
-def _own_pictures(run: Run) -> Iterator[Picture]:
-    """Those that the run's stored scores name, as far as they can still be read."""
-    paths: list[Path] = []
-    with suppress(ValueError):  # a model can be exported without those scores
-        paths = run.evaluation.paths if run.evaluation is not None else []
-    for path in paths[:_MOST_TRIED]:
-        with suppress(ValueError):
-            open_picture(path, run.preprocessing)
-            yield path
 
 
 def _int8_backbone(run: Run) -> Converted | None:

@@ -19,10 +19,11 @@ from mlic_fast._progress import Note
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference import hardware
 from mlic_fast.inference.decisions import stored_decisions
-from mlic_fast.inference.engines import graph_cache
+from mlic_fast.inference.engines import fused, graph_cache
 from mlic_fast.inference.engines.choice import engine_named
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.engine import BACKBONE, Engine, backbone_key, warn
+from mlic_fast.inference.engines.fused import Fused
 from mlic_fast.inference.run import Run
 from mlic_fast.inference.whole_network import WholeNetwork
 from mlic_fast.metrics.tallying import band_of
@@ -49,9 +50,9 @@ def load(
     With ``half_precision``, images are scored in the 16-bit type that the device computes
     natively. Where it has none, ``Run.autocast`` stays None. Outputs are float32 either way.
 
-    ``engine`` runs the backbone: ``torch`` or ``onnx`` (ONNX Runtime) in float32, or the ``int8``
-    that ``quantize`` stored. The last two run on the CPU. ``auto`` takes the fastest that the run
-    allows.
+    ``engine`` runs the backbone: ``torch`` or ``onnx`` (ONNX Runtime) in float32, the ``int8``
+    that ``quantize`` stored, or the ``fused`` transformer. The last three run on the CPU. ``auto``
+    takes the fastest that the run allows.
     """
     if not isinstance(half_precision, bool):
         raise TypeError(f"half_precision must be True or False, got {half_precision!r}")
@@ -84,7 +85,7 @@ def read_run(folder: Path, engine: str = "auto", note: Note = warn) -> Stored:
     path, engine = folder / files.INT8, engine_named(engine)
     if engine == "int8" and not path.exists():
         raise ValueError(f"{folder} has no int8 backbone: mlic-fast quantize makes one")
-    if engine not in ("auto", "int8") or not path.exists():
+    if engine not in ("auto", "int8", "fused") or not path.exists():
         return Stored(folder, description, weights, None)
     with _blaming(folder, description):
         key = backbone_key(description["model"], weights)
@@ -132,7 +133,7 @@ def restore_run(
         runner = Engine("torch", config, build, given_code, note=note)
         if name != "torch" and place.type == "cpu" and not (autocast or "in_features" in config):
             runner.name, runner.converted = name, int8
-            _find_graph(runner, weights, steps.size)
+            _find_stand_in(runner, weights, description.get("fused"), steps.size)
         run = Run(
             folder,
             runner,
@@ -151,7 +152,19 @@ def restore_run(
             check_count("feature_shape", size, 1)
         if steps.size < runner.outline().min_image_size:
             raise ValueError(f"size {steps.size} is too small for its model")
+    if runner.name == "fused" and runner.fused is None:
+        _fuse(run)
     return run
+
+
+def _fuse(run: Run) -> None:
+    """For a run that was stored without the fused transformer, and whose user now asks for it."""
+    try:
+        pictures = run._own_pictures(fused.CHECKED_PICTURES)
+        run.engine.fused = Fused.checked(run.engine.model(), run.preprocessing, pictures)
+        run.engine.converted = None
+    except ValueError as error:
+        run.engine.note(f"This run predicts as it did, as {error}.")
 
 
 @contextmanager
@@ -177,7 +190,7 @@ def _engine_and_device(
     engine: str, device: torch.device | str | None, half_precision: bool
 ) -> tuple[str, torch.device]:
     name, usual = engine_named(engine), hardware.default_device()
-    if engine not in ("onnx", "int8"):
+    if engine not in ("onnx", "int8", "fused"):
         return name, usual if device is None else torch.device(device)
     if half_precision:
         raise ValueError(f"half precision needs the torch engine, not {engine}")
@@ -186,16 +199,24 @@ def _engine_and_device(
     return name, torch.device("cpu")
 
 
-def _find_graph(engine: Engine, weights: Mapping[str, Tensor], size: int) -> None:
-    """With the run's int8 graph or a cached one at hand, build the model behind it alone."""
+def _find_stand_in(
+    engine: Engine, weights: Mapping[str, Tensor], record: dict[str, Any] | None, size: int
+) -> None:
+    """With the fused transformer or a graph at hand, build the model behind it alone."""
     config, int8 = engine.config, engine.converted
     engine.key = backbone_key(config, weights) if int8 is None else int8.facts.source
     if engine.given_code or str(config["backbone"]).startswith(OWN_MODULE):
         return
-    engine.converted = int8 or graph_cache.cached(engine.key, size)
-    if engine.converted is not None and config["backbone"]:
-        alone = {**config, "backbone": None, "in_features": engine.converted.facts.widths}
-        head = {name: tensor for name, tensor in weights.items() if not name.startswith(BACKBONE)}
+    head = {name: tensor for name, tensor in weights.items() if not name.startswith(BACKBONE)}
+    if record and (engine.name == "fused" or (engine.name == "auto" and fused.is_fast_here())):
+        own = {name.removeprefix(BACKBONE): weights[name] for name in weights.keys() - head.keys()}
+        engine.fused, engine.converted = Fused(record, own), None
+        widths = [own["pos_embed"].shape[2]]
+    else:
+        engine.converted = int8 or graph_cache.cached(engine.key, size)
+        widths = engine.converted.facts.widths if engine.converted else []
+    if widths and config["backbone"]:
+        alone = {**config, "backbone": None, "in_features": widths}
         with suppress(ValueError, TypeError):  # building the whole model will name any real fault
             engine.headless = _placed_model(alone, head, None, None, device=torch.device("cpu"))
 

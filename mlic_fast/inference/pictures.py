@@ -56,6 +56,17 @@ def resized(host: HostTransform, picture: Picture) -> tuple[Tensor, Tensor]:
     return host.picture(picture)
 
 
+def network_input(picture: Picture, steps: Preprocessing) -> np.ndarray:
+    """[1, 3, S, S] float32. In NumPy, as torch would start a team of threads in each caller."""
+    pixels, _ = resized(HostTransform(steps, None), picture)
+    mean, std = np.array([steps.mean, steps.std], np.float32)[..., None, None]
+    planes = pixels.numpy().transpose(2, 0, 1).astype(np.float32, order="C")
+    planes *= np.float32(1 / 255)
+    planes -= mean
+    planes /= std
+    return planes[None]
+
+
 def _each(item: Any) -> Iterator[Any]:
     if isinstance(item, str | os.PathLike):
         yield from find_images(item) if Path(item).is_dir() else [item]

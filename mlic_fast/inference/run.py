@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +24,7 @@ from mlic_fast.inference.engines.extractor import Extractor
 from mlic_fast.inference.features import Features, FeatureSource, open_features
 from mlic_fast.inference.grouping import known_by_numbers
 from mlic_fast.inference.hardware import device_of
-from mlic_fast.inference.pictures import Picture, Pictures, list_pictures
+from mlic_fast.inference.pictures import Picture, Pictures, list_pictures, open_picture
 from mlic_fast.inference.processes import ALONE, Processes
 from mlic_fast.inference.score_cache import cached_logits
 from mlic_fast.inference.scoring import (
@@ -131,6 +132,11 @@ class Run:
     def uses_int8(self) -> bool:
         """Whether images go through the int8 backbone that the run's folder holds."""
         return self.engine.has_int8 and not self.engine.set_aside and self.autocast is None
+
+    @property
+    def uses_fused(self) -> bool:
+        """Whether images go through the fused transformer, which computes in int8 on a CPU."""
+        return self.engine.fused is not None and not self.engine.set_aside and self.autocast is None
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -373,6 +379,19 @@ class Run:
                 f"{self.folder} was trained on precomputed features, and has no backbone for "
                 "images: give features= (--features, for evaluate and predict)"
             )
+
+    def _own_pictures(self, count: int) -> list[Path]:
+        """Some that the stored scores name, as far as they can still be read."""
+        paths: Sequence[Path] = []
+        found: list[Path] = []
+        with suppress(ValueError):  # a run works without those scores
+            paths = self.evaluation.paths if self.evaluation is not None else []
+        for path in paths[: 8 * count]:
+            with suppress(ValueError):
+                if len(found) < count:
+                    open_picture(path, self.preprocessing)
+                    found.append(path)
+        return found
 
     def _pictures(self, images: Pictures | None, *job: Any) -> tuple[Extractor, list[Picture]]:
         self.check_takes_images()

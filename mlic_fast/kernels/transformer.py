@@ -60,14 +60,17 @@ class Packed(NamedTuple):
 
 
 def packed(layers: Iterable[Layer]) -> Packed:
-    words, constants, wide = [], [], []
+    words, wide = [], []
+    constants: list[Tensor] = []
     for layer in layers:
         if isinstance(layer, Norm):
             constants += layer
             continue
         wide.append(layer.whole[0].dtype == torch.int16)
         for at, (whole, steps) in enumerate(zip(layer.whole, layer.steps, strict=True)):
-            words.append(whole.contiguous().view(torch.int32).unflatten(0, (-1, GROUP)).mT.flatten())
+            words.append(
+                whole.contiguous().view(torch.int32).unflatten(0, (-1, GROUP)).mT.flatten()
+            )
             sums = whole.sum(1, dtype=torch.int32).float()
             constants.append(torch.stack([steps, sums, layer.bias * (at == 0)], 1).flatten())
     return Packed(torch.cat(words), torch.cat(constants), torch.tensor(wide, device=_CPU))
@@ -96,7 +99,9 @@ def transformer(
     batch, _, height, width = images.shape
     down, across, tokens = -(-height // sizes.patch), -(-width // sizes.patch), start.shape[1]
     check_tensor("images", images, [torch.float32], (batch, sizes.channels, height, width), _CPU)
-    check_tensor("start", start, [torch.float32], (sizes.width, max(tokens, down * across, 1)), _CPU)
+    check_tensor(
+        "start", start, [torch.float32], (sizes.width, max(tokens, down * across, 1)), _CPU
+    )
     if seconds is not None:
         check_tensor("seconds", seconds, [torch.float64], (len(STEPS),), _CPU)
     out = torch.empty(batch, tokens, sizes.width, dtype=torch.float32, device=_CPU)

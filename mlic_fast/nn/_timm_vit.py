@@ -68,7 +68,7 @@ def form_of(network: Any) -> Form:
         is_known = kind.__module__.startswith(("timm.", "torch.nn."))
         if not is_known or kind.__name__ not in _PARTS.get(key, _IDLE):
             raise ValueError(f"{what} is a {kind.__name__}")
-        if any(_torch.forward_hooks(part)) or any(hasattr(kind, own) for own in _callables(part)):
+        if _torch.forward_hooks(part) or any(hasattr(kind, own) for own in _callables(part)):
             raise ValueError(f"{what} has a hook, or a method that was replaced")
         norms |= {part.eps} if isinstance(part, nn.LayerNorm) else set()
     embedding, attentions = network.patch_embed, [block.attn for block in network.blocks]
@@ -76,7 +76,7 @@ def form_of(network: Any) -> Form:
     if len(norms) != 1 or heads != {(attentions[0].num_heads, network.embed_dim)}:
         raise ValueError("its blocks differ, or scale their attention in another way")
     if len({*embedding.proj.kernel_size, *embedding.proj.stride}) > 1 or network.pos_embed is None:
-        raise ValueError("its patches are not squares that lie side by side, with learned positions")
+        raise ValueError("its patches are not squares side by side, with learned positions")
     flags = network.dynamic_img_size, embedding.dynamic_img_pad
     return Form(attentions[0].num_heads, norms.pop(), list(embedding.grid_size), *map(bool, flags))
 
@@ -87,7 +87,9 @@ def _callables(part: nn.Module) -> list[str]:
 
 def sizes_of(weights: Weights, form: Form) -> Sizes:
     width, channels, patch, _ = weights["patch_embed.proj.weight"].shape
-    blocks = sum(name.endswith(".attn.qkv.weight") for name in weights if name.startswith("blocks."))
+    blocks = sum(
+        name.endswith(".attn.qkv.weight") for name in weights if name.startswith("blocks.")
+    )
     hidden = len(weights["blocks.0.mlp.fc1.weight"])
     sizes = Sizes(
         blocks, width, form.heads, hidden, channels, patch, form.epsilon, "norm.weight" in weights
@@ -113,7 +115,9 @@ def start_of(weights: Weights, form: Form, grid: tuple[int, int]) -> Tensor:
     leading, patches = positions.split([len(positions) - count, count])
     if list(grid) != form.grid:  # in float64, so that every processor rounds to the same result
         planes = patches.T.unflatten(1, form.grid)[None].double()
-        patches = F.interpolate(planes, grid, mode="bicubic", antialias=True)[0].flatten(1).T.float()
+        patches = (
+            F.interpolate(planes, grid, mode="bicubic", antialias=True)[0].flatten(1).T.float()
+        )
     prefix = torch.cat([patches[:0], *(weights[name][0] for name in _PREFIX if name in weights)])
     prefix = prefix + leading if len(leading) else prefix
     return torch.cat([prefix, patches + weights.get("patch_embed.proj.bias", 0)])
@@ -167,5 +171,7 @@ def _balance(reach: Tensor, weight: Tensor) -> Tensor:
     the unevenness between the two. The weights alone tell the inputs' ``reach`` well enough.
     """
     columns = _lengths(weight / weight.abs().amax(1, keepdim=True).clamp(min=1e-20), 0)
-    reach, columns = (x.double() / x.double().mean().clamp(min=1e-20) + 0.1 for x in (reach, columns))
+    reach, columns = (
+        x.double() / x.double().mean().clamp(min=1e-20) + 0.1 for x in (reach, columns)
+    )
     return (reach / columns).sqrt().float()

@@ -96,7 +96,9 @@ def transformer(
         return F.layer_norm(x, x.shape[-1:], layer.gain, layer.shift, epsilon)
 
     height, width = images.shape[2:]
-    pixels = F.unfold(F.pad(images, (0, -width % patch, 0, -height % patch)), patch, stride=patch).mT
+    pixels = F.unfold(
+        F.pad(images, (0, -width % patch, 0, -height % patch)), patch, stride=patch
+    ).mT
     pixels = F.pad(pixels, (0, -pixels.shape[2] % GROUP, len(start) - pixels.shape[1], 0))
     x, rest = start + apply(pixels, layers[0]), layers[1:]
     while len(rest) > 1:

@@ -65,7 +65,7 @@ class Keeper:
                 self._epoch()
             if len(fit.history) < fit.phase.recipe.epochs:
                 note(f"Stopping early: no gain for {fit.phase.recipe.patience} epochs.")
-            self.publisher.finish(fit, self.job.track)
+            self.publisher.finish(fit, self.job)
             self._on_main(self._writer.drop_checkpoints)
         except Diverged:
             self.publisher.publish(fit)

@@ -11,18 +11,14 @@ from torch import Tensor, nn
 from mlic_fast._progress import Note, unnoted
 from mlic_fast.data import LabelSet, train_transform
 from mlic_fast.inference import hardware
-from mlic_fast.inference.engines.choice import choose_extractor, engine_named
-from mlic_fast.inference.engines.converted import Converted
-from mlic_fast.inference.engines.engine import Engine
+from mlic_fast.inference.engines.choice import choose_extractor
+from mlic_fast.inference.engines.extractor import Extractor
 from mlic_fast.inference.engines.in_torch import TorchExtractor
 from mlic_fast.inference.features import Extracted, Features
-from mlic_fast.inference.loading import read_run
-from mlic_fast.inference.quantizing import faithful_int8
 from mlic_fast.inference.scoring import feature_logits, image_logits
 from mlic_fast.metrics.matrices import Rows
 from mlic_fast.models import Model
 from mlic_fast.models.backbones import copied
-from mlic_fast.runs import folder as files
 from mlic_fast.training.batches import Batches, FeatureBatches, ImageBatches, PixelBatches, placed
 from mlic_fast.training.cache_budget import fit_to_budget, sample_in_budget
 from mlic_fast.training.job import Job
@@ -32,6 +28,7 @@ from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.resolving import head_recipe
 from mlic_fast.training.sampling import epoch_rows
 from mlic_fast.training.splits import Splits
+from mlic_fast.training.stand_ins import StandIn, engine_of
 
 Source = Callable[[LabelSet], Features]
 
@@ -77,9 +74,7 @@ class Phase:
         return placed(self.source(data), hardware.device_of(self.model))
 
 
-def fixed_features(
-    plan: Plan, job: Job, int8: Converted | None, *, resumed: bool
-) -> Extracted | None:
+def fixed_features(plan: Plan, job: Job, stand_in: StandIn, *, resumed: bool) -> Extracted | None:
     """Those of all the images that were given, if a phase trains on them and they have room."""
     if plan.features is not None:
         return None
@@ -91,17 +86,19 @@ def fixed_features(
         model, splits = _for_the_head(plan, job.remark)
         if splits is not plan.splits:
             return None
-    return _extracted(plan, model, [path for data in sets for path in data.paths], job, int8)
+    return _extracted(plan, model, [path for data in sets for path in data.paths], job, stand_in)
 
 
-def phases_of(plan: Plan, features: Extracted | None, job: Job, *, resumed: bool) -> list[Phase]:
+def phases_of(
+    plan: Plan, features: Extracted | None, job: Job, stand_in: StandIn, *, resumed: bool
+) -> list[Phase]:
     """A checkpoint is always of the last phase, so a run that is ``resumed`` has only that."""
     model, recipe, splits, own = plan.model, plan.recipe, plan.splits, plan.own
 
     def fixed(data: LabelSet) -> Features:
         if features is not None:
             return features.take(plan.splits.rows[data])
-        return plan.precomputed.get(data) or _extracted(plan, model, data.paths, job)
+        return plan.precomputed.get(data) or _extracted(plan, model, data.paths, job, stand_in)
 
     source: Source | TorchExtractor = fixed if recipe.freeze_backbone else in_torch(plan, job, None)
     last = Phase(
@@ -133,19 +130,6 @@ def _for_the_head(plan: Plan, note: Note) -> tuple[Model, Splits]:
     return model, sample_in_budget(model, size, plan.splits, plan.recipe, note)
 
 
-def int8_backbone(plan: Plan, folder: Path, job: Job) -> Converted | None:
-    """If the recipe asks for one: that which the head has learned behind, or else a new one."""
-    if not plan.recipe.int8:
-        return None
-    engine, earlier = _engine(plan, plan.model, job), plan.own.earlier
-    others = [earlier.run.folder] if earlier and earlier.run.recipe["int8"] else []
-    for run in [folder, *others]:
-        stored = read_run(run, "auto", job.note).int8 if (run / files.INT8).exists() else None
-        if stored is not None and stored.facts.source == engine.key:
-            return stored
-    return faithful_int8(engine, plan.preprocessing, plan.splits.train.paths, job.track)
-
-
 def image_batches(plan: Plan, job: Job) -> Batches | None:
     """A transform of the user's gets each image at its full size, anew in every epoch."""
     data, recipe, steps = plan.splits.train, plan.recipe, plan.preprocessing
@@ -173,28 +157,26 @@ def in_torch(plan: Plan, job: Job, autocast: torch.dtype | None) -> TorchExtract
     )
 
 
-def _extracted(
-    plan: Plan, model: Model, paths: Sequence[Path], job: Job, int8: Converted | None = None
-) -> Extracted:
-    """A frozen backbone's features. No cached graph is at hand, so none can change the result."""
+def extractor_of(plan: Plan, model: Model, count: int, job: Job, stand_in: StandIn) -> Extractor:
+    """For a frozen backbone. No cached graph is at hand, so none can change the result."""
     recipe = plan.recipe
-    extractor = choose_extractor(
-        _engine(plan, model, job, int8),
+    return choose_extractor(
+        engine_of(plan, model, job, stand_in),
         plan.preprocessing,
-        len(paths),
+        count,
         _half_type(recipe),
         batch_size=min(recipe.batch_size, 32) if recipe.closed_form else recipe.batch_size,
         half_maps=recipe.half_maps,
         cache=job.feature_cache,
         track=job.track,
     )
+
+
+def _extracted(
+    plan: Plan, model: Model, paths: Sequence[Path], job: Job, stand_in: StandIn
+) -> Extracted:
+    extractor = extractor_of(plan, model, len(paths), job, stand_in)
     return Extracted(extractor.features(paths, job.processes))
-
-
-def _engine(plan: Plan, model: Model, job: Job, int8: Converted | None = None) -> Engine:
-    converts = plan.recipe.onnx and hardware.default_device().type == "cpu"
-    name, given = engine_named("auto") if converts else "torch", plan.own.model is not None
-    return Engine.of(model, name, given_code=given, converted=int8, note=job.note)
 
 
 def _half_type(recipe: Recipe) -> torch.dtype | None:

@@ -29,12 +29,13 @@ from mlic_fast.training.job import Job
 from mlic_fast.training.keeping import Keeper
 from mlic_fast.training.losses import Loss
 from mlic_fast.training.own import Own
-from mlic_fast.training.phases import fixed_features, int8_backbone, phases_of
+from mlic_fast.training.phases import fixed_features, phases_of
 from mlic_fast.training.plan import UNGROUPED, Plan, make_plan
 from mlic_fast.training.publishing import Publisher
 from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.resume import Begun
 from mlic_fast.training.stages import trainable_again
+from mlic_fast.training.stand_ins import first_stand_in
 from mlic_fast.training.stopping import StopSignals
 from mlic_fast.training.warm_start import WarmStart
 from mlic_fast.training.workload import stages_of
@@ -130,19 +131,20 @@ def train(
             note(plan.announcement(processes.count))
             checkpoint = begun.record if begun and "trainer" in begun.record else None
             resumed = checkpoint is not None
-            forecast.expect(stages_of(plan, job, checkpoint))
+            stand_in = first_stand_in(plan, folder, job, resumed=resumed)
+            forecast.expect(stages_of(plan, job, stand_in, checkpoint))
             plan.known()  # a broken image is found before the long work
-            int8 = processes.on_main(lambda: int8_backbone(plan, folder, job))
-            fixed = fixed_features(plan, job, int8, resumed=resumed)
+            fixed = fixed_features(plan, job, stand_in, resumed=resumed)
             plan = plan.kept_apart(_groups(plan, fixed, job, checkpoint), job.remark)
-            *first, last = phases_of(plan, fixed, job, resumed=resumed)
+            *first, last = phases_of(plan, fixed, job, stand_in, resumed=resumed)
             del fixed  # each phase holds what it needs
             # Compiling and graphs pay only in the last phase, which is the long one.
             best, brief = None, dataclasses.replace(job, compile=False, cuda_graphs=False)
             while first:
                 best = Fit(first.pop(0), brief, best).run(job.track)
             fit, facts = Fit(last, job, best), own.summary() | {"notes": notes}
-            publisher = Publisher(plan, writer, processes, identity, facts, int8, started)
+            stand_in = stand_in if plan.recipe.freeze_backbone else None
+            publisher = Publisher(plan, writer, processes, identity, facts, stand_in, started)
             keeper = Keeper(fit, publisher, job, checkpoint_every)
             keeper.begin(checkpoint)
             del begun, checkpoint, best  # each holds a copy of the weights

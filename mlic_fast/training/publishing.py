@@ -4,12 +4,16 @@ import dataclasses
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from mlic_fast._progress import Track
+from mlic_fast.data import LabelSet
 from mlic_fast.inference.engines.converted import Converted
+from mlic_fast.inference.engines.fused import Fused
 from mlic_fast.inference.processes import Processes
+from mlic_fast.inference.scoring import image_logits
 from mlic_fast.metrics.intervals import map_interval
+from mlic_fast.metrics.matrices import Rows
 from mlic_fast.metrics.tallying import Tally
 from mlic_fast.runs import folder as files
 from mlic_fast.runs import training_images
@@ -17,9 +21,12 @@ from mlic_fast.runs.evaluation import Evaluation, lazy_evaluation
 from mlic_fast.runs.writer import RunWriter
 from mlic_fast.training.deciding import Decisions, decided
 from mlic_fast.training.fit import Fit
+from mlic_fast.training.job import Job
+from mlic_fast.training.phases import extractor_of
 from mlic_fast.training.plan import Plan
 from mlic_fast.training.scores import Scores, on_folds, on_test, on_training_sample, on_validation
 from mlic_fast.training.selection import Candidate, measured
+from mlic_fast.training.stand_ins import StandIn, engine_of, fused_backbone
 
 
 @dataclass
@@ -29,6 +36,7 @@ class Publisher:
     Attributes:
         identity: The settings and data that a resumed run must share with this one.
         facts: These go into the run's summary as they are.
+        stand_in: What takes the place of the backbone on a CPU. A tuned one gets it at the end.
         started: ``time.monotonic()`` at the run's start.
         published: The weights that the folder holds.
     """
@@ -38,7 +46,7 @@ class Publisher:
     processes: Processes
     identity: Mapping[str, Any]
     facts: dict[str, Any]
-    int8: Converted | None
+    stand_in: StandIn
     started: float
     published: Candidate | None = None
 
@@ -52,14 +60,18 @@ class Publisher:
             self.processes.on_main(lambda: self._write(best, [on_validation(self.plan, best)]))
             self.published = best
 
-    def finish(self, fit: Fit, track: Track) -> None:
-        plan, best = self.plan, fit.keep_best()
-        folds = self.processes.on_main(lambda: on_folds(plan, fit, track))
+    def finish(self, fit: Fit, job: Job) -> None:
+        plan, best, score = self.plan, fit.keep_best(), lambda data: fit.judge.scorer(data)()
+        if not plan.recipe.freeze_backbone:
+            self.stand_in = fused_backbone(plan, job)
+            if engine_of(plan, plan.model, job, self.stand_in).fused:  # predict will use it
+                score = partial(_image_logits, plan, job, self.stand_in)
+                if (held := plan.splits.validation) is not None:
+                    best = dataclasses.replace(best, logits=score(held), ranking=None)
+        folds = self.processes.on_main(lambda: on_folds(plan, fit, job.track))
         scores = [on_validation(plan, best), folds]
-        scores, test = (
-            scores if any(scores) else [on_training_sample(plan, fit)],
-            on_test(plan, fit),
-        )
+        scores = scores if any(scores) else [on_training_sample(plan, fit)]
+        test = on_test(plan, score)
         self.processes.on_main(lambda: self._write(best, scores, test, finished=True))
 
     def _write(
@@ -89,6 +101,7 @@ class Publisher:
             "model": plan.model.config,
             "preprocessing": dataclasses.asdict(plan.preprocessing),
             **({} if plan.feature_shape is None else {"feature_shape": plan.feature_shape}),
+            **({"fused": self.stand_in.record} if isinstance(self.stand_in, Fused) else {}),
             **decisions.described(),
             **carried,
             **self.identity,
@@ -141,8 +154,8 @@ class Publisher:
 
     def _files_that_never_change(self) -> dict[str, bytes]:
         plan, found, train = self.plan, {}, self.plan.splits.train
-        if self.int8 is not None:
-            found[files.INT8] = self.int8.serialised()
+        if isinstance(self.stand_in, Converted):
+            found[files.INT8] = self.stand_in.serialised()
         paths, marks = (
             None if plan.precomputed else train.paths,
             self._marks[plan.splits.rows[train]],
@@ -150,3 +163,9 @@ class Publisher:
         if record := training_images.record(paths, marks, plan.own.earlier_folder):
             found[files.TRAINING_IMAGES] = record
         return found
+
+
+def _image_logits(plan: Plan, job: Job, stand_in: StandIn, data: LabelSet) -> Rows:
+    uncached = dataclasses.replace(job, feature_cache=None)
+    extractor = extractor_of(plan, plan.model, len(data), uncached, stand_in)
+    return image_logits(extractor, data.paths, len(data.names), job.processes)

@@ -60,6 +60,7 @@ class Recipe:
     cache_gb: Amount = 0.0
     onnx: bool = False
     int8: bool = False
+    fused: bool = False
 
     loss: str = "bce"
     loss_options: Mapping[str, Any] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """The scores by which a run is judged: of its folds, its validation set and its test set."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -48,9 +49,9 @@ def on_validation(plan: Plan, best: Candidate) -> Scores | None:
     return Scores(data, best.logits, rows, features=features, ranking=best.ranking)
 
 
-def on_test(plan: Plan, fit: Fit) -> Scores | None:
+def on_test(plan: Plan, score: Callable[[LabelSet], Rows]) -> Scores | None:
     data = plan.splits.test
-    return None if data is None else Scores(data, fit.judge.scorer(data)(), plan.splits.rows[data])
+    return None if data is None else Scores(data, score(data), plan.splits.rows[data])
 
 
 def on_folds(plan: Plan, fit: Fit, track: Track) -> Scores | None:

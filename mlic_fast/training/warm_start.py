@@ -66,7 +66,7 @@ class WarmStart:
 
     def inherited_settings(self) -> dict[str, Any]:
         """A label can keep its scores only if its features are computed as they were."""
-        recipe, kept = self.run.recipe, ["freeze_backbone", "int8"]
+        recipe, kept = self.run.recipe, ["freeze_backbone", "int8", "fused"]
         if recipe["loss"] in list_losses():  # it says what the labels mean
             kept += ["loss", "loss_options", *LOSS_FIELDS]
         return {key: recipe[key] for key in kept}

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from mlic_fast.inference import hardware
+from mlic_fast.inference.engines.extractor import Extractor
 from mlic_fast.inference.features import Extracted, Features
 from mlic_fast.models.backbones import copied
 from mlic_fast.training import folds
@@ -18,17 +19,20 @@ from mlic_fast.training.cache_budget import blank_features
 from mlic_fast.training.forecast import Stage
 from mlic_fast.training.job import Job
 from mlic_fast.training.loop import Trainer
-from mlic_fast.training.phases import image_batches, in_torch
+from mlic_fast.training.phases import extractor_of, image_batches, in_torch
 from mlic_fast.training.plan import Plan
 from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.resolving import head_recipe, scored_folds
 from mlic_fast.training.sampling import Steps, epoch_rows
+from mlic_fast.training.stand_ins import StandIn
 
 _TRIAL_IMAGES = 4  # a CPU's time grows with the batch, so a small one stands for any
 _TRIAL_SECONDS, _TRIES = 0.3, 3
 
 
-def stages_of(plan: Plan, job: Job, checkpoint: Mapping[str, Any] | None) -> list[Stage]:
+def stages_of(
+    plan: Plan, job: Job, stand_in: StandIn, checkpoint: Mapping[str, Any] | None
+) -> list[Stage]:
     """Those that lie ahead. No trial is made until its seconds are asked for."""
     recipe, splits, train = plan.recipe, plan.splits, plan.splits.train
     rows, per_epoch = len(epoch_rows(train, recipe)), Steps(train, recipe).per_epoch
@@ -41,7 +45,8 @@ def stages_of(plan: Plan, job: Job, checkpoint: Mapping[str, Any] | None) -> lis
     stages = [Stage("Looking for copies", float)]  # no stage comes before it
     head_first = recipe.head_first and checkpoint is None
     if plan.features is None and (recipe.freeze_backbone or head_first):
-        stages.append(Stage("Extracting features", lambda: scoring() * given * share))
+        extracting = cache(partial(_scoring, plan, stand_in))
+        stages.append(Stage("Extracting features", lambda: extracting() * given * share))
     if head_first:
         first = head_recipe(recipe.as_dict(), rows, len(train.names))
         stages.append(
@@ -63,10 +68,13 @@ def stages_of(plan: Plan, job: Job, checkpoint: Mapping[str, Any] | None) -> lis
     return stages
 
 
-def _scoring(plan: Plan) -> float:
+def _scoring(plan: Plan, stand_in: StandIn = None) -> float:
     """The seconds in which an image file passes through the network."""
-    extractor, on_cpu = in_torch(plan, Job(), None), hardware.default_device().type == "cpu"
+    on_cpu = hardware.default_device().type == "cpu"
     paths = plan.splits.train.paths[: _TRIAL_IMAGES if on_cpu else 4 * plan.recipe.batch_size]
+    extractor: Extractor = in_torch(plan, Job(), None)
+    if stand_in is not None:
+        extractor = extractor_of(plan, plan.model, len(paths), Job(), stand_in)
     compact = plan.model.head.compact if plan.model.can_freeze else plan.model.head
     return _shortest(lambda: list(extractor.outputs(compact, paths, range(len(paths))))) / len(
         paths

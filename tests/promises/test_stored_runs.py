@@ -78,7 +78,9 @@ def test_a_finished_run_opens_whole_and_predicts_the_same(stored):
     names = [path.name for path in stored.data.paths]
     rows = [names.index(path.name) for path in run.evaluation.paths]
     targets = stored.data.aligned(run.labels, absent=mf.UNKNOWN).targets
-    assert torch.equal(run.evaluation.targets, targets[rows])
+    # Folds cannot judge the positives of a label that has them all in one.
+    unjudged = (run.evaluation.targets == mf.UNKNOWN) & bool(run.summary.get("folds"))
+    assert ((run.evaluation.targets == targets[rows]) | unjudged).all()
     # The stored scores are from before any calibration or later quantizing.
     is_own = not run.summary.get("folds")
     if is_own and run.calibration is None and not stored.name.endswith("quantized"):

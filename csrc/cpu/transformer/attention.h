@@ -34,7 +34,8 @@ MLIC_INLINE void round_to_shorts(Vec* x, int64_t channels, Take&& take) {
     const Vec step = most(most(range.high[v], -range.low[v]) / kLargest, splat(kSmallestStep));
     const Vec inverse = 1.0f / step;
     take(v, step);
-    for (int64_t c = 0; c < channels; ++c) x[c * kVectors + v] = x[c * kVectors + v] * inverse + kRound;
+    for (int64_t c = 0; c < channels; ++c)
+      x[c * kVectors + v] = x[c * kVectors + v] * inverse + kRound;
   }
 }
 

@@ -24,7 +24,8 @@ struct Bytes {
   static constexpr int kPerWord = 4;
   static constexpr float kLevels = 255;
 #ifdef __ARM_FEATURE_DOTPROD
-  static constexpr uint32_t kLowered = 128;  // ARM's lanes are signed, so they hold a byte less this
+  static constexpr uint32_t kLowered =
+      128;  // ARM's lanes are signed, so they hold a byte less this
 #else
   static constexpr uint32_t kLowered = 0;
 #endif

@@ -1,5 +1,6 @@
 // A vision transformer from pixels to tokens. A block takes three passes, whose tasks threads can
-// share: strips to queries, keys and values; heads of strips to attention; strips to the next block.
+// share: strips to queries, keys and values; heads of strips to attention; strips to the next
+// block.
 #include <chrono>
 
 #include "cpu/parallel.h"
@@ -16,7 +17,8 @@ struct Layers {
   const bool* wide;
 
   Product product(int64_t rows, int64_t depth) {
-    const Product next{words, reinterpret_cast<const Product::Row*>(constants), rows, depth, *wide++};
+    const Product next{words, reinterpret_cast<const Product::Row*>(constants), rows, depth,
+                       *wide++};
     words += rows * next.words_in(depth);
     constants += 3 * rows * next.spans();
     return next;
@@ -86,7 +88,8 @@ class Team {
 
     for (int64_t block = 0; block < call.blocks; ++block) {
       const Norm first_norm = layers.norm(width);
-      const Product qkv = layers.product(3 * width, width), projection = layers.product(width, width);
+      const Product qkv = layers.product(3 * width, width),
+                    projection = layers.product(width, width);
       const Norm second_norm = layers.norm(width);
       const Product expanding = layers.product(call.hidden, width);
       const Product contracting = layers.product(width, call.hidden);
@@ -194,14 +197,16 @@ class Team {
     const int64_t side = call.patch, lanes = kVectors * kLanes;
     const int64_t prefix = call.tokens - call.down * call.across;
     std::memset(static_cast<void*>(out), 0, sizeof(Vec) * pixels_ * kVectors);
-    for (int64_t token = greater(first, prefix); token < lesser(first + lanes, call.tokens); ++token) {
+    for (int64_t token = greater(first, prefix); token < lesser(first + lanes, call.tokens);
+         ++token) {
       const int64_t top = (token - prefix) / call.across * side;
       const int64_t left = (token - prefix) % call.across * side;
       for (int64_t c = 0; c < call.channels; ++c) {
         for (int64_t y = 0; y < lesser(side, call.image_height - top); ++y) {
           const float* from = image + (c * call.image_height + top + y) * call.image_width + left;
           float* to = reinterpret_cast<float*>(out) + (c * side + y) * side * lanes + token - first;
-          for (int64_t x = 0; x < lesser(side, call.image_width - left); ++x) to[x * lanes] = from[x];
+          for (int64_t x = 0; x < lesser(side, call.image_width - left); ++x)
+            to[x * lanes] = from[x];
         }
       }
     }
@@ -223,7 +228,8 @@ class Team {
     for (int64_t v = 0; v < vectors; ++v, first += kLanes) {
       for (int64_t c = 0; c < width; c += kLanes) {
         Vec square[kLanes];
-        for (int i = 0; i < kLanes; ++i) square[i] = c + i < width ? x[(c + i) * vectors + v] : Vec{};
+        for (int i = 0; i < kLanes; ++i)
+          square[i] = c + i < width ? x[(c + i) * vectors + v] : Vec{};
         transpose(square);
         for (int64_t i = 0; i < lesser<int64_t>(kLanes, call_->tokens - first); ++i) {
           store(out + (first + i) * width + c, square[i], width - c);

@@ -49,7 +49,9 @@ void layer_norm(const Vec* x, int64_t width, Norm norm, float epsilon, Vec* out)
 MLIC_INLINE Vec gelu(Vec x) {
   const Vec t = least(most(x, splat(-4.0f)), splat(4.0f)), s = t * t;
   Vec p = splat(2.25885053e-08f);
-  for (const float c : {-1.58884404e-06f, 4.77642679e-05f, -0.000812191691f, 0.00876371469f, -0.0645544678f, 0.397870302f}) p = p * s + c;
+  for (const float c : {-1.58884404e-06f, 4.77642679e-05f, -0.000812191691f, 0.00876371469f,
+                        -0.0645544678f, 0.397870302f})
+    p = p * s + c;
   return x * (p * t + 0.5f);
 }
 
@@ -89,7 +91,8 @@ void quantise(const Vec* x, int64_t channels, Ints* words, Coding* codings) {
   Vec inverse[kVectors], start[kVectors];
   for (int v = 0; v < kVectors; ++v) {
     // The zero is rounded up, for which one level is kept free.
-    const Vec step = most((range.high[v] - range.low[v]) / (Kind::kLevels - 1), splat(kSmallestStep));
+    const Vec step =
+        most((range.high[v] - range.low[v]) / (Kind::kLevels - 1), splat(kSmallestStep));
     inverse[v] = 1.0f / step;
     start[v] = (0.5f - range.low[v] / step) + kRound;
     codings[v] = {step, start[v] - (kRound + Kind::kLowered)};

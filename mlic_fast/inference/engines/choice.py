@@ -12,10 +12,11 @@ from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.converting import convert
 from mlic_fast.inference.engines.engine import Engine
 from mlic_fast.inference.engines.extractor import Extractor
+from mlic_fast.inference.engines.in_fused import FusedExtractor
 from mlic_fast.inference.engines.in_onnx import OnnxExtractor
 from mlic_fast.inference.engines.in_torch import TorchExtractor
 
-ENGINES = ("auto", "torch", "onnx", "int8")
+ENGINES = ("auto", "torch", "onnx", "int8", "fused")
 """``torch`` and ``onnx`` compute in float32."""
 
 # Converting takes one core about seven seconds, which ONNX Runtime wins back on so many images.
@@ -27,7 +28,7 @@ def engine_named(name: str) -> str:
     check_choice("engine", name, ENGINES)
     if name == "auto":
         name = os.environ.get("MLIC_FAST_ENGINE") or name
-        check_choice("MLIC_FAST_ENGINE", name, ("auto", "torch", "onnx"))
+        check_choice("MLIC_FAST_ENGINE", name, ("auto", "torch", "onnx", "fused"))
     return name
 
 
@@ -39,7 +40,10 @@ def choose_extractor(
     **fields: Any,
 ) -> Extractor:
     """The extractor for a job of ``count`` images. ``fields`` are those of `Extractor`."""
-    if autocast is None and _wants_a_graph(engine, steps, count):
+    if autocast is None and _wants_a_stand_in(engine, steps, count):
+        if engine.fused is not None:
+            fields |= {"fused": engine.fused, "source": engine.key}
+            return FusedExtractor(head=engine.outline().head, preprocessing=steps, **fields)
         try:
             engine.converted = engine.converted or float_graph(engine, steps)
         except ValueError as error:
@@ -65,10 +69,12 @@ def float_graph(engine: Engine, steps: Preprocessing) -> Converted:
     return converted
 
 
-def _wants_a_graph(engine: Engine, steps: Preprocessing, count: int) -> bool:
+def _wants_a_stand_in(engine: Engine, steps: Preprocessing, count: int) -> bool:
     if not engine.insists:
         pays = engine.converted is not None or is_worth_converting(count)
-        as_stored = engine.name == "auto" and not engine.lent and not engine.change(steps)
+        as_stored = (
+            engine.name in ("auto", "fused") and not engine.lent and not engine.change(steps)
+        )
         return pays and as_stored and engine.is_built_in
     why = engine.change(steps)
     if why and engine.name == "int8":

@@ -1,4 +1,4 @@
-"""A run's model, built when it is needed, and any graph that stands in for its backbone."""
+"""A run's model, built when it is needed, and whatever stands in for its backbone."""
 
 import threading
 import warnings
@@ -16,6 +16,7 @@ from mlic_fast._json import to_json
 from mlic_fast._progress import Note
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference.engines.converted import Converted
+from mlic_fast.inference.engines.fused import Fused
 from mlic_fast.models import Model
 from mlic_fast.models.registry import backbone_description
 
@@ -39,7 +40,7 @@ def backbone_key(config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> st
 class Engine:
     """Building a timm network, and importing timm, take longer than labelling dozens of images.
 
-    So while a graph stands in for the backbone, the model is built only when somebody asks for it.
+    So while something stands in for the backbone, the model is built only when it is asked for.
 
     Attributes:
         name: One of ``choice.ENGINES``.
@@ -47,9 +48,10 @@ class Engine:
         build: Builds the model. It is dropped, with the weights that it holds, once it has run.
         given_code: Whether the user supplied a module, of which ``config`` may not tell all.
         converted: The graph, once there is one.
+        fused: The backbone on the fused transformer, if the run uses that.
         headless: The model without its backbone, until the whole one is built.
         lent: The model's `_layers` when the user took it, who may have changed it since.
-        set_aside: Why the last job could not use the graph, if it could not.
+        set_aside: Why the last job could not use its stand-in, if it could not.
     """
 
     name: str
@@ -57,6 +59,7 @@ class Engine:
     build: Callable[[], Model] | None
     given_code: bool = False
     converted: Converted | None = None
+    fused: Fused | None = None
     note: Note = warn
     headless: Model | None = None
     lent: list[Any] | None = None
@@ -81,8 +84,8 @@ class Engine:
 
     @property
     def insists(self) -> bool:
-        """Whether a graph must serve every job. Otherwise one is only a saving of time."""
-        return self.name == "onnx" or self.has_int8
+        """Whether a stand-in must serve every job. Otherwise a graph is only a saving of time."""
+        return self.name == "onnx" or self.has_int8 or self.fused is not None
 
     @property
     def is_built_in(self) -> bool:
@@ -107,7 +110,7 @@ class Engine:
         return self.model()
 
     def change(self, steps: Preprocessing) -> str:
-        """How the run has come to differ from what a graph would compute, if it has."""
+        """How the run has come to differ from what its stand-in computes, if it has."""
         if self.converted is not None and self.converted.facts.size != steps.size:
             return "its image size has been changed"
         same = self.lent is None or (

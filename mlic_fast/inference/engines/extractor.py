@@ -162,6 +162,12 @@ class Extractor(ABC):
         return fetched(outputs())
 
 
+def threads_apart(count: int) -> tuple[int, int]:
+    """How many of ``count`` pictures to work on at once, and the cores that each of them gets."""
+    cores = torch.get_num_threads()
+    return (1, cores) if 2 * count <= cores else (cores, 1)  # a few would leave cores idle
+
+
 def _prepared(
     stage: Stage, images: Sequence[Picture], indices: Sequence[int]
 ) -> Iterator[dict[int, Future[Any]]]:

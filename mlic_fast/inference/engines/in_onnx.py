@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlic_fast.data import Preprocessing, split_transform
 from mlic_fast.inference.batching import Function
 from mlic_fast.inference.engines.converted import Converted
-from mlic_fast.inference.engines.extractor import Extractor, Stage
-from mlic_fast.inference.pictures import Picture, resized
+from mlic_fast.inference.engines.extractor import Extractor, Stage, threads_apart
+from mlic_fast.inference.pictures import Picture, network_input
 from mlic_fast.models.backbones import evaluating
 
 _MOST_PIXELS = 32 * 224 * 224  # of the images in a batch, whose maps all wait in memory
@@ -42,30 +41,18 @@ class OnnxExtractor(Extractor):
         return self.converted.facts.covered_share
 
     def stage(self, function: Function, count: int) -> Stage:
-        cores, steps = torch.get_num_threads(), self.preprocessing
-        each = cores if 2 * count <= cores else 1  # a few pictures would leave cores idle
-        host = split_transform(steps)[0]
+        (threads, each), steps = threads_apart(count), self.preprocessing
         self.converted.session(each)  # opened here, and not by each thread at once
 
         def maps(picture: Picture) -> list[np.ndarray]:
-            return self.converted.maps(normalised(resized(host, picture)[0], steps), each)
+            return self.converted.maps(network_input(picture, steps), each)
 
         def finish(loaded: Sequence[list[np.ndarray]]) -> Tensor:
             with evaluating(self.head):
                 return function(as_features(stacked(loaded))).float()
 
         size = min(self.batch_size, max(_MOST_PIXELS // steps.size**2, 1))
-        return Stage(maps, finish, cores // each, size)
-
-
-def normalised(pixels: Tensor, steps: Preprocessing) -> np.ndarray:
-    """Bytes [S, S, 3] as a graph's input. torch would start a team of threads in every caller."""
-    mean, std = np.array([steps.mean, steps.std], np.float32)[..., None, None]
-    planes = pixels.numpy().transpose(2, 0, 1).astype(np.float32, order="C")
-    planes *= np.float32(1 / 255)
-    planes -= mean
-    planes /= std
-    return planes[None]
+        return Stage(maps, finish, threads, size)
 
 
 def stacked(images: Sequence[list[np.ndarray]]) -> tuple[Tensor, ...]:

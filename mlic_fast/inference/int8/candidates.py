@@ -7,13 +7,12 @@ import numpy as np
 import torch
 
 from mlic_fast._progress import Track
-from mlic_fast.data import Preprocessing, split_transform
+from mlic_fast.data import Preprocessing
 from mlic_fast.inference.engines.converted import INPUT, Converted, open_session
-from mlic_fast.inference.engines.in_onnx import normalised
 from mlic_fast.inference.int8.calibration import Calibration
 from mlic_fast.inference.int8.layers import Layout
 from mlic_fast.inference.int8.rewriting import rewrite
-from mlic_fast.inference.pictures import Picture, resized
+from mlic_fast.inference.pictures import Picture, network_input
 
 CALIBRATION_IMAGES = 32
 """Twice as many made ResNet-50's features no more faithful."""
@@ -23,8 +22,7 @@ _PROBE_IMAGES = 4
 
 
 def graph_inputs(images: Sequence[Picture], steps: Preprocessing) -> list[np.ndarray]:
-    host = split_transform(steps)[0]
-    return [normalised(resized(host, image)[0], steps) for image in images]
+    return [network_input(image, steps) for image in images]
 
 
 def candidates(exact: Converted, inputs: Sequence[np.ndarray], track: Track) -> Iterator[Converted]:

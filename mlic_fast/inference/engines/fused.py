@@ -1,0 +1,94 @@
+"""A backbone on the fused transformer: its check, and the record of it that a run stores."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlic_fast.data import Preprocessing
+from mlic_fast.inference.pictures import Picture, network_input
+from mlic_fast.kernels import BACKENDS, transformer
+from mlic_fast.models import Model
+from mlic_fast.models.backbones import added_class_token
+from mlic_fast.nn import FusedViT, _timm_vit
+
+CHECKED_PICTURES = 4
+
+
+@dataclass(eq=False, repr=False)
+class Fused:
+    """The network is packed from the float weights when it is first used.
+
+    Attributes:
+        record: JSON values: the network's form, the products that are ``wide``, and the ``error``
+            that the check found on so many ``pictures``.
+        weights: The backbone's state dict.
+    """
+
+    record: dict[str, Any]
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def checked(cls, model: Model, steps: Preprocessing, pictures: Sequence[Picture]) -> Self:
+        """Raises ValueError, which says why, for a backbone that it cannot compute faithfully."""
+        if why := refusal(model):
+            raise ValueError(f"the fused transformer cannot run this network: {why}")
+        inputs = [torch.from_numpy(network_input(picture, steps)) for picture in pictures]
+        network = FusedViT(model.backbone, torch.cat(inputs) if inputs else None)
+        facts = {"patch": network._sizes.patch, "class_token": added_class_token(model.backbone)}
+        fused = cls(network._record | facts | {"pictures": len(pictures)}, weights_of(model))
+        fused.network = network
+        return fused
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fused, (self.record, self.weights)
+
+    @cached_property
+    def network(self) -> FusedViT:
+        try:
+            return FusedViT._restored(self.weights, self.record)
+        except (LookupError, TypeError, ValueError, RuntimeError, ZeroDivisionError) as error:
+            raise ValueError(
+                f"the run's record of its fused backbone does not fit its weights ({error!r}); "
+                "--engine torch does without it"
+            ) from error
+
+    def mapper(self, threads: int) -> Callable[[np.ndarray], Tensor]:
+        """The function from one preprocessed image [1, 3, S, S] to its map [1, h, w, D]."""
+        return partial(_map, self.network, self.record["class_token"], threads)
+
+
+def refusal(model: Model) -> str:
+    """Why the model's backbone is not one for the fused transformer, if it is not."""
+    if not model.is_built_in:
+        return "it is a module of your own"
+    if type(model).run_backbone is not Model.run_backbone or model.in_features:
+        return f"{model.name} does not read the last map of a backbone"
+    try:
+        _timm_vit.form_of(model.backbone)
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
+def is_fast_here() -> bool:
+    """The portable form is slower than torch in float32."""
+    return BACKENDS["cpu"].status()["usable"] and transformer.variant() != "baseline"
+
+
+def weights_of(model: Model) -> dict[str, Tensor]:
+    return {name: tensor.cpu() for name, tensor in model.backbone.state_dict().items()}
+
+
+def _map(network: FusedViT, class_token: float, threads: int, image: np.ndarray) -> Tensor:
+    """In NumPy, as torch would start a team of threads in every caller."""
+    down, across = network._grid(images := torch.from_numpy(image))
+    tokens = network._tokens(images, threads).numpy()
+    patches = tokens[:, -down * across :]
+    if class_token:
+        patches += np.float32(class_token) * tokens[:, :1]
+    return torch.from_numpy(patches.reshape(1, down, across, -1))
