@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -86,7 +86,10 @@ class Extracted(Features):
     """Some rows of what an extractor gave, which keep their type."""
 
     def __getitem__(self, index: slice | list[int] | np.ndarray) -> Tensor:
-        return self._array[torch.from_numpy(self._rows[index])]
+        array, rows = cast(Tensor, self._array), torch.from_numpy(self._rows[index])
+        if array.ndim == 4 and not array.is_contiguous():  # whole images are copied far faster
+            return array.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
+        return array.index_select(0, rows)
 
 
 FeatureSource = str | os.PathLike[str] | np.ndarray | Tensor | Features

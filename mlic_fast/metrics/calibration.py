@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from scipy.special import expit, log_expit
 from torch import Tensor
 
 from mlic_fast.metrics.matrices import LazyMatrix, Rows, block_pairs, checked_block
@@ -83,6 +82,8 @@ class Bins(NamedTuple):
         self, calibration: Calibration | None, own: slice = slice(None)
     ) -> np.ndarray:
         """[C, bins]. These labels are the ``own`` ones of the calibration."""
+        from scipy.special import expit  # a tenth of a second, which predicting has no use for
+
         logits = self.centres[:, None] + self.width * PLACES
         if calibration is not None:
             logits = (
@@ -147,6 +148,8 @@ def _regression(
     bins: Bins, centre: np.ndarray, firmness: np.ndarray, *, together: bool = False
 ) -> np.ndarray:
     """[C, 2]: each label's logistic regression, by Newton's method; [1, 2] if ``together``."""
+    from scipy.special import expit, log_expit
+
     (negatives, positives), offsets = bins.counts, bins.offsets[:, None]
     products, pairs = (
         np.einsum("ib,jb->bij", _INPUTS, _INPUTS).reshape(-1, 4),

@@ -1,5 +1,7 @@
 """A model for more labels, which starts with all that an earlier one knows."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,18 +56,22 @@ def carry_over(old: Head, head: Head) -> None:
             own[name][shared] = tensor[shared]
 
 
-def bare_like(like: Model, size: int | None, counts: Any, vectors: Any) -> Model:
-    """An untrained model whose head takes what the head of ``like`` takes.
+def bare_like(like: Model, size: int | None) -> Callable[[Any, Any], Model]:
+    """From pair counts and label vectors to untrained models whose heads take what ``like``'s does.
 
-    It has no backbone if it can do without, as building one takes longer than training a head.
+    They have no backbone if they can do without, as building one takes longer than training a head.
     """
     config, module = like.config, like.backbone if like.own_backbone else None
     if size is None or not like.is_built_in:
-        return assemble_like(config, like.labels, module, counts, vectors)
+        return partial(assemble_like, config, like.labels, module)
     config |= {"backbone": None, "in_features": _widths(like, size)}
-    model = assemble_like(config, like.labels, None, counts, vectors)
-    model.head._input_widths = None  # it would widen every map of float16
-    return model
+
+    def build(counts: Any, vectors: Any) -> Model:
+        model = assemble_like(config, like.labels, None, counts, vectors)
+        model.head._input_widths = None  # it would widen every map of float16
+        return model
+
+    return build
 
 
 def _widths(model: Model, size: int) -> list[int]:

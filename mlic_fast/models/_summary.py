@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 _SPREAD, _WIDTH = 30.0, 384  # the features at which the default rates were chosen
+_AT_ONCE = 1024  # vectors, whose copy in float64 stays in the cache
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Summary:
     @classmethod
     def of(cls, batches: Sequence[Tensor], positives: Tensor, known: Tensor) -> Self:
         """From batches [B, D], [B, P, D] or [B, D, h, w], and two counts [C] for the labels."""
-        parts = [_moments(as_tokens(batch).flatten(0, 1)) for batch in batches]
+        vectors = (as_tokens(batch).flatten(0, 1) for batch in batches)
+        parts = [_moments(part) for each in vectors for part in each.split(_AT_ONCE)]
         total = sum(count for count, _, _ in parts)
         mean = torch.stack([count * centre for count, centre, _ in parts]).sum(0) / total
         squares = sum(n * (within + (m - mean).square().sum().item()) for n, m, within in parts)

@@ -1,5 +1,6 @@
 """Where a model looked for a label: Grad-CAM (Selvaraju et al., ICCV 2017)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,9 +26,14 @@ def heat_map(model: Any, image: Tensor, label: int) -> Tensor:
         raise ValueError(f"label must be an index below {len(model.labels)}; got {label}")
     if model.training:
         raise ValueError("model is in training mode; call model.eval() first")
+    with torch.inference_mode(False), torch.no_grad():
+        features = model.forward_features(image[None].to(next(model.parameters())))
+    return heat_of(model, features, image.shape[1:], label)
+
+
+def heat_of(model: Any, features: Any, sides: Sequence[int], label: int) -> Tensor:
+    """The same, from what the backbone gave for one image of these ``sides``."""
     with torch.inference_mode(False):
-        with torch.no_grad():
-            features = model.forward_features(image[None].to(next(model.parameters())))
         single = isinstance(features, Tensor)
         maps = [each.detach().requires_grad_() for each in ([features] if single else features)]
         with torch.enable_grad(), holding_scale():
@@ -38,7 +44,7 @@ def heat_map(model: Any, image: Tensor, label: int) -> Tensor:
                 # against all of them. What is left to explain is this label's lead.
                 logit = logit - logits.mean()
             gradients = torch.autograd.grad(logit, maps)
-    height, width = image.shape[1:]
+    height, width = sides
     # A transformer pads the image to whole patches, and its map spans that padding too.
     heat = torch.zeros([round(n * covered_share(model.backbone, n)) for n in (height, width)])
     shared = added_class_token(model.backbone)  # it would light up every patch alike

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from matplotlib import colormaps
 from PIL import Image, ImageOps
 from scipy.special import expit
+from torch import Tensor
 
-from mlic_fast.data import eval_transform, load_image
+from mlic_fast.data import load_image
 from mlic_fast.inference import Evaluation, Run
+from mlic_fast.inference.pictures import network_input
 from mlic_fast.report.examples import Example
-from mlic_fast.report.heat_maps import heat_map
+from mlic_fast.report.heat_maps import heat_map, heat_of
 from mlic_fast.runs.evaluation import matrices_of
 
 _SIDE = 256
@@ -40,11 +43,18 @@ def card(run: Run, scored: Evaluation, example: Example, logit: float, *, heat: 
         return Card(example.label, probability, path.name, remark, None)
     small = _small(image)
     if heat:
-        pixels = eval_transform(run.preprocessing)(image)
-        evidence = heat_map(run.engine.model(), pixels, example.label).numpy()
+        evidence = _evidence(run, image, example.label).numpy()
         small = _under_heat(small, evidence)
         remark += "" if evidence.any() else "; no region speaks for it"
     return Card(example.label, probability, path.name, remark, _data_uri(small))
+
+
+def _evidence(run: Run, image: Image.Image, label: int) -> Tensor:
+    model, pixels = run.engine.model(), network_input(image, run.preprocessing)
+    if not run.uses_fused or run.engine.fused is None or run.engine.change(run.preprocessing):
+        return heat_map(model, torch.from_numpy(pixels[0]), label)
+    patches = torch.from_numpy(run.engine.fused.mapper(torch.get_num_threads())(pixels))
+    return heat_of(model, patches.permute(0, 3, 1, 2), pixels.shape[2:], label)
 
 
 def thumbnail(run: Run, path: Path) -> str | None:

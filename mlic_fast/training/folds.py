@@ -1,8 +1,9 @@
 """Training a head again on parts of a data set, so that it can score the other parts."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -75,11 +76,15 @@ class Again:
         """Its label graph knows nothing of the images that it is to score."""
         if self.earlier is not None:
             return self.earlier.model_for(data, self.recipe, self.vectors, unnoted)
+        build = self._build
         torch.manual_seed(self.recipe.seed)
-        like, counts = self.like, ops.cooccurrence(data.positives)
-        model = bare_like(like, self.size, counts, self.vectors)
-        hardware.place(model, hardware.device_of(like))
+        model = build(ops.cooccurrence(data.positives), self.vectors)
+        hardware.place(model, hardware.device_of(self.like))
         return model
+
+    @cached_property
+    def _build(self) -> Callable[[Tensor, Tensor | None], Model]:
+        return bare_like(self.like, self.size)
 
 
 def fold_logits(heads: Sequence[Head], folds: np.ndarray, features: Features, labels: int) -> Rows:

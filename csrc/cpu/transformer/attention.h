@@ -104,11 +104,12 @@ void attend(const Head& head, int64_t first, Vec* out) {
     }
 
     // The weights are relative to this block's own peak, which uses all of a short's range.
+    for (Vec& each : top) each -= kLargestPower;
     for (int64_t m = 0; m < count; m += 2) {
       const float* inverses = head.value_inverses + start + m;
       for (int v = 0; v < kVectors; ++v) {
-        const Vec even = power_of_two(scores[m * kVectors + v] - top[v] + kLargestPower);
-        const Vec odd = power_of_two(scores[(m + 1) * kVectors + v] - top[v] + kLargestPower);
+        const Vec even = power_of_two(scores[m * kVectors + v] - top[v]);
+        const Vec odd = power_of_two(scores[(m + 1) * kVectors + v] - top[v]);
         sum[v] += even * inverses[0];
         sum[v] += odd * inverses[1];
         weights[m / 2 * kVectors + v] = paired(even + kRound, odd + kRound);

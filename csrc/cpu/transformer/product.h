@@ -60,13 +60,14 @@ void multiply_as(const Product& product, Coded coded, int64_t first, int64_t cou
     const bool adds = start > 0 || ending == Ending::add;
     const bool activates = ending == Ending::gelu && start + product.span() >= product.depth;
     for (int64_t m = 0; m < count; m += kRows) {
-      Vec* const tile = out + m * kVectors;
+      Vec* __restrict const tile = out + m * kVectors;
+      const Product::Row* __restrict const rows = constants + m;
+      const Coding* __restrict const codings = coded.codings;
       if (!adds) std::memset(static_cast<void*>(tile), 0, sizeof(Vec) * kRows * kVectors);
       const Shared shared{words + m / kGroup * kGroup * steps + m % kGroup, 1, kGroup};
       dot_tile<Kind, kVectors, true>(shared, coded.words, steps, [&](int r, int v, Vec sum) {
-        const Product::Row row = constants[m + r];
-        const Vec whole = sum - coded.codings[v].zero * row.sum;
-        tile[r * kVectors + v] += whole * coded.codings[v].step * row.step + row.bias;
+        const Vec whole = sum - codings[v].zero * rows[r].sum;
+        tile[r * kVectors + v] += whole * codings[v].step * rows[r].step + rows[r].bias;
       });
       if (activates) {
 #pragma GCC unroll 6

@@ -13,8 +13,17 @@ constexpr float kRound = 0x1.8p23f;  // adding it leaves an integer in the low b
 constexpr uint32_t kRoundBits = 0x4B400000;
 constexpr float kSmallestStep = 1e-20f;
 
+// Beside a constant, GCC makes two instructions of the portable form.
+#if defined(MLIC_AVX512)
+MLIC_INLINE Vec least(Vec a, Vec b) { return _mm512_maskz_min_ps(0xFFFF, a, b); }
+MLIC_INLINE Vec most(Vec a, Vec b) { return _mm512_maskz_max_ps(0xFFFF, a, b); }
+#elif defined(MLIC_AVX2)
+MLIC_INLINE Vec least(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+MLIC_INLINE Vec most(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+#else
 MLIC_INLINE Vec least(Vec a, Vec b) { return a < b ? a : b; }
 MLIC_INLINE Vec most(Vec a, Vec b) { return a > b ? a : b; }
+#endif
 
 struct Norm {
   const float *gain, *shift;

@@ -57,7 +57,7 @@ class Fused:
                 "--engine torch does without it"
             ) from error
 
-    def mapper(self, threads: int) -> Callable[[np.ndarray], Tensor]:
+    def mapper(self, threads: int) -> Callable[[np.ndarray], np.ndarray]:
         """The function from one preprocessed image [1, 3, S, S] to its map [1, h, w, D]."""
         return partial(_map, self.network, self.record["class_token"], threads)
 
@@ -84,11 +84,11 @@ def weights_of(model: Model) -> dict[str, Tensor]:
     return {name: tensor.cpu() for name, tensor in model.backbone.state_dict().items()}
 
 
-def _map(network: FusedViT, class_token: float, threads: int, image: np.ndarray) -> Tensor:
+def _map(network: FusedViT, class_token: float, threads: int, image: np.ndarray) -> np.ndarray:
     """In NumPy, as torch would start a team of threads in every caller."""
     down, across = network._grid(images := torch.from_numpy(image))
     tokens = network._tokens(images, threads).numpy()
     patches = tokens[:, -down * across :]
     if class_token:
         patches += np.float32(class_token) * tokens[:, :1]
-    return torch.from_numpy(patches.reshape(1, down, across, -1))
+    return patches.reshape(1, down, across, -1)

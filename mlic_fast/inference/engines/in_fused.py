@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,9 +51,9 @@ class FusedExtractor(Extractor):
         (threads, each), steps = threads_apart(count), self.preprocessing
         map_of = self.fused.mapper(each)  # built here, and not by each thread at once
 
-        def finish(maps: Sequence[Tensor]) -> Tensor:
+        def finish(maps: Sequence[np.ndarray]) -> Tensor:
             with evaluating(self.head):
-                return function(torch.cat(list(maps)).permute(0, 3, 1, 2)).float()
+                return function(torch.from_numpy(np.concatenate(maps)).permute(0, 3, 1, 2)).float()
 
         size = min(self.batch_size, max(_MOST_PIXELS // steps.size**2, 1))
         return Stage(lambda picture: map_of(network_input(picture, steps)), finish, threads, size)
