@@ -6,9 +6,12 @@ import torch
 
 import mlic_fast as mf
 from benchmarks.jobs import upkeep
+from benchmarks.jobs.backbone import step_times
 from benchmarks.jobs.commands import Commands
+from benchmarks.jobs.default import DefaultJobs
 from benchmarks.jobs.forms import FORMS
 from benchmarks.jobs.measures import Jobs
+from benchmarks.jobs.tables import STEPS
 from tests.fixtures import make_squares
 from tests.inference.common import SMALL
 
@@ -31,16 +34,24 @@ def jobs(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_peer_computes_the_scores_that_we_do(jobs):
     jobs, backbone = jobs
-    (row,) = jobs.train(backbone, int8=False)
-    run, commands = jobs.commands.work / "runs" / backbone, jobs.commands
-    _, theirs = commands.peer(
-        "predict", backbone, jobs.test, "--head", commands.head_of(run), "--float32"
-    )
-    _, ours = commands.our_predictions(run, jobs.test, "--engine", "onnx")
+    flags = "--backbone", backbone, "--no-report", *jobs.our_flags
+    default, commands = DefaultJobs(jobs.data, jobs.commands, 40, 1, backbone, flags), jobs.commands
+    rows = list(default.whole_jobs())
+    assert [row["images"] for row in rows] == [40, 20, 1]
+    head = commands.head_of(default.run)
+    _, theirs = commands.peer("predict", backbone, jobs.test, "--head", head, "--float32")
+    _, ours = commands.our_predictions(default.run, jobs.test, "--engine", "onnx")
+    theirs = mf.load(default.run).calibration(theirs)
     torch.testing.assert_close(ours.sigmoid(), theirs.sigmoid(), atol=1e-3, rtol=0)
-    assert row["mAP"] == pytest.approx(
-        100 * mf.metrics.evaluate(theirs, jobs.test.targets)["mAP"], abs=5
-    )
+
+
+@pytest.mark.slow
+def test_no_step_is_quicker_than_its_floor(jobs, tmp_path):
+    data, recipe = jobs[0].test, mf.training.load_recipe(**SMALL | {"backbone": "test_vit"})
+    run = mf.training.train(data, tmp_path / "run", recipe)
+    for row in step_times(run.folder, data.paths[:5]):
+        assert row["ms"].keys() == STEPS.keys()
+        assert all(0 < floor < row["ms"][name] for name, floor in row["floors"].items())
 
 
 def test_every_form_is_timed(tmp_path):

@@ -11,16 +11,16 @@ from mlic_fast.training import Recipe
 
 
 def recipe_of(variant: Variant, seed: int = 0, **changes: Any) -> Recipe:
-    """As on the command line, a whole split is trained on, and a table gives up a fifth."""
+    """A run that is scored on part of a split holds out a fifth. Folds would change no weight."""
     model = "linear" if variant.model == LOGISTIC else variant.model
     settings = {"freeze_backbone": True, "seed": seed} | variant.settings
     settings.pop("embeddings", None)
-    settings |= {} if variant.data.images else {"val_fraction": 0.0}
+    settings |= {"val_fraction": 0.2 if variant.data.scored_images else 0.0, "folds": 0}
     return mf.training.load_recipe(model=model, **settings | changes)
 
 
 def measure(voc: Voc, variant: Variant, seed: int) -> dict[str, Any]:
-    """The metrics at threshold 0.5, and the epoch that was kept."""
+    """The model's own metrics at threshold 0.5, and the epoch that was kept."""
     recipe, (train, scored) = recipe_of(variant, seed), voc.sets(variant.data, seed)
     row = {"run": variant.name, "data": list(variant.data), "seed": seed}
     if variant.model == LOGISTIC:
@@ -30,6 +30,7 @@ def measure(voc: Voc, variant: Variant, seed: int) -> dict[str, Any]:
         vectors = voc.glove if "embeddings" in variant.settings else None
         with tempfile.TemporaryDirectory() as folder:
             run = mf.training.train(train, folder, recipe, feature_cache=cache, embeddings=vectors)
+        run.calibration = None
         logits = run.logits(scored.paths, feature_cache=cache if recipe.freeze_backbone else None)
         row["epoch"] = run.summary["epoch"]
     scores = mf.metrics.evaluate(logits, scored.targets)

@@ -23,7 +23,7 @@ def main() -> None:
 
     data, test = (mf.read_labels(given.voc, split=split) for split in ("trainval", "test"))
     test = test.subset(np.random.default_rng(0).permutation(len(test))[:TEST_IMAGES])
-    trials = Trials(data, test, given.work, {"model": "ml_gcn"})
+    trials = Trials(data, test, given.work)
     done = {(row["step"], row["seed"]) for row in rows_with("step")}
     for step in given.only:
         for seed in (seed for seed in range(SEEDS[step]) if (step, seed) not in done):

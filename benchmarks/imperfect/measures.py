@@ -72,7 +72,7 @@ class Trials:
         for measure, other in (("recall", "precision"), ("precision", "recall")):
             rows = mf.analysis.set_thresholds(run, scores, **{measure: goal})["labels"]
             done = torch.tensor([row["set"] for row in rows.values()])
-            figures = mf.metrics.per_label(logits, unseen.targets, threshold=run.thresholds)
+            figures = mf.metrics.per_label(logits, unseen.targets, **run.decision_rule())
             met = int((figures[measure][done] >= goal).sum())
             means = {key: float(figures[key][done].mean()) for key in (measure, other)}
             yield {"goal": measure, "labels": len(done), "set": int(done.sum()), "met": met} | means

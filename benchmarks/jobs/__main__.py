@@ -9,9 +9,11 @@ from pathlib import Path
 import timm
 import torch
 
-from benchmarks.jobs import upkeep
+from benchmarks.jobs import backbone, upkeep
 from benchmarks.jobs.commands import Commands
-from benchmarks.jobs.measures import DINO, MODEL, RESNET, Jobs
+from benchmarks.jobs.default import DefaultJobs
+from benchmarks.jobs.measures import CONVOLUTIONAL, DINO, RESNET, Jobs
+from benchmarks.jobs.quantisers import compared
 from benchmarks.jobs.tables import RESULTS, all_rows, publish
 from benchmarks.results import machine
 from mlic_fast.training import load_recipe
@@ -21,26 +23,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__)
     parser.add_argument("voc", type=Path, help="the VOC2007 folder, with its test split")
     parser.add_argument("--work", type=Path, required=True, help="a folder with 6 GB free")
-    parser.add_argument("--tune-minutes", type=float, default=4, help="for the peer's fine-tuning")
     parser.add_argument("--only", nargs="+", help="these steps")
     given = parser.parse_args()
 
     given.work.mkdir(parents=True, exist_ok=True)
     os.environ["MLIC_FAST_CACHE"] = str(given.work.resolve() / "graphs")
     jobs = Jobs(given.voc.resolve(), Commands(given.work.resolve()))
-    steps = {
+    default = DefaultJobs(jobs.data, jobs.commands)
+    train, val, some = (
+        default.drawn("train"),
+        default.drawn("val"),
+        default.drawn("test").paths[:64],
+    )
+    upkeeping = load_recipe(val_fraction=0.2)
+    steps = {  # the first makes the run that most of the others use
+        "default": default.whole_jobs(),
+        "steps": backbone.step_times(default.run, some),
+        "alone": backbone.beside_peers(default.run, some),
+        "quantisers": (row for name in CONVOLUTIONAL for row in compared(train, val, name)),
         "resnet": jobs.predict(RESNET),
-        "train": jobs.train(DINO),
-        "dino": jobs.predict(DINO),
         "large": jobs.large(RESNET),
-        "one_image": jobs.one_image(DINO),
-        "to_accuracy": jobs.to_accuracy(DINO, (200, 400, 1000), 60 * given.tune_minutes),
-        "more_labels": upkeep.more_labels(jobs, load_recipe(model=MODEL, freeze_backbone=True)),
-        "library": upkeep.library(jobs, jobs.commands.work / "runs" / f"{DINO}-quantized"),
+        "more_labels": upkeep.more_labels(jobs, upkeeping),
+        "library": upkeep.library(jobs, default.run),
         "reading": upkeep.reading(jobs.commands.work),
     }
-    for backbone in (RESNET, DINO):
-        timm.create_model(backbone, pretrained=True)  # downloads it, so that no timed command does
+    for name in (RESNET, DINO):
+        timm.create_model(name, pretrained=True)  # downloads it, so that no timed command does
     has = torch.cpu.get_capabilities()
     facts = machine(torch.device("cpu")) | {
         "VNNI": bool(has.get("avx512_vnni") or has.get("avx_vnni")),

@@ -1,4 +1,4 @@
-"""Each job, from files to results, beside the peer. A measure gives rows for the results file."""
+"""``predict`` on ONNX Runtime, beside the peer. A measure gives rows for the results file."""
 
 import json
 import shutil
@@ -19,7 +19,12 @@ from benchmarks.jobs.layer_times import profile
 
 RESNET, DINO = "resnet50.a1_in1k", "vit_small_patch14_dinov2.lvd142m"
 MODEL = "ml_gcn"
-NAMES = {RESNET: "ResNet-50", DINO: "DINOv2-S"}
+CONVOLUTIONAL = {
+    "resnet18.a1_in1k": "ResNet-18",
+    RESNET: "ResNet-50",
+    "convnext_tiny.in12k_ft_in1k": "ConvNeXt-T",
+}
+NAMES = CONVOLUTIONAL | {DINO: "DINOv2-S"}
 Rows = Iterator[dict[str, Any]]
 
 
@@ -40,21 +45,6 @@ class Jobs:
             np.random.default_rng(0).permutation(len(whole))[: self.rounds * self.images]
         )
 
-    def train(self, backbone: str, int8: bool = True) -> Rows:
-        """Both sides train on all of ``train``, and ours starts with no converted graph."""
-        data = mf.read_labels(self.data, split="train")
-        flags = self.commands.fastest_peer(backbone, data)
-        ours = {"float32": self._train(backbone, backbone)}
-        peer, _ = self.commands.peer("fit", backbone, data, *flags)
-        if int8:
-            ours["int8"] = self._train(backbone, f"{backbone}-int8", "--int8")
-        exact = self._score(backbone)
-        for kind, seconds in ours.items():
-            score = self._score(f"{backbone}-int8") if kind == "int8" else exact
-            row = {"job": f"`train --freeze-backbone`, {_name(backbone)}, {kind}"}
-            row |= {"images": len(data), "seconds": seconds, "peer_seconds": peer, "peer": flags}
-            yield row | {"mAP": score, "float_mAP": exact}
-
     def predict(self, backbone: str) -> Rows:
         run, report = self._quantized(backbone)
         yield {"quantize": _name(backbone)} | report
@@ -72,47 +62,17 @@ class Jobs:
         yield from self._race(backbone, data, what, ["int8"])
         yield from self._race(backbone, data, f"{what}, script with `draft`", ["int8"], "--draft")
 
-    def one_image(self, backbone: str) -> Rows:
-        run, _ = self._quantized(backbone)
-        one, flags = self.test.subset([0]), ["--head", self.commands.head_of(run)]
-        times: dict[str, list[float]] = {"peer": [], "int8": [], "onnx": [], "torch": []}
-        for _ in range(5):
-            times["peer"].append(self.commands.peer("predict", backbone, one, *flags)[0])
-            for engine in list(times)[1:]:
-                times[engine].append(self.commands.our_predictions(run, one, "--engine", engine)[0])
-        yield {"one_image": _name(backbone)} | {k: statistics.median(v) for k, v in times.items()}
-
-    def to_accuracy(self, backbone: str, counts: Sequence[int], seconds: float) -> Rows:
-        """Frozen runs on more and more of ``train``, and the peer's fine-tuning on all of it."""
-        data, work = mf.read_labels(self.data, split="train"), self.commands.work
-        order = np.random.default_rng(0).permutation(len(data))
-        for count in counts:
-            write_table(data.subset(order[:count]), table := work / f"{count}.csv")
-            took = self._train(backbone, str(count), source=[table, "--minus-one", "unknown"])
-            yield {
-                "way": "frozen",
-                "images": count,
-                "seconds": took,
-                "mAP": self._score(str(count)),
-            }
-        took, tuned = self.commands.peer("fine_tune", backbone, data, "--seconds", seconds)
-        head = "--head", work / "fine_tune.pt"
-        _, logits = self.commands.peer("predict_tuned", backbone, self.test, *head)
-        row = {"way": "peer", "images": tuned["seen"], "seconds": took}
-        yield row | {"mAP": points(logits, self.test)}
-
-    def _train(self, backbone: str, name: str, *flags: object, source: Any = None) -> float:
-        folder = self.commands.work / "runs" / name
-        for old in (folder, self.commands.work / "empty"):
-            shutil.rmtree(old, ignore_errors=True)
-        arguments = [*(source or [self.data, "--split", "train"]), "--out", folder, "--no-report"]
-        arguments += ["--freeze-backbone", "--backbone", backbone, *self.our_flags, *flags]
-        return self.commands.ours("train", *arguments, cache="empty")[0]
-
-    def _score(self, name: str) -> float:
-        work, test = self.commands.work, self.test
-        run = mf.load(work / "runs" / name, "cpu")
-        return points(run.logits(test.paths, feature_cache=work / "features"), test)
+    def _train(self, backbone: str) -> None:
+        arguments = [self.data, "--split", "train", "--out", self.commands.work / "runs" / backbone]
+        self.commands.ours(
+            "train",
+            *arguments,
+            "--no-report",
+            "--backbone",
+            backbone,
+            *self.our_flags,
+            cache="empty",
+        )
 
     def _quantized(self, backbone: str) -> tuple[Path, dict[str, Any]]:
         """A copy of the float32 run after ``quantize`` on val, and what that reported."""
@@ -120,7 +80,7 @@ class Jobs:
         run, saved = runs / f"{backbone}-quantized", runs / f"{backbone}.json"
         if not saved.exists():
             if not (runs / backbone).exists():
-                self._train(backbone, backbone)
+                self._train(backbone)
             shutil.copytree(runs / backbone, run, dirs_exist_ok=True)
             seconds, out = self.commands.ours(
                 "quantize", run, self.data, "--split", "val", "--json"
@@ -168,7 +128,9 @@ def _kind(engine: str) -> str:
 
 
 def write_table(data: mf.LabelSet, path: Path) -> None:
-    rows = [[image, *row] for image, row in zip(data.paths, data.targets.tolist(), strict=True)]
+    """An unknown target is written as a negative."""
+    pairs = zip(data.paths, data.targets.clamp(min=0).tolist(), strict=True)
+    rows = [[image, *row] for image, row in pairs]
     path.write_text(
         "".join(",".join(map(str, row)) + "\n" for row in [["image", *data.names], *rows])
     )

@@ -6,7 +6,6 @@ A list is a JSON file of [path, targets] pairs. Every job ends by saving a file.
 import argparse
 import itertools
 import json
-import math
 import time
 from pathlib import Path
 from typing import Any
@@ -37,9 +36,9 @@ class Files(Dataset):
             return self.transform(image.convert("RGB")), torch.tensor(targets).float()
 
 
-def network(given: Any, classes: int = 0) -> Any:
+def network(given: Any) -> Any:
     size = {"img_size": SIZE} if "vit" in given.backbone else {}
-    model = timm.create_model(given.backbone, pretrained=True, num_classes=classes, **size)
+    model = timm.create_model(given.backbone, pretrained=True, num_classes=0, **size)
     return model.to(memory_format=torch.channels_last).eval()
 
 
@@ -92,37 +91,6 @@ def fit(given: Any, rows: list[Any]) -> dict[str, Tensor]:
     return head.state_dict()
 
 
-def fine_tune(given: Any, rows: list[Any]) -> dict[str, Any]:
-    """timm's training transform and AdamW, with a warm-up and a cosine that last ``seconds``."""
-    model = network(given, len(rows[0][1])).train()
-    config = timm.data.resolve_model_data_config(model) | {"input_size": (3, SIZE, SIZE)}
-    files = Files(rows, timm.data.create_transform(**config, is_training=True), draft=False)
-    loader = DataLoader(files, 16, shuffle=True, num_workers=given.workers, drop_last=True)
-    head = list(model.get_classifier().parameters())
-    rest = [p for p in model.parameters() if all(p is not other for other in head)]
-    rates = 1e-3, 1e-5
-    optimizer = torch.optim.AdamW([{"params": head}, {"params": rest}], weight_decay=0.05)
-    started, seen = time.monotonic(), 0
-    for images, targets in itertools.chain.from_iterable(itertools.repeat(loader)):
-        if (done := (time.monotonic() - started) / given.seconds) >= 1:
-            break
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate * min(done / 0.05, (1 + math.cos(math.pi * done)) / 2)
-        with half(given):
-            logits = model(images.to(memory_format=torch.channels_last))
-        optimizer.zero_grad()
-        loss(logits.float(), targets).backward()
-        optimizer.step()
-        seen += len(images)
-    return {"state": model.state_dict(), "seen": seen}
-
-
-def predict_tuned(given: Any, rows: list[Any]) -> Tensor:
-    model = network(given, len(rows[0][1]))
-    model.load_state_dict(torch.load(given.head)["state"])
-    return over_images(given, model, model, rows)
-
-
 def fastest(given: Any, rows: list[Any]) -> tuple[int, int]:
     """The batch size and the number of workers with which the peer is quickest here."""
     model, seconds = network(given), {}
@@ -138,7 +106,7 @@ def loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def main() -> None:
-    jobs = {job.__name__: job for job in (predict, fit, fine_tune, predict_tuned, fastest)}
+    jobs = {job.__name__: job for job in (predict, fit, fastest)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("backbone")
@@ -147,7 +115,6 @@ def main() -> None:
     parser.add_argument("--head", type=Path)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--workers", type=int, default=0)
-    parser.add_argument("--seconds", type=float, default=60)
     for flag in ("--float32", "--draft"):
         parser.add_argument(flag, action="store_true")
     given = parser.parse_args()

@@ -10,17 +10,19 @@ from benchmarks.publish import ROOT, fill, processor, table, threads
 RESULTS = Path(__file__).with_name("results.jsonl")
 PAGES = [ROOT / "README.md"]
 PAGES += [ROOT / f"docs/{name}.md" for name in ("engines", "formats", "tagging", "training")]
-# The README's jobs, in order. The first two are what its own commands run.
-HEADLINES = [
-    "`train --freeze-backbone`, DINOv2-S, float32",
-    "`predict`, DINOv2-S, float32",
-    "`train --freeze-backbone`, DINOv2-S, int8",
-    "`predict`, DINOv2-S, int8",
-    "`predict`, ResNet-50, int8",
-]
+STEPS = {
+    "decoding": "Decoding a JPEG",
+    "resizing": "Resizing",
+    "embedding": "Patch embedding",
+    "norms": "LayerNorm and rounding",
+    "qkv": "Queries, keys and values",
+    "attention": "Attention",
+    "projection": "Projection and residual",
+    "expanding": "First MLP product, GELU and rounding",
+    "contracting": "Second MLP product and residual",
+    "head": "The head",
+}
 WORDS = {
-    "frozen": "`train --freeze-backbone`",
-    "peer": "Fine-tuning with timm",
     "yolo": "YOLO",
     "folders": "A folder for each label",
     "txt": "Text sidecars",
@@ -55,8 +57,30 @@ def _quantize(row: dict[str, Any]) -> list[str]:
     return [kept, *scores, f"{row['seconds']:.0f}"]
 
 
-def _way(row: dict[str, Any]) -> list[str]:
-    return [f"{row['images']:,}", f"{row['seconds'] / 60:.1f}", f"{row['mAP']:.1f}"]
+def _default(row: dict[str, Any]) -> list[str]:
+    seconds = (f"{row[key]:.1f}" for key in ("seconds", "peer_seconds"))
+    return [f"{row['images']:,}", *seconds, f"{row['peer_seconds'] / row['seconds']:.1f}×"]
+
+
+def _quantisers(row: dict[str, Any]) -> list[str]:
+    library = max(row["MinMax"], row["Percentile"], key=lambda each: each["mAP"])
+    exact = row["float32"]
+    return [f"{exact['mAP']:.2f}"] + [
+        cell
+        for each in (row["ours"], library)
+        for cell in (f"{exact['mAP'] - each['mAP']:.2f}", f"{each['rate'] / exact['rate']:.1f}×")
+    ]
+
+
+def _steps() -> str:
+    def cell(row: dict[str, Any], names: list[str]) -> str:
+        took, floor = (sum(row[key].get(name, 0) for name in names) for key in ("ms", "floors"))
+        return f"{took:.1f}" + (f" ({floor:.1f})" if floor else "")
+
+    rows = rows_with("variant")
+    parts = [(text, [name]) for name, text in STEPS.items()] + [("All", list(STEPS))]
+    lines = [[text, *(cell(row, names) for row in rows)] for text, names in parts]
+    return table(["Step", *(f"`{r['variant']}` on {processor(r['machine'])}" for r in rows)], lines)
 
 
 def _library(row: dict[str, Any]) -> list[str]:
@@ -76,15 +100,14 @@ def _timed(
     key: str,
     header: list[str],
     cells: Callable[[dict[str, Any]], list[str]],
-    only: list[str] | None = None,
 ) -> str:
-    """A line for each row with ``key``, or ``only`` those of some names, with its processor."""
+    """A line for each row with ``key``, with its processor."""
 
     def name(row: dict[str, Any]) -> str:
         return f"{row[key]:,}" if isinstance(row[key], int) else WORDS.get(row[key], row[key])
 
     rows = rows_with(key)
-    names = only or sorted(dict.fromkeys(map(name, rows)), key=lambda n: n.startswith("`train"))
+    names = dict.fromkeys(map(name, rows))
     lines = [[n, processor(r["machine"]), *cells(r)] for n in names for r in rows if name(r) == n]
     if not lines:
         return "This has not been measured yet."
@@ -96,21 +119,26 @@ def blocks() -> dict[str, str]:
     quantize = ["Backbone", "Layers in float32", "mAP on val", "Drop", "Speed-up", "Seconds"]
     profile = ["Engine", "Decoding", "Convolutions and matrix products", "Other layers"]
     library = ["Pictures", "New to the cache", "First run, s", "Second run, s", "Peak MB"]
+    quantisers = [
+        "Backbone",
+        "mAP in float32",
+        "Ours loses",
+        "Speed-up",
+        "Its own loses",
+        "Speed-up",
+    ]
     timed = [row for row in all_rows() if "trained_on" not in row]
     return {
         "processors": "\n".join(dict.fromkeys(map(_described, timed))),
         "jobs": _timed("job", job, _job),
-        "job_headlines": _timed("job", job, _job, HEADLINES),
+        "default_jobs": _timed("default", ["Command", *job[1:-1]], _default),
+        "steps": _steps(),
+        "alone": _timed("alone", ["Engine", "Images a second"], lambda r: [f"{r['rate']:.0f}"]),
+        "quantisers": _timed("quantisers", quantisers, _quantisers),
         "quantize": _timed("quantize", quantize, _quantize),
         "profile": _timed(
             "profile", profile, lambda r: [str(r[key]) for key in ("decoding", "products", "other")]
         ),
-        "one_image": _timed(
-            "one_image",
-            ["Backbone", "The script", "`torch`", "`onnx`", "`int8`"],
-            lambda row: [f"{row[key]:.1f}" for key in ("peer", "torch", "onnx", "int8")],
-        ),
-        "to_accuracy": _timed("way", ["Way", "Images", "Minutes", "mAP"], _way),
         "library": _timed("library", library, _library),
         "forms": _timed(
             "form",

@@ -41,7 +41,8 @@ class Probabilities(nn.Module):
             each if labels is None else each[labels]
             for each in (self.cuts, self.thresholds, self.above)
         )
-        plain = logits.sigmoid()
+        # On a CPU, the last bit of torch's own sigmoid depends on a value's place in the batch.
+        plain = (1 + (-logits).exp()).reciprocal()
         return torch.where(logits > cuts, plain.maximum(above), plain.minimum(thresholds))
 
 

@@ -210,7 +210,7 @@ def _find_stand_in(
     head = {name: tensor for name, tensor in weights.items() if not name.startswith(BACKBONE)}
     if record and (engine.name == "fused" or (engine.name == "auto" and fused.is_fast_here())):
         own = {name.removeprefix(BACKBONE): weights[name] for name in weights.keys() - head.keys()}
-        engine.fused, engine.converted = Fused(record, own), None
+        engine.fused, engine.converted = Fused.stored(record, own), None
         widths = [own["pos_embed"].shape[2]]
     else:
         engine.converted = int8 or graph_cache.cached(engine.key, size)

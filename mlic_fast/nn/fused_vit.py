@@ -58,7 +58,7 @@ class FusedViT(nn.Module):
         """From a network's weights and an earlier `_record`, without timm."""
         self = cls.__new__(cls)
         self._prepare(weights, vit.Form(**record["form"]), record["wide"])
-        self.error = record["error"]
+        self.error = record.get("error", torch.nan)
         return self
 
     @property

@@ -15,6 +15,7 @@ TESTS = [
     "tests/ops",
     "tests/kernels/test_cpu.py",
     "tests/kernels/test_cpu_peak_scores.py",
+    "tests/kernels/transformer/test_kernel.py",
     "tests/hardening/test_properties.py",
 ]
 

@@ -1,7 +1,7 @@
 """A backbone on the fused transformer: its check, and the record of it that a run stores."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlic_fast._checks import check_amount, check_count
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference.pictures import Picture, network_input
 from mlic_fast.kernels import BACKENDS, transformer
@@ -30,7 +31,7 @@ class Fused:
     """
 
     record: dict[str, Any]
-    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    weights: Mapping[str, Tensor]
 
     @classmethod
     def checked(cls, model: Model, steps: Preprocessing, pictures: Sequence[Picture]) -> Self:
@@ -44,18 +45,26 @@ class Fused:
         fused.network = network
         return fused
 
+    @classmethod
+    def stored(cls, record: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Self:
+        """Raises KeyError, TypeError or ValueError for a record that does not fit the weights."""
+        sizes = _timm_vit.sizes_of(weights, form := _timm_vit.Form(**record["form"]))
+        (down, across), positions = form.grid, weights["pos_embed"].shape[1]
+        check_amount("class_token", record["class_token"])
+        check_amount("epsilon", form.epsilon, zero_ok=False)
+        for side in form.grid:
+            check_count("grid", side, 1)
+        fits = record["patch"] == sizes.patch and down * across <= positions
+        if not (fits and set(record["wide"]) <= set(_timm_vit.product_names(sizes))):
+            raise ValueError("its record of the fused backbone does not fit the weights")
+        return cls(dict(record), weights)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Fused, (self.record, self.weights)
 
     @cached_property
     def network(self) -> FusedViT:
-        try:
-            return FusedViT._restored(self.weights, self.record)
-        except (LookupError, TypeError, ValueError, RuntimeError, ZeroDivisionError) as error:
-            raise ValueError(
-                f"the run's record of its fused backbone does not fit its weights ({error!r}); "
-                "--engine torch does without it"
-            ) from error
+        return FusedViT._restored(self.weights, self.record)
 
     def mapper(self, threads: int) -> Callable[[np.ndarray], np.ndarray]:
         """The function from one preprocessed image [1, 3, S, S] to its map [1, h, w, D]."""
