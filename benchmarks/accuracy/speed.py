@@ -18,7 +18,7 @@ IMAGES, REPEATS = 32, 3
 
 def speed(voc: Voc, variant: Variant) -> dict[str, Any]:
     """The median step after the first epoch, and the median of a few passes over the files."""
-    recipe = recipe_of(variant, epochs=1 + REPEATS, val_fraction=0.0, head_first=False)
+    recipe = recipe_of(variant, epochs=1 + REPEATS, val_fraction=0.0, head_first=False, fused=False)
     data, _ = voc.sets(Data(images=IMAGES), 0)
     steps: list[float] = []
 

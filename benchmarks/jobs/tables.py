@@ -9,7 +9,9 @@ from benchmarks.publish import ROOT, fill, processor, table, threads
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 PAGES = [ROOT / "README.md"]
-PAGES += [ROOT / f"docs/{name}.md" for name in ("engines", "formats", "tagging", "training")]
+PAGES += [
+    ROOT / f"docs/{name}.md" for name in ("engines", "fused", "formats", "tagging", "training")
+]
 STEPS = {
     "decoding": "Decoding a JPEG",
     "resizing": "Resizing",

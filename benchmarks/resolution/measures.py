@@ -34,7 +34,7 @@ def accuracy(train: mf.LabelSet, test: mf.LabelSet, backbone: str, size: int) ->
 def speed(train: mf.LabelSet, test: mf.LabelSet, backbone: str, size: int) -> dict[str, Any]:
     """From files to logits, without start-up. The head's weights do not change the time."""
     with tempfile.TemporaryDirectory() as folder:
-        few = train.subset(range(8))
+        few = train.subset(range(16))
         run = trained(few, Path(folder), backbone, size, epochs=1, folds=0)
     count, seconds = 1, 0.0
     while seconds < _TIMED_SECONDS and count < len(test):
