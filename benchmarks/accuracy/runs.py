@@ -11,11 +11,11 @@ from mlic_fast.training import Recipe
 
 
 def recipe_of(variant: Variant, seed: int = 0, **changes: Any) -> Recipe:
-    """A run that is scored on part of a split holds out a fifth. Folds would change no weight."""
+    """A run that is scored on part of a split holds out a fifth."""
     model = "linear" if variant.model == LOGISTIC else variant.model
     settings = {"freeze_backbone": True, "seed": seed} | variant.settings
     settings.pop("embeddings", None)
-    settings |= {"val_fraction": 0.2 if variant.data.scored_images else 0.0, "folds": 0}
+    settings |= {"val_fraction": 0.2 if variant.data.scored_images else 0.0}
     return mf.training.load_recipe(model=model, **settings | changes)
 
 

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -52,6 +53,10 @@ def step_times(folder: Path, paths: Sequence[Path]) -> Rows:
     in_bytes = {name: sizes.blocks * count for name, count in zip(names, block, strict=True)}
     in_shorts = {"embedding": embedding, "attention": 2 * sizes.blocks * tokens**2 * sizes.width}
 
+    for name, count in zip(names[2:], block[2:], strict=True):  # the first block's MLP is wide
+        in_bytes[name] -= count
+        in_shorts[name] = count
+
     pictures = [Image.open(io.BytesIO(path.read_bytes())) for path in paths]
     head = run.engine.outline().head.fold().requires_grad_(False)
     maps = torch.zeros(1, tokens, sizes.width)
@@ -66,8 +71,10 @@ def step_times(folder: Path, paths: Sequence[Path]) -> Rows:
             for image, row in zip(inputs, seconds, strict=True):
                 network._tokens(image, 1, row)
         took = dict(zip(transformer.STEPS, (1000 * seconds.median(0)[0]).tolist(), strict=True))
-        rates = zip((in_bytes, in_shorts), _peaks(variant), strict=True)
-        floors = {name: 1000 * n / rate for counts, rate in rates for name, n in counts.items()}
+        floors: dict[str, float] = defaultdict(float)
+        for counts, rate in zip((in_bytes, in_shorts), _peaks(variant), strict=True):
+            for name, count in counts.items():
+                floors[name] += 1000 * count / rate
         yield {"variant": variant, "ms": took | around, "floors": floors}
 
 

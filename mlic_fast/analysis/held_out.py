@@ -266,8 +266,9 @@ def _as_predict_runs(
     cache: str | os.PathLike[str] | None,
     track: Track,
 ) -> Rows:
-    """The scores that training stored, or in a run that was quantized since, those in int8."""
-    if not run.uses_int8 or run.recipe["int8"]:
+    """The scores that training stored, or those in int8 if the run has taken to that since."""
+    asked = run.uses_fused and run.engine.fused is not None and not run.engine.fused.is_stored
+    if not (asked or (run.uses_int8 and not run.recipe["int8"])):
         return stored
     now = run.lazy_logits(paths, feature_cache=cache, track=track)
     if not run.summary.get("folds"):

@@ -57,12 +57,20 @@ def _print_held_out(run: Run, scored: Evaluation) -> list[str]:
     console.result()
     _print_table(run, tally, source, verdicts.by_label(found))
     console.result()
+    precisions = tally.per_label()["AP"][tally.ranking.positives >= verdicts.ENOUGH]
+    has_rare = any(verdict.remark == "too rare" for verdict in found) and len(precisions)
     _say(
         f"{verdicts.headline(tally.figures(), verdicts.stored_interval(run, 'intervals'))}.",
+        *[f"Without the labels that are too rare, mAP is {precisions.nanmean():.3f}."]
+        * bool(has_rare),
+        "mAP and CF1 are means over the labels, and OF1 counts every tag alike.",
         f"Guessing would score {verdicts.headline(tally.guessing())}.",
         verdicts.basis(run, len(scored.paths), source),
     )
-    return [verdict.sentence(run.labels) for verdict in found]
+    advice = [verdict.sentence(run.labels) for verdict in found]
+    if advice and source == "validation" and run.recipe["folds"]:
+        advice.append("Or train on the validation images too (--split train,val): folds score all.")
+    return advice
 
 
 def _print_table(

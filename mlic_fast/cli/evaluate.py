@@ -88,11 +88,16 @@ def evaluate(
         console.result()
     rule = _rule_text(scores["thresholds"], top_k)
     print_scores(scores, f"{counted(len(labelled), 'image')}, {rule}")
+    console.result(
+        "C is a mean over the labels, and O counts every tag alike. P is precision, R recall."
+    )
     guesses = ", ".join(f"{key} {console.cell(value)}" for key, value in scores["guessing"].items())
     console.result(f"\nGuessing without the images would score {guesses}.")
     for kind in ("positives", "negatives"):
         if unscored := scores[f"labels_without_{kind}"]:
             console.result(f"Left out of the means, having no {kind}: {listing(unscored)}.")
+    if not per_label:
+        console.note("--per-label gives each label's figures.")
 
 
 def print_scores(scores: Mapping[str, Any], title: str) -> None:
@@ -113,7 +118,7 @@ def _has(scores: Mapping[str, Any], key: str) -> bool:
 
 def _rule_text(thresholds: str | float | None, top_k: int | None) -> str:
     if thresholds == "tuned":
-        return "at the run's own tuned thresholds"
+        return "at the run's own thresholds"
     if top_k is None:
         return f"at threshold {thresholds}"
     return f"top {top_k} labels of each" + ("" if thresholds is None else f" above {thresholds}")

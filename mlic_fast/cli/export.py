@@ -42,7 +42,7 @@ def export(
         tried += f" and {counted(written.own_pictures, 'picture')} of the run"
     console.note(
         f"It maps {kind} [batch, {shape}] to probabilities [batch, {len(run.labels)}], "
-        f"{precision}. On {tried}, they are within {written.difference:.1e} of those that "
+        f"{precision}. On {tried}, they are within {written.difference:.2g} of those that "
         "predict gives on a CPU."
     )
     if run.uses_fused and not written.int8:

@@ -102,4 +102,4 @@ def renew_report(run: "Run") -> Path | None:
 def after_a_change(run: "Run") -> None:
     if (run.folder / "report.html").exists():
         renew_report(run)
-    console.note(f"Saved {run.folder}. Export it again for a deployed model to follow.")
+    console.note(f"Saved {run.folder}. A file that was exported earlier does not follow.")

@@ -208,7 +208,7 @@ def _find_stand_in(
     if engine.given_code or str(config["backbone"]).startswith(OWN_MODULE):
         return
     head = {name: tensor for name, tensor in weights.items() if not name.startswith(BACKBONE)}
-    if record and (engine.name == "fused" or (engine.name == "auto" and fused.is_fast_here())):
+    if record and fused.runs_under(engine.name):
         own = {name.removeprefix(BACKBONE): weights[name] for name in weights.keys() - head.keys()}
         engine.fused, engine.converted = Fused.stored(record, own), None
         widths = [own["pos_embed"].shape[2]]

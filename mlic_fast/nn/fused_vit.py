@@ -1,6 +1,7 @@
 """A frozen vision transformer on the CPU's integer kernels."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
@@ -13,7 +14,11 @@ from mlic_fast.kernels import transformer as kernel
 from mlic_fast.nn import _timm_vit as vit
 
 MOST_ERROR = 0.1
-"""A token's mean distance from float32's, as a share of its length. DINOv2-S has about 0.06."""
+"""A token's mean distance from float32's, as a share of its length. DINOv2-S has about 0.05."""
+
+# Patches of one flat colour reach this MLP nearly alike, and bytes would lose what tells them apart.
+# On a white background, they would move DINOv2-S's tokens by a third.
+ALWAYS_WIDE = ("blocks.0.mlp.fc1", "blocks.0.mlp.fc2")
 
 _CPU = torch.device("cpu")
 _GENERATED_PATCHES = 16  # a side, if the network takes any size
@@ -47,7 +52,7 @@ class FusedViT(nn.Module):
         try:
             form = vit.form_of(model)
             weights = {k: v.to(_CPU, torch.float32) for k, v in model.state_dict().items()}
-            self._prepare(weights, form, ())
+            self._prepare(weights, form, ALWAYS_WIDE)
         except ValueError as error:
             raise ValueError(f"the fused transformer cannot run this network: {error}") from None
         images = self._generated() if examples is None else self._checked(examples)
@@ -136,7 +141,8 @@ class FusedViT(nn.Module):
         grid = [min(n, _GENERATED_PATCHES) if form.resamples else n for n in form.grid]
         size, shape = [self._sizes.patch * n for n in grid], (2, self._sizes.channels)
         waves = [
-            torch.randn(*shape, 2**i, 2**i, generator=random, device=_CPU) for i in range(1, 7)
+            torch.randn(*shape, 2**i, 2**i, generator=random, dtype=torch.float32, device=_CPU)
+            for i in range(1, 7)
         ]
         smooth = sum(F.interpolate(w, size, mode="bilinear") / len(w[0, 0]) ** 0.5 for w in waves)
         return 0.7 * smooth + 0.7 * torch.as_tensor(smooth)[:, :1].sign()
@@ -159,9 +165,10 @@ class FusedViT(nn.Module):
             raise ValueError(
                 f"the fused transformer cannot run this network: it moves its tokens by {least:.0%}"
             )
-        order = _most_harmful(names, lambda narrow: error_with(set(names) - set(narrow), 1))
+        rest = [name for name in names if name not in ALWAYS_WIDE]
+        order = _most_harmful(rest, lambda narrow: error_with(set(names) - set(narrow), 1))
         for count in (2**power for power in range(1, len(names).bit_length() + 1)):
-            self.error = error_with(order[:count])
+            self.error = error_with([*ALWAYS_WIDE, *order[:count]])
             if self.error <= MOST_ERROR:
                 return
 
@@ -172,10 +179,13 @@ def relative_error(tokens: Tensor, exact: Tensor) -> float:
 
 def _most_harmful(names: list[str], error_in_bytes: Callable[[list[str]], float]) -> list[str]:
     """Each product is judged by its block and by its kind, which takes a third of the trials."""
-    blocks = [names[at : at + len(vit.PRODUCTS)] for at in range(0, len(names), len(vit.PRODUCTS))]
-    kinds = [names[at :: len(vit.PRODUCTS)] for at in range(len(vit.PRODUCTS))]
+    blocks, kinds = defaultdict(list), defaultdict(list)
+    for name in names:
+        _, block, kind = name.split(".", 2)
+        blocks[block].append(name)
+        kinds[kind].append(name)
     harm = dict.fromkeys(names, 1.0)
-    for group in blocks + kinds:
+    for group in [*blocks.values(), *kinds.values()]:
         error = error_in_bytes(group)
         harm |= {name: harm[name] * error for name in group}
     return sorted(names, key=lambda name: -harm[name])

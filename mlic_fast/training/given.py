@@ -39,6 +39,9 @@ def by_name(given: Splits, chosen: Mapping[str, Any], *, images: bool, note: Not
     if unused := np.unique(names[~(trains | held[0] | held[1])]).tolist():
         note(f"Left out the images of {listing(unused)}; --split names the splits to train on.")
     test = test + unread if test and unread else test or unread
+    if test and not test.counts.any():
+        note("The split test is not scored, as none of its images has a label.")
+        test = None
     return Splits(data.subset(trains), given.validation or validation, test)
 
 

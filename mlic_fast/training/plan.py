@@ -79,7 +79,9 @@ class Plan:
         """The same run with no group on two sides. ``groups`` numbers the splitter's images."""
         if shared := int((np.bincount(groups)[groups] > 1).sum()):
             count = counted(int((np.bincount(groups) > 1).sum()), "group")
-            note(f"{shared:,} images are copies or belong together, in {count}. None is split.")
+            note(
+                f"{shared:,} images form {count} of copies or of one subject; each keeps to one side."
+            )
         splitter = dataclasses.replace(self.splitter, groups=groups)
         plan = dataclasses.replace(self, splitter=splitter, splits=(splits := splitter(note)))
         if _sizes(splits) != _sizes(self.splits):
@@ -220,7 +222,8 @@ def _with_sets(
     if chosen.get("folds") and chosen["base"] and not folded.folds:
         note("This run has no folds: they need a frozen backbone, and no validation share.")
     fixed |= {"val_fraction": folded.val_fraction, "folds": folded.folds}
-    return dataclasses.replace(facts, fixed=fixed)
+    scored = bool(validation or folded.val_fraction or folded.folds)
+    return dataclasses.replace(facts, fixed=fixed, scored=scored)
 
 
 def _with_data(

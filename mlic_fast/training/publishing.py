@@ -68,7 +68,7 @@ class Publisher:
                 score = partial(_image_logits, plan, job, self.stand_in)
                 if (held := plan.splits.validation) is not None:
                     best = dataclasses.replace(best, logits=score(held), ranking=None)
-        folds = self.processes.on_main(lambda: on_folds(plan, fit, job.track))
+        folds = self.processes.on_main(lambda: on_folds(plan, fit, job.track, job.remark))
         scores = [on_validation(plan, best), folds]
         scores = scores if any(scores) else [on_training_sample(plan, fit)]
         test = on_test(plan, score)

@@ -38,12 +38,8 @@ _BYTES_A_PIXEL = 2**30 / 224**2  # 1 GiB for an image of 224 px, which is ample 
 # doubles while an epoch keeps this many steps, and its logits stay within this many numbers.
 _STEPS, _LOGITS, _LARGEST_BATCH = 48, 1 << 25, 1024
 _SCHEDULE = ("lr", "epochs", "min_steps", "batch_size")
-_SUITS_FEW_IMAGES = {
-    "lr",
-    "optimizer",
-    "pooling",
-    "standardize",
-}  # that case counts on their defaults
+# The case of few images counts on the defaults of these.
+_SUITS_FEW_IMAGES = {"lr", "optimizer", "pooling", "standardize"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +56,7 @@ class Facts:
         vectors: Whether each image is one vector of precomputed features.
         transform: Whether a transform of the user's makes the batches.
         learned: Whether the backbone is that of an earlier run, which may have tuned it.
+        scored: Whether the run will have held-out scores.
     """
 
     begun: Mapping[str, Any] | None = None
@@ -72,6 +69,7 @@ class Facts:
     vectors: bool = False
     transform: bool = False
     learned: bool = False
+    scored: bool = True
 
 
 def resolve(choices: Choices, facts: Facts) -> Recipe:
@@ -206,7 +204,8 @@ def _paper(model: str) -> dict[str, Any]:
 def _defaults(model: str, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
     """The default recipe's values for this data, but for any that would clash with a choice."""
     cases = ["vectors"] * facts.vectors + ["many_labels"] * (facts.labels >= MANY_LABELS)
-    is_plain = not (cases or facts.built or given.keys() & _SUITS_FEW_IMAGES)
+    is_calibrated = facts.scored and given.get("loss") != "missing_labels"
+    is_plain = is_calibrated and not (cases or facts.built or given.keys() & _SUITS_FEW_IMAGES)
     usual = _from_tables(
         model, given, ["few_images"] * (is_plain and 0 < facts.images < FEW_IMAGES)
     )

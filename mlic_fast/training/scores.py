@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from mlic_fast._progress import Track
+from mlic_fast._progress import Note, Track
 from mlic_fast.data import LabelSet
 from mlic_fast.data.split import fold_numbers
 from mlic_fast.inference.features import Features
@@ -54,7 +54,7 @@ def on_test(plan: Plan, score: Callable[[LabelSet], Rows]) -> Scores | None:
     return None if data is None else Scores(data, score(data), plan.splits.rows[data])
 
 
-def on_folds(plan: Plan, fit: Fit, track: Track) -> Scores | None:
+def on_folds(plan: Plan, fit: Fit, track: Track, note: Note) -> Scores | None:
     """The training images, each by a head that has seen neither it nor its group."""
     data, recipe, own = plan.splits.train, plan.recipe, plan.own
     if not recipe.folds:
@@ -69,6 +69,11 @@ def on_folds(plan: Plan, fit: Fit, track: Track) -> Scores | None:
     features, count = fit.phase.source(data), min(scored_folds(recipe, len(data)), folds.max() + 1)
     # An earlier run would pass on what it has learned from the images that are to be scored.
     earlier = None if plan.splitter.seen[given].any() else own.earlier
+    if own.earlier and not earlier:
+        note(
+            f"{own.earlier.run.folder} trained on some of these images, so the folds start without "
+            "it. Their score may be lower than the model's."
+        )
     again = Again(plan.model, recipe.image_size, recipe, None, plan.vectors, own.loss, earlier)
     heads, rows = again.heads(data, features, folds, count, track), np.flatnonzero(folds < count)
     logits = fold_logits(heads, folds[rows], features.take(rows), len(data.names))

@@ -87,6 +87,11 @@ class Splitter:
             if fraction and name not in held:
                 train, held[name] = self._hold_out(train, fraction, note, again=name != "test")
         parts = [train, held.get("validation"), held.get("test")]
+        if parts[1] and parts[2]:  # the validation set chooses what the test set is to judge
+            shared = np.isin(self.groups[parts[2].rows], self.groups[parts[1].rows])
+            if shared.any():
+                note(_left_out(shared, "test", "validation"))
+            parts[2] = parts[2].part(~shared)
         validation, test = (None if each is None else each.data for each in parts[1:])
         return Splits(train.data, validation, test, dict(filter(None, parts)))
 
@@ -113,8 +118,7 @@ class Splitter:
                 "one, so their score would say nothing: name other images"
             )
         if shared.any():
-            images = counted(int(shared.sum()), f"{name} image")
-            note(f"Left out {images} with a copy, or others of their group, in the training set.")
+            note(_left_out(shared, name, "training"))
         return _Set(data, held.rows).part(~(shared | before))
 
     def _hold_out(
@@ -135,6 +139,12 @@ class Splitter:
                     f"{past.folder} does not record its training images, so only those that it "
                     "validated on can be held out; --val names others."
                 )
+            if not held.any() and past.recorded and again and not self.recipe.freeze_backbone:
+                raise ValueError(
+                    f"{past.folder} trained on all these images, so none is left to score tuning "
+                    "or to set its thresholds. Leave --init out, as a tuned run fits its own head "
+                    "first, or name other images with --val"
+                )
             if not held.any():
                 note(
                     f"No image is held out, as {past.folder} may have trained on each; "
@@ -143,3 +153,8 @@ class Splitter:
         if held.all():  # all are new to the model, and some must teach it
             held = held_out(data, fraction, seed, groups, stable=not self.by_rows)
         return whole.part(~held) or whole, whole.part(held)
+
+
+def _left_out(mask: np.ndarray, name: str, other: str) -> str:
+    images = counted(int(mask.sum()), f"{name} image")
+    return f"Left out {images} with a copy, or others of their group, in the {other} set."

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from mlic_fast.data.images import UnreadableImage
-from mlic_fast.data.names import counted
 from mlic_fast.inference import hardware
 from mlic_fast.inference.engines import fused
 from mlic_fast.inference.engines.choice import engine_named
@@ -15,6 +14,7 @@ from mlic_fast.inference.engines.fused import Fused
 from mlic_fast.inference.loading import read_run
 from mlic_fast.inference.quantizing import faithful_int8
 from mlic_fast.models import Model
+from mlic_fast.nn.fused_vit import ALWAYS_WIDE
 from mlic_fast.runs import folder as files
 from mlic_fast.training.job import Job
 from mlic_fast.training.plan import Plan
@@ -37,8 +37,9 @@ def fused_backbone(plan: Plan, job: Job) -> Fused | None:
     is_wanted = plan.recipe.fused and engine_named("auto") in ("auto", "fused")
     if not is_wanted or plan.own.model is not None or plan.features or fused.refusal(model):
         return None
-    if earlier and plan.recipe.freeze_backbone and (known := earlier.run.engine.fused):
-        return Fused(known.record, fused.weights_of(model))  # its labels learned behind this one
+    if earlier and plan.recipe.freeze_backbone and "fused" not in plan.choices:
+        record = earlier.fused_record()  # its labels keep their scores only behind the same engine
+        return Fused(record, fused.weights_of(model)) if record else None
     paths = plan.splitter.given.train.paths
     rows = np.random.default_rng(0).permutation(len(paths))[: fused.CHECKED_PICTURES]
 
@@ -50,8 +51,8 @@ def fused_backbone(plan: Plan, job: Job) -> Fused | None:
         except ValueError as error:
             job.remark(f"This run stays in float32, as {error}.")
             return None
-        if wide := found.record["wide"]:
-            job.remark(f"To stay close to float32, {counted(len(wide), 'layer')} take 12 bits.")
+        if more := len(found.record["wide"]) - len(ALWAYS_WIDE):
+            job.remark(f"To stay close to float32, {more} more layers take 12 bits in place of 8.")
         return found
 
     return job.processes.on_main(check)
@@ -63,7 +64,7 @@ def engine_of(plan: Plan, model: Model, job: Job, stand_in: StandIn) -> Engine:
     engine = Engine.of(model, name, given_code=plan.own.model is not None, note=job.note)
     if isinstance(stand_in, Converted):
         engine.converted = stand_in
-    elif stand_in and on_cpu and (name == "fused" or fused.is_fast_here()):
+    elif stand_in and on_cpu and fused.runs_under(engine_named("auto")):
         engine.fused = stand_in
     return engine
 

@@ -71,6 +71,12 @@ class WarmStart:
             kept += ["loss", "loss_options", *LOSS_FIELDS]
         return {key: recipe[key] for key in kept}
 
+    def fused_record(self) -> dict[str, Any] | None:
+        """That which the run stored, unless its backbone has been changed since it was loaded."""
+        run = self.run
+        stored = self.processes.on_main(lambda: files.read_description(run.folder).get("fused"))
+        return None if run.engine.change(run.preprocessing) else stored
+
     def fixed_settings(self, choices: Choices) -> dict[str, Any]:
         """The run's model and backbone. A choice of any other is refused."""
         fixed = settings_of(self.model) | {"image_size": self.run.recipe["image_size"]}
@@ -121,7 +127,10 @@ class WarmStart:
             note(f"{old.folder} had label vectors; --embeddings gives them to the new graph too.")
         kept = self._goals(train, recipe)
         if lapsed := [name for name in old.threshold_goals if name not in kept]:
-            note(f"The goals of {listing(lapsed)} do not carry over; run thresholds again.")
+            note(
+                f"The thresholds that you set for {listing(lapsed)} do not carry over, as their "
+                "scores will change; run thresholds again."
+            )
         if (old.folder / files.INT8).exists() and not recipe.int8:
             note("The int8 backbone is not taken over; quantize measures one for the new run.")
         return model

@@ -231,7 +231,7 @@ def test_a_label_that_stays_in_a_warm_start_keeps_its_calibration(run, trained, 
     data = data.aligned(["dog"])
     new = train(data, tmp_path / "next", features=features, init=run.folder, note=notes.append)
     assert list(new.threshold_goals) == ["cat", "noise"]
-    assert "The goals of 'dog' do not carry over" in " ".join(notes)
+    assert "The thresholds that you set for 'dog' do not carry over" in " ".join(notes)
     torch.testing.assert_close(*(r.logits(features=features)[:, 0] for r in (new, run)))
     assert new.thresholds[0].item() == pytest.approx(run.thresholds[0].item(), abs=1e-5)
     assert new.calibration.scale[1] not in (1, run.calibration.scale[1])  # it is fitted anew

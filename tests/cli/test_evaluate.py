@@ -18,7 +18,7 @@ def scored(trained_run, squares):
 @pytest.mark.parametrize(
     ("flags", "rule", "used", "words"),
     [
-        ([], {}, "tuned", "the run's own tuned thresholds"),
+        ([], {}, "tuned", "the run's own thresholds"),
         (["--threshold", 0.7], {"threshold": 0.7}, 0.7, "at threshold 0.7"),
         (["--top-k", 2], {"threshold": None, "top_k": 2}, None, "top 2 labels of each\n"),
         (["--top-k", 1, "--threshold", 0.5], {"threshold": 0.5, "top_k": 1}, 0.5, "above 0.5"),

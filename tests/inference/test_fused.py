@@ -12,14 +12,14 @@ import torch
 
 import mlic_fast as mf
 from mlic_fast.inference.engines import fused
-from mlic_fast.kernels import transformer
+from mlic_fast.kernels import BACKENDS, transformer
 from mlic_fast.training import load_recipe, train
 from tests.inference.common import small_run
 from tests.training.common import HOLD_OUT, assert_same_run, stop_in_epoch_2
 
 VIT = {"backbone": "test_vit", "image_size": 72, "half_maps": False} | HOLD_OUT
 
-pytestmark = pytest.mark.skipif(not fused.is_fast_here(), reason="has only the portable form")
+pytestmark = pytest.mark.skipif(not fused.runs_under("auto"), reason="has only the portable form")
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +89,7 @@ def test_a_run_stored_without_it_predicts_as_it_did_until_it_is_asked(cli, squar
     )
     assert asked.uses_fused and asked.engine.fused.record["pictures"] == 4
     assert 0 < (asked.probabilities(paths) - run.probabilities(paths)).abs().max() < 0.1
+    close(mf.analysis.held_out_scores(asked).logits[:], asked.logits(paths))
     assert cli("predict", folder, paths[0], "--engine", "fused").code == 0
     later = train(mf.read_labels(squares), tmp_path / "later", load_recipe(epochs=1), init=folder)
     assert not later.uses_fused
@@ -129,6 +130,27 @@ def test_the_precision_that_a_backbone_needs_is_stored(squares, tmp_path):
     assert "blocks.2.mlp.fc2" in run.engine.fused.network.wide
     assert any("12 bits" in note for note in run.summary["notes"])
     close(run.logits(run.evaluation.paths), run.evaluation.logits)
+
+    later = train(
+        mf.read_labels(squares), tmp_path / "later", load_recipe(epochs=1), init=run.folder
+    )
+    assert later.engine.fused.record == run.engine.fused.record
+
+
+def test_going_on_from_a_run_that_had_no_use_of_it(squares, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLIC_FAST_ENGINE", "torch")
+    folder, data = small_run(squares, tmp_path / "run", **VIT), mf.read_labels(squares)
+    monkeypatch.delenv("MLIC_FAST_ENGINE")
+    assert not train(data, tmp_path / "a", load_recipe(epochs=1), init=folder).uses_fused
+    assert train(data, tmp_path / "b", load_recipe(epochs=1, fused=True), init=folder).uses_fused
+
+
+def test_without_the_native_module_everything_is_in_float32(folder, squares, tmp_path, monkeypatch):
+    monkeypatch.setitem(vars(BACKENDS["cpu"]), "_loaded", "it failed to load")
+    with mf.use_backend("reference"):
+        assert not mf.load(small_run(squares, tmp_path / "other", **VIT)).uses_fused
+        with pytest.warns(UserWarning, match="failed to load"):
+            assert mf.load(folder, engine="fused").predict(squares.with_name("000.png"), top_k=1)
 
 
 def test_a_stopped_run_resumes_to_the_same_bits(squares, tmp_path):

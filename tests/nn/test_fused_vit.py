@@ -8,7 +8,7 @@ from torch import nn
 
 import mlic_fast as mf
 from mlic_fast.nn import FusedViT
-from mlic_fast.nn.fused_vit import MOST_ERROR, relative_error
+from mlic_fast.nn.fused_vit import ALWAYS_WIDE, MOST_ERROR, relative_error
 
 TINY = {"img_size": 56, "patch_size": 14, "embed_dim": 48, "depth": 3, "num_heads": 2}
 FAMILIES = [
@@ -40,7 +40,7 @@ def images(height=56, width=56):
 def test_it_gives_what_forward_features_gives(name, sides):
     model, x = network(name, dynamic_img_size=True, dynamic_img_pad=True), images(*sides)
     fused, expected = FusedViT(model), model.forward_features(x)
-    assert fused.wide == [] and fused(x).shape == expected.shape
+    assert fused.wide == [*ALWAYS_WIDE] and fused(x).shape == expected.shape
     assert 1e-3 < relative_error(fused(x), expected) < 0.04
     fused._pack(model.state_dict(), [key.removesuffix(".weight") for key in model.state_dict()])
     assert relative_error(fused.forward_features(x), expected) < 0.004
@@ -65,7 +65,7 @@ def with_an_outlier(model, block=1):
 def test_it_takes_more_bits_where_it_must():
     model = with_an_outlier(network())
     fused = FusedViT(model, images())
-    assert "blocks.1.mlp.fc2" in fused.wide and len(fused.wide) == 2
+    assert "blocks.1.mlp.fc2" in fused.wide and len(fused.wide) == 4
     assert fused.error == relative_error(fused(images()), model.forward_features(images()))
     assert fused.error <= MOST_ERROR
 
@@ -136,6 +136,16 @@ def test_it_fits_in_a_users_own_code():
     assert fused(x.double().to(memory_format=torch.channels_last)).equal(expected)
     assert torch.compile(whole, backend="eager")(x).equal(whole(x))
     assert fused(x[:0]).shape == (0, 17, 48)
+
+
+def test_the_default_dtype_changes_nothing():
+    model, x = network(), images()
+    expected = FusedViT(model)(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert FusedViT(model)(x).equal(expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_nan_stays_in_its_own_image():

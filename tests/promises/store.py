@@ -158,6 +158,7 @@ CALLS = {
         "default-quantized": Call("linear", FROZEN),
         "linear-int8": named("linear", FROZEN, int8=True),
         "linear-decided": named("linear", FROZEN),
+        "linear-fused": named("linear", FROZEN, backbone="local-dir:../inputs/transformer"),
         "linear-second": going_on("linear", "linear-decided"),
         "dfa-second": going_on("dfa", "dfa"),
         "stopped": Call("linear", FROZEN),

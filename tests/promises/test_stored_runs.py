@@ -38,7 +38,7 @@ class Stored:
 
     def assert_predicted_by(self, run):
         assert self.expected.std(0).max() > 0.01  # a model that ignored its input proves nothing
-        assert run.uses_int8 == self.is_int8
+        assert run.uses_int8 == self.is_int8 and run.uses_fused == self.name.endswith("fused")
         found = self.call.probabilities(run)
         torch.testing.assert_close(found, self.expected, rtol=0, atol=self.tolerance)
 

@@ -102,3 +102,13 @@ def test_held_out_scores_follow_the_int8_that_predict_runs(auto, squares, tmp_pa
     torch.testing.assert_close(
         mf.analysis.held_out_scores(run).logits[:], stored + moved, atol=0.01, rtol=0
     )
+
+
+@pytest.mark.parametrize(
+    "settings", [{"val_fraction": 0.0, "folds": 0}, {"loss": "missing_labels"}]
+)
+def test_only_a_run_that_is_calibrated_has_a_fixed_bias(tmp_path, settings):
+    data, x = learnable(100)
+    patches = torch.stack([x, x.roll(1, 1)], 1)
+    assert on_features(data, patches, tmp_path / "a").recipe["bias_lr_scale"] == 0
+    assert on_features(data, patches, tmp_path / "b", **settings).recipe["bias_lr_scale"] == 1

@@ -246,3 +246,32 @@ def test_rows_that_were_trained_on_are_known_in_a_table_that_has_grown(tmp_path,
     (tmp_path / "images.npy").unlink()
     with pytest.raises(ValueError, match=r"does not record .* Leave DATA out"):
         mf.analysis.held_out_scores(run, grown, features=x[order])
+
+
+def test_a_test_image_with_a_copy_among_the_validation_images_is_left_out(cli, tmp_path):
+    paths = with_copies(tmp_path / "d", COPIES["the same bytes"]).paths
+    splits = ["train"] * 25 + ["val"] * 10 + ["test"] * 5
+    rows = [*zip(paths, splits, strict=False), *((path, "test") for path in paths[65:75])]
+    lines = (f"{path},{NAMES[at % 4]},{split}" for at, (path, split) in enumerate(rows))
+    (table := tmp_path / "labels.csv").write_text("\n".join(["image,labels,split", *lines]))
+    outcome = cli("train", table, "--out", tmp_path / "run", *FROZEN)
+    assert "Left out 10 test images" in outcome.err and "in the validation set" in outcome.err
+    assert mf.load(tmp_path / "run").summary["test_images"] == 5
+
+
+def test_a_test_split_with_no_labels_is_not_scored(cli, squares, tmp_path):
+    rows = [f"{squares.parent}/{line}" for line in squares.read_text().splitlines()[1:]]
+    lines = [f"{row},train" for row in rows[:36]] + [
+        f"{row.split(',')[0]},,test" for row in rows[36:]
+    ]
+    (table := tmp_path / "labels.csv").write_text("\n".join(["image,labels,split", *lines]))
+    outcome = cli("train", table, "--out", tmp_path / "run", *FROZEN)
+    assert "test is not scored" in outcome.err and "Test set" not in outcome.out
+
+
+def test_tuning_is_refused_where_the_earlier_run_leaves_nothing_to_score(cli, squares, tmp_path):
+    assert cli("train", squares, "--out", tmp_path / "a", *FROZEN).code == 0
+    going_on = "train", squares, "--init", tmp_path / "a", "--out", tmp_path / "b", "--epochs", 1
+    outcome = cli(*going_on, "--no-freeze-backbone")
+    assert outcome.code == 2 and "Leave --init out" in outcome.err
+    assert "the folds start without it" in cli(*going_on, "--no-report").err

@@ -28,10 +28,12 @@ class Fused:
         record: JSON values: the network's form, the products that are ``wide``, and the ``error``
             that the check found on so many ``pictures``.
         weights: The backbone's state dict.
+        is_stored: Whether the record is from a run's folder, whose scores then came from it.
     """
 
     record: dict[str, Any]
     weights: Mapping[str, Tensor]
+    is_stored: bool = False
 
     @classmethod
     def checked(cls, model: Model, steps: Preprocessing, pictures: Sequence[Picture]) -> Self:
@@ -57,10 +59,10 @@ class Fused:
         fits = record["patch"] == sizes.patch and down * across <= positions
         if not (fits and set(record["wide"]) <= set(_timm_vit.product_names(sizes))):
             raise ValueError("its record of the fused backbone does not fit the weights")
-        return cls(dict(record), weights)
+        return cls(dict(record), weights, is_stored=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fused, (self.record, self.weights)
+        return Fused, (self.record, self.weights, self.is_stored)
 
     @cached_property
     def network(self) -> FusedViT:
@@ -73,6 +75,8 @@ class Fused:
 
 def refusal(model: Model) -> str:
     """Why the model's backbone is not one for the fused transformer, if it is not."""
+    if not (status := BACKENDS["cpu"].status())["usable"]:
+        return status["detail"]
     if not model.is_built_in:
         return "it is a module of your own"
     if type(model).run_backbone is not Model.run_backbone or model.in_features:
@@ -84,9 +88,11 @@ def refusal(model: Model) -> str:
     return ""
 
 
-def is_fast_here() -> bool:
-    """The portable form is slower than torch in float32."""
-    return BACKENDS["cpu"].status()["usable"] and transformer.variant() != "baseline"
+def runs_under(engine: str) -> bool:
+    """Whether an engine of this name takes it here. The portable form is slower than torch."""
+    if engine not in ("auto", "fused") or not BACKENDS["cpu"].status()["usable"]:
+        return False
+    return engine == "fused" or transformer.variant() != "baseline"
 
 
 def weights_of(model: Model) -> dict[str, Tensor]:
