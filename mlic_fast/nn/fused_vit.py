@@ -16,7 +16,7 @@ from mlic_fast.nn import _timm_vit as vit
 MOST_ERROR = 0.1
 """A token's mean distance from float32's, as a share of its length. DINOv2-S has about 0.05."""
 
-# Patches of one flat colour reach this MLP nearly alike, and bytes would lose what tells them apart.
+# Patches of one flat colour reach this MLP nearly alike, and bytes lose what tells them apart.
 # On a white background, they would move DINOv2-S's tokens by a third.
 ALWAYS_WIDE = ("blocks.0.mlp.fc1", "blocks.0.mlp.fc2")
 

@@ -80,7 +80,7 @@ class Plan:
         if shared := int((np.bincount(groups)[groups] > 1).sum()):
             count = counted(int((np.bincount(groups) > 1).sum()), "group")
             note(
-                f"{shared:,} images form {count} of copies or of one subject; each keeps to one side."
+                f"{shared:,} images form {count} of copies or of one subject. No group is split."
             )
         splitter = dataclasses.replace(self.splitter, groups=groups)
         plan = dataclasses.replace(self, splitter=splitter, splits=(splits := splitter(note)))
