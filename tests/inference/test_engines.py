@@ -69,7 +69,7 @@ def warm(graph_file, auto):
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
 def test_every_model_agrees_with_torch(squares, tmp_path, settings):
-    folder, images = small_run(squares, tmp_path / "run", **settings), squares.parent
+    folder, images = small_run(squares, tmp_path / "run", fused=False, **settings), squares.parent
     plain = mf.load(folder, engine="torch")
     for engine in ("onnx", "auto"):  # the first converts, and the second finds the cached graph
         run = mf.load(folder, engine=engine)
