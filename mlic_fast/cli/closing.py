@@ -57,7 +57,7 @@ def _print_held_out(run: Run, scored: Evaluation) -> list[str]:
     console.result()
     _print_table(run, tally, source, verdicts.by_label(found))
     console.result()
-    precisions = tally.per_label()["AP"][tally.ranking.positives >= verdicts.ENOUGH]
+    precisions = tally.per_label()["AP"][(tally.ranking.positives >= verdicts.ENOUGH).tolist()]
     has_rare = any(verdict.remark == "too rare" for verdict in found) and len(precisions)
     _say(
         f"{verdicts.headline(tally.figures(), verdicts.stored_interval(run, 'intervals'))}.",

@@ -103,9 +103,16 @@ def peak_logits(features: Tensor, weight: Tensor, bias: Tensor | None, share: fl
     if under_autocast(weight):
         weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
     with without_autocast(weight):
-        mean = F.linear(patches.mean(1).to(weight.dtype), weight)
+        mean = F.linear(_mean_patch(patches).to(weight.dtype), weight)
         logits = (1 - share) * mean + share * peak_scores(patches, weight)
     return logits if bias is None else logits + bias
+
+
+def _mean_patch(patches: Tensor) -> Tensor:
+    """On a CPU, ``mean`` first copies 16-bit numbers to float32, which outlasts all the scoring."""
+    if not patches.is_cpu or patches.element_size() > 2:
+        return patches.mean(1)
+    return F.avg_pool2d(patches[:, None].permute(0, 3, 1, 2), (1, patches.shape[1])).flatten(1)
 
 
 def peak_places(feature_map: Tensor, weight: Tensor, grid: int | None) -> Tensor:

@@ -79,9 +79,7 @@ class Plan:
         """The same run with no group on two sides. ``groups`` numbers the splitter's images."""
         if shared := int((np.bincount(groups)[groups] > 1).sum()):
             count = counted(int((np.bincount(groups) > 1).sum()), "group")
-            note(
-                f"{shared:,} images form {count} of copies or of one subject. No group is split."
-            )
+            note(f"{shared:,} images form {count} of copies or of one subject. No group is split.")
         splitter = dataclasses.replace(self.splitter, groups=groups)
         plan = dataclasses.replace(self, splitter=splitter, splits=(splits := splitter(note)))
         if _sizes(splits) != _sizes(self.splits):

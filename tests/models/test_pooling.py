@@ -98,3 +98,12 @@ def test_mixed_precision_does_not_round_scores_that_the_bias_cancels(weight_type
     torch.testing.assert_close(
         logits, (exact.mean(1) + exact.amax(1)).float() / 2, atol=1e-3, rtol=0
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(3, 256, 24), (1, 1, 5), (0, 4, 8)])
+def test_the_mean_of_16_bit_patches_neither_overflows_nor_loses_digits(dtype, shape):
+    torch.manual_seed(0)
+    features = (1000 + 50 * torch.randn(shape)).to(dtype)
+    means = peak_logits(features, torch.eye(shape[2]), None, 0.0)
+    torch.testing.assert_close(means, features.double().mean(1).to(dtype).float(), rtol=0, atol=0)
