@@ -12,15 +12,15 @@ PYTEST := PATH="$(BIN):$(TOOLS)/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m p
 # Nothing is compiled at install, so Python must keep the bytecode of what it does import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-install lint format bench gpu-check gpu-packages exiftool
+.PHONY: demo test test-full test-install lint format bench gpu-check gpu-packages xmp-readers
 
 demo: $(VENV)/.built
 	$(BIN)/mlic-fast demo
 
-test: lint exiftool
+test: lint xmp-readers
 	$(PYTEST) tests benchmarks --quick --benchmark-disable -n auto --dist worksteal -m "not slow and not install"
 
-test-full: lint exiftool
+test-full: lint xmp-readers $(VENV)/.ultralytics
 	$(PYTEST) tests benchmarks --quick --benchmark-disable -n auto --dist worksteal
 
 test-install: $(VENV)/.dev
@@ -54,14 +54,20 @@ gpu-packages:
 	$(PYTHON) -m pip install --quiet --no-compile --disable-pip-version-check --target gpu-packages \
 	    --only-binary :all: --python-version $(GPU_PYTHON) --platform $(GPU_PLATFORM) $(GPU_PACKAGES)
 
-# The tests of XMP compare with it. Where it cannot be installed, they are skipped.
-exiftool: $(VENV)/.dev
-	-command -v exiftool || test -x $(TOOLS)/bin/exiftool \
-	    || micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge exiftool
+# The tests of XMP compare with these. Where they cannot be installed, those tests are skipped.
+xmp-readers: $(VENV)/.dev
+	-test -x $(TOOLS)/bin/exiv2 \
+	    || micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge exiftool exiv2
 
 $(VENV)/.built: pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
+	touch $@
+
+# The slow tests of YOLO compare with its loader. It would bring an OpenCV that needs a display.
+$(VENV)/.ultralytics: $(VENV)/.dev
+	$(PIP) opencv-python-headless
+	$(PIP) --no-deps ultralytics
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.built

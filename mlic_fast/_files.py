@@ -1,10 +1,11 @@
 """Writing files so that a kill or a full disk never leaves half of one."""
 
+import math
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PARTIAL = ".partial"
@@ -40,7 +41,43 @@ def write_file(path: Path, content: bytes) -> None:
         raise OSError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def remove_partial(folder: Path) -> None:
-    """Delete what a killed process was writing in ``folder``."""
+def replace_content(
+    file: Path, content: bytes, *, before_move: Callable[[], object] = lambda: None
+) -> None:
+    """Write a user's file at one stroke. It keeps its owner, rights and extended attributes.
+
+    A file of another owner, or with a second name, cannot be replaced so. It is written in place,
+    once a copy has shown that the disk has room.
+    """
+    old = file.stat() if file.exists() else None
+    with staged(file.parent, durable=old is not None, before_move=before_move) as staging:
+        (new := staging / file.name).write_bytes(content)
+        if old is None:
+            return
+        owner = old.st_uid, old.st_gid
+        if (new.stat().st_uid, new.stat().st_gid) != owner:
+            with suppress(OSError):
+                os.chown(new, *owner)
+        if (new.stat().st_uid, new.stat().st_gid) == owner and old.st_nlink == 1:
+            shutil.copystat(file, new)
+            new.touch()  # programs notice a change by its time
+            return
+        new.unlink()
+        with file.open("rb+") as opened:
+            opened.write(content)
+            opened.truncate()
+
+
+def remove_partial(
+    folder: Path, *, before: float = math.inf, holding: tuple[str, ...] = ("",)
+) -> None:
+    """Delete what a killed process was writing in ``folder``.
+
+    Where others may be writing too, that is only what was last changed ``before`` some time, or is
+    ``holding`` only files whose names end so.
+    """
     for path in folder.glob(f".*{PARTIAL}"):
-        shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            names = (file.name.lower() for file in path.iterdir())
+            if path.stat().st_mtime < before and all(name.endswith(holding) for name in names):
+                shutil.rmtree(path, ignore_errors=True)

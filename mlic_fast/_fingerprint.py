@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from mlic_fast._embedded import open_file
+
 Part = str | bytes | Tensor | Path
 """A path stands for the content of its file."""
 
@@ -21,8 +23,8 @@ def fingerprint(*parts: Part | Iterable[Part]) -> str:
                     part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
                 )
             elif isinstance(part, Path):
-                with part.open("rb") as file:
-                    hashlib.file_digest(file, lambda: digest)
+                with open_file(part) as file:
+                    hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type]
             else:
                 digest.update(part.encode() if isinstance(part, str) else part)
     return digest.hexdigest()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mlic_fast._checks import check_count
+from mlic_fast._embedded import is_file
 from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet
 from mlic_fast.data.images import UnreadableImage
@@ -155,7 +156,7 @@ class Scorer:
 
     @cached_property
     def known(self) -> Known:
-        has_pictures = self.run.feature_shape is None and all(map(Path.is_file, self.data.paths))
+        has_pictures = self.run.feature_shape is None and all(map(is_file, self.data.paths))
         if self.given is None or has_pictures:
             return known_by_pixels([self.data], self.track)
         return known_by_numbers([self.given])

@@ -80,6 +80,9 @@ class LabelReader:
         str | None,
         Option(help="A file with the name of each label, for labels that are ids or numbers."),
     ] = None
+    predicted: Annotated[
+        bool, Option("--predicted", help="Also read the tags that predict wrote into the folder.")
+    ] = False
 
     def __call__(self, path: Path, *, split: str | None = None, locate: bool = True) -> "LabelSet":
         from mlic_fast.data import read_labels

@@ -66,6 +66,14 @@ def predict(
         bool, typer.Option("--dry-run", help="Show what --write and --table would change.")
     ] = False,
     feature_cache: FeatureCache = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LABEL", help="Give only this label. It can be repeated."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LABEL", help="Never give this label. It can be repeated."),
+    ] = None,
 ) -> None:
     """Label images. One that cannot be read is named, and the command goes on and exits 2."""
     if as_json and as_csv:
@@ -118,6 +126,8 @@ def predict(
         processes=processes,
         where=where,
         feature_cache=feature_cache,
+        only=only or None,
+        exclude=exclude or (),
         **rule,
     )
     # A stream checks its arguments when it starts, which must be before a header is printed.

@@ -47,7 +47,7 @@ def similar(
     collection = _collection(data, split, read)
 
     def search(readable: "LabelSet") -> list[dict[str, Any]]:
-        others = {row: path for row, path in enumerate(readable.paths) if not path.samefile(image)}
+        others = {row: path for row, path in enumerate(readable.paths) if not _is_same(path, image)}
         if not others:
             raise ValueError(f"{data} holds no other image that can be read")
         rows, paths = list(others), list(others.values())
@@ -89,6 +89,12 @@ def _collection(data: Path, split: str | None, read: LabelReader) -> "LabelSet":
         return unlabelled(find_images(data, note=console.note))
     console.note(*labelled.notes)
     return labelled
+
+
+def _is_same(path: Path, other: Path) -> bool:
+    """A picture inside a Parquet file is known only by its path."""
+    on_disk = path.is_file() and other.is_file()
+    return path.samefile(other) if on_disk else path.resolve() == other.resolve()
 
 
 def _labels(data: "LabelSet", row: int) -> list[str] | None:

@@ -15,6 +15,7 @@ import torch
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from mlic_fast._checks import check_count
+from mlic_fast._embedded import open_file, parquet_file, picture_columns
 from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data.names import counted, listing
 from mlic_fast.data.pixels import Levels, as_rgb, checked_levels, value_range
@@ -24,6 +25,11 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),
     *(".bmp", ".gif", ".jp2", ".ppm", ".pgm", ".pbm", ".heic", ".heif", ".hif"),
 )
+_NOT_THE_USERS = {
+    *("__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found"),
+    *("@eaDir", "#recycle", "#snapshot"),  # Synology
+    *("@Recycle", "@Recently-Snapshot", "@Transcode"),  # QNAP
+}
 NOT_FOUND = "file not found"
 CHECK_BATCH = 256
 _HEIF = re.compile(rb"ftyp(he[iv][cxms]|mif1|msf1)")
@@ -85,7 +91,7 @@ def read_image(path: StrPath, min_side: int | None, levels: Levels) -> Image.Ima
 def _opened(path: StrPath) -> Iterator[Image.Image]:
     """Given a name and not a file, Pillow maps a TIFF into memory, and scrambles a rotated one."""
     try:
-        with Path(path).open("rb") as file:
+        with open_file(path) as file:
             yield open_image(file)
     except MemoryError:
         raise
@@ -144,18 +150,22 @@ def check_images(
 def find_images(sources: StrPath | Iterable[StrPath], *, note: Note = unnoted) -> list[Path]:
     """Replace each folder by the images at any depth in it, sorted, and without hidden ones.
 
-    Links are followed, and ``note`` is told of the files that are passed over. Anything that is
-    not a folder is kept, so that loading it can say what is wrong with it.
+    Links are followed, and ``note`` is told of the files that are passed over. A Parquet file
+    stands for the pictures inside it. Anything else is kept, so that loading it can say what is
+    wrong with it.
     """
     found = []
     for source in map(Path, [sources] if isinstance(sources, str | os.PathLike) else sources):
         if not source.is_dir():
-            found.append(source)
+            found += _pictures_in(source) or [source]
             continue
-        files = sorted(map(Path, files_under(source)))
-        inside = [file for file in files if is_image_name(file.name)]
-        kinds = sorted({file.suffix for file in set(files).difference(inside)})
-        others = f"{counted(len(files) - len(inside), 'file')} of other types ({listing(kinds)})"
+        files = sorted(files_under(source), key=lambda name: name.split("/"))
+        inside = [Path(name) for name in files if is_image_name(name)]
+        rest = [name for name in files if not is_image_name(name)]
+        if not inside and (inside := [p for name in rest for p in _pictures_in(Path(name))]):
+            rest = []
+        kinds = sorted({os.path.splitext(name)[1] for name in rest})  # noqa: PTH122
+        others = f"{counted(len(rest), 'file')} of other types ({listing(kinds)})"
         if not inside:
             raise ValueError(
                 f"{source}: no images in this folder" + f", only {others}" * bool(kinds)
@@ -166,13 +176,34 @@ def find_images(sources: StrPath | Iterable[StrPath], *, note: Note = unnoted) -
     return found
 
 
+def _pictures_in(shard: Path) -> list[Path]:
+    """Those of a Parquet file's column ``image``, or else of its first column of pictures."""
+    if shard.suffix.lower() != ".parquet" or not shard.is_file():
+        return []
+    try:
+        with parquet_file(shard) as file:
+            if not (columns := picture_columns(file)):
+                return []
+            column = "image" if "image" in columns else columns[0]
+            cells = enumerate(file.read([f"{column}.path"]).column(0).to_pylist())
+    except ValueError as error:
+        raise ValueError(f"{shard}: {error}") from error
+    return [Path(embedded_path(shard, column, row, cell and cell["path"])) for row, cell in cells]
+
+
 def is_image_name(text: str) -> bool:
     return text.lower().endswith(IMAGE_SUFFIXES)
 
 
 def is_hidden(name: str) -> bool:
-    """Also what macOS adds to an archive, and a Synology server's folders of thumbnails."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    """Also the bins, snapshots and thumbnails that archivers, systems and file servers add."""
+    return name.startswith(".") or name in _NOT_THE_USERS
+
+
+def embedded_path(shard: Path, column: str, row: int, stored: str | None) -> str:
+    """The path of a picture inside a Parquet file. It ends in any name that was ``stored``."""
+    name = re.split(r"[/\\]", stored or "")[-1]
+    return f"{shard}/{column}/{row}/{name if is_image_name(name) else f'{row}.jpg'}"
 
 
 def files_under(root: Path) -> Iterator[str]:
@@ -227,7 +258,7 @@ def _problem(path: StrPath, *, quick: bool) -> str | None:
     try:
         with _opened(path) as image:
             if quick and (ending := _ENDINGS.get(image.format or "")):
-                with Path(path).open("rb") as file:
+                with open_file(path) as file:
                     file.seek(-len(ending), os.SEEK_END)
                     if file.read() == ending:
                         return None

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple, overload
 from urllib.parse import unquote
 
-from mlic_fast.data.images import IMAGE_SUFFIXES
+from mlic_fast._embedded import is_file
+from mlic_fast.data.images import IMAGE_SUFFIXES, is_hidden
 from mlic_fast.data.names import listing, name_key
 
 _PROBES = 32
@@ -18,7 +19,9 @@ _MAX_FOLDERS = 5_000
 _IMAGE_FOLDER = re.compile(r"image|img|photo|picture|^pics?$|^jpe?gs?$", re.IGNORECASE)
 SPLIT_FOLDER = re.compile(r"(train|val|test)(ing|id|idate|idation)?[\d_-]*", re.IGNORECASE)
 # How Label Studio names a file that it serves from a folder, and one that was uploaded to it.
-_SERVED = re.compile(r".*?/data/(?:local-files/\?d=(.+)|upload/(?:\d+/)?[0-9a-f]{8}-(.+))")
+_SERVED = re.compile(
+    r".*?/data/local-files/\?d=(.+)|.*?(?:/data/|\?filepath=)upload/(?:\d+/)?([0-9a-f]{8}-(.+))"
+)
 
 
 class _Names:
@@ -37,16 +40,18 @@ class _Names:
         return self._counts[depth, folders][_key(tail)]
 
     @cached_property
-    def originals(self) -> dict[str, str]:
-        """The user's own name for each file that Label Studio renamed, unless two share it."""
-        matches = filter(None, map(_SERVED.fullmatch, filter(_is_served, self._names)))
-        found = {match[0]: unquote(match[1] or match[2]) for match in matches}
-        uses = Counter(found.values())
-        return {name: own for name, own in found.items() if uses[own] == 1}
+    def uploads(self) -> Counter[str]:
+        """How many of the files that were uploaded to Label Studio had each name before."""
+        return Counter(found[3] for found in map(_served, set(self._names)) if found and found[3])
 
 
-def _is_served(name: str) -> bool:
-    return "/data/upload/" in name or "/data/local-files/" in name
+def _served(name: str) -> re.Match[str] | None:
+    return _SERVED.fullmatch(unquote(name)) if "upload" in name or "local-files" in name else None
+
+
+def _as_uploaded(name: str) -> str:
+    """The key of a name as Django stores it: with _ for a space, and with no other signs."""
+    return re.sub(r"[^-\w.]", "", name_key(name.strip().replace(" ", "_")))
 
 
 def _parts(name: str) -> tuple[str, ...]:
@@ -71,14 +76,24 @@ class _Finder:
 
     def match(self, name: str) -> tuple[int, Path] | None:
         """The file that the longest tail of the name leads to, and that tail's number of parts."""
-        if (found := self._match(name)) or not _is_served(name):
+        if (found := self._match(name)) or not (served := _served(name)):
             return found
-        return self._match(own) if (own := self._names.originals.get(name)) else None
+        if (found := self._match(served[1] or served[2])) or served[1]:
+            return found
+        files = self._uploaded.get(_as_uploaded(served[3]), [])
+        return (1, Path(files[0])) if len(files) == self._names.uploads[served[3]] == 1 else None
+
+    @cached_property
+    def _uploaded(self) -> dict[str, list[str]]:
+        files: dict[str, list[str]] = {}
+        for entry in (entry for folder in self.folders for entry in _entries(folder)):
+            files.setdefault(_as_uploaded(entry.name), []).append(entry.path)
+        return files
 
     def _match(self, name: str) -> tuple[int, Path] | None:
         parts = _parts(name)
         for spelling in (name, name.replace("\\", "/")):
-            if os.path.isfile(exact := self.folders[0] / spelling):  # noqa: PTH113 (never raises)
+            if is_file(exact := self.folders[0] / spelling):
                 return _depth(parts), exact
         places = [parts[at:-1] for at, part in enumerate(parts) if not at or part != ".."]
         if name.startswith("/") and len(parts) > 1:
@@ -317,7 +332,7 @@ def _children(folders: list[Path]) -> list[Path]:
         Path(entry.path)
         for folder in folders
         for entry in _entries(folder)
-        if not entry.name.startswith((".", "__")) and entry.is_dir()
+        if not is_hidden(entry.name) and not entry.name.startswith("__") and entry.is_dir()
     )
     return sorted(islice(found, _MAX_FOLDERS))
 

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from mlic_fast._embedded import open_file
 from mlic_fast._fingerprint import Part, fingerprint
 from mlic_fast._progress import Track, untracked
 from mlic_fast.data.images import CHECK_BATCH, UnreadableImage, _opened, read_image
@@ -96,8 +97,8 @@ def _small(path: Path) -> tuple[Image.Image, str]:
 
 def _jpeg_mark(path: Path) -> int | None:
     """Of a JPEG's compressed pixels and their tables, which takes no decoding."""
-    with _opened(path) as file:
-        jpeg = Path(path).read_bytes() if file.format in ("JPEG", "MPO") else b""
+    with _opened(path) as image, open_file(path) as file:
+        jpeg = file.read() if image.format in ("JPEG", "MPO") else b""
     start, tables = 2, []
     while jpeg[start : start + 1] == b"\xff" and (kind := jpeg[start + 1 : start + 2]) != b"\xda":
         length = 1 if kind == b"\xff" else 2 + int.from_bytes(jpeg[start + 2 : start + 4], "big")

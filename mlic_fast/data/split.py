@@ -1,12 +1,12 @@
 """Seeded validation splits and folds, which look after rare labels and keep groups whole."""
 
 import hashlib
-import os
 from pathlib import Path
 
 import numpy as np
 from scipy import sparse
 
+from mlic_fast._embedded import file_size, is_file
 from mlic_fast.data.copies import group_numbers
 from mlic_fast.data.labelset import LabelSet
 
@@ -118,7 +118,7 @@ def _lots(data: LabelSet, seed: int) -> np.ndarray:
     """A number for each image, which stays the same when its folder moves."""
 
     def lot(path: Path) -> int:
-        size = os.path.getsize(path) if os.path.isfile(path) else 0  # noqa: PTH113, PTH202
+        size = file_size(path) if is_file(path) else 0
         text = ascii((int(seed), path.name, size))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 

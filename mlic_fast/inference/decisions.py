@@ -4,12 +4,13 @@ A label is predicted when its logit is above its cut. A threshold is that cut as
 which float32 rounds near 0 and 1, so it is only what people see and edit.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mlic_fast.data.names import listing, name_key
 from mlic_fast.metrics.calibration import read_calibration
 from mlic_fast.metrics.decisions import LEAST_PROBABILITY, as_cuts, as_thresholds
 
@@ -44,6 +45,22 @@ class Probabilities(nn.Module):
         # On a CPU, the last bit of torch's own sigmoid depends on a value's place in the batch.
         plain = (1 + (-logits).exp()).reciprocal()
         return torch.where(logits > cuts, plain.maximum(above), plain.minimum(thresholds))
+
+
+def wanted_labels(labels: list[str], only: Iterable[str] | None, exclude: Iterable[str]) -> Tensor:
+    """[C] bool. A name counts in any spelling, and one that the run lacks is refused."""
+
+    def among(names: Iterable[str], flag: str) -> Tensor:
+        given = {name_key(name): name for name in ([names] if isinstance(names, str) else names)}
+        own = list(map(name_key, labels)) if given else [""] * len(labels)
+        if unknown := [given[key] for key in sorted(given.keys() - own)]:
+            raise ValueError(
+                f"{flag}: the run has no label {listing(unknown)}, only {listing(labels, 20)}"
+            )
+        return torch.tensor([key in given for key in own])
+
+    kept = ~among(exclude, "--exclude")
+    return kept if only is None else kept & among(only, "--only")
 
 
 def stored_cuts(cuts: Tensor) -> dict[str, list[float]]:

@@ -155,7 +155,7 @@ def export(
             )
         del exported  # Windows cannot move a file that is open
         (staging / description_path.name).write_text(description, encoding="utf-8")
-        # Weights past ONNX's limit of 2 GB come as one more file.
+        # Weights past ONNX's limit come as one more file.
         files = [path.with_name(file.name) for file in sorted(staging.iterdir())]
     return ExportResult(files, difference, int8, len(trial) - len(images))
 
@@ -236,5 +236,7 @@ def _write_onnx(
     else:
         joining.join(backbone, whole := converted.model_proto, name)
         onnx.save(whole, path)
-    session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
+    # ONNX Runtime takes no name that is not UTF-8, but needs one to find weights in a second file.
+    source = path.read_bytes() if len(list(path.parent.iterdir())) == 1 else path
+    session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
     return lambda images: torch.from_numpy(session.run(None, {name: images.numpy()})[0])

@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -69,7 +68,7 @@ def network_input(picture: Picture, steps: Preprocessing) -> np.ndarray:
 
 def _each(item: Any) -> Iterator[Any]:
     if isinstance(item, str | os.PathLike):
-        yield from find_images(item) if Path(item).is_dir() else [item]
+        yield from find_images(item) if _holds_several(item) else [item]
     elif isinstance(item, Image.Image | _BYTES):
         yield item
     elif hasattr(item, "read"):  # an open file is iterable too, by its lines
@@ -88,6 +87,10 @@ def _each(item: Any) -> Iterator[Any]:
             "images must be paths, folders, bytes, Pillow images, arrays or tensors; "
             f"got {type(item).__name__}"
         )
+
+
+def _holds_several(path: str | os.PathLike[str]) -> bool:
+    return os.path.isdir(path) or os.fspath(path).lower().endswith(".parquet")  # noqa: PTH112
 
 
 def _holds_objects(array: np.ndarray | Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +17,7 @@ from mlic_fast import metrics
 from mlic_fast._progress import Track, untracked
 from mlic_fast.data import Preprocessing
 from mlic_fast.inference.batching import OnError, Rows, collect
-from mlic_fast.inference.decisions import Probabilities
+from mlic_fast.inference.decisions import Probabilities, wanted_labels
 from mlic_fast.inference.engines.choice import choose_extractor
 from mlic_fast.inference.engines.engine import Engine
 from mlic_fast.inference.engines.extractor import Extractor
@@ -260,12 +260,15 @@ class Run:
         top_k: int | None = None,
         batch_size: int = 32,
         where: bool = False,
+        only: Iterable[str] | None = None,
+        exclude: Iterable[str] = (),
     ) -> list[dict[str, Any]]:
         """Each image's labels with their probabilities, most probable first.
 
         A label must be above ``threshold`` (a probability, [C] of them, or None for no limit)
         and among the ``top_k``. With neither given, the run's own thresholds apply. With ``where``,
-        a `Sighting` takes the place of each probability.
+        a `Sighting` takes the place of each probability. ``only`` and ``exclude`` name the labels
+        that take part, or that do not.
         """
         stream = self.stream(
             images,
@@ -274,6 +277,8 @@ class Run:
             top_k=top_k,
             batch_size=batch_size,
             where=where,
+            only=only,
+            exclude=exclude,
         )
         return [labels for _, labels in stream]
 
@@ -290,6 +295,8 @@ class Run:
         processes: Processes = ALONE,
         where: bool = False,
         feature_cache: str | os.PathLike[str] | None = None,
+        only: Iterable[str] | None = None,
+        exclude: Iterable[str] = (),
     ) -> Iterator[tuple[Any, dict[str, Any]]]:
         """``predict`` as (image, labels) pairs, each as soon as its batch is done.
 
@@ -302,6 +309,7 @@ class Run:
         faults: deque[ValueError] = deque()
         with processes.together():
             rule = self.decision_rule(threshold, top_k)
+            wanted = wanted_labels(self.labels, only, exclude)
             report = None if on_error is None else faults.append
             if where and (features is not None or feature_cache is not None):
                 raise ValueError(
@@ -318,7 +326,8 @@ class Run:
                 head = self.engine.model().head.fold()
                 batches = over_features(head, head, opened, batch_size, share, report)
         processes.check_same("number of images", len(keys))
-        outcomes = processes.in_order(self._outcomes(batches, share, faults, rule), batch_size)
+        decided = self._outcomes(batches, share, faults, rule, wanted)
+        outcomes = processes.in_order(decided, batch_size)
         for key, outcome in zip(keys, outcomes, strict=True):
             if not isinstance(outcome, ValueError):
                 yield key, outcome
@@ -413,26 +422,29 @@ class Run:
         return extractor.outputs(function, images, share, on_error)
 
     def _outcomes(
-        self, batches: Iterator[Rows], share: range, faults: deque[ValueError], rule: dict[str, Any]
+        self,
+        batches: Iterator[Rows],
+        share: range,
+        faults: deque[ValueError],
+        rule: dict[str, Any],
+        wanted: Tensor,
     ) -> Iterator[dict[str, Any] | ValueError]:
         """For each index of ``share``, its labels, or the fault that kept it out of its batch."""
-        expected, sigmoid = iter(share), Probabilities(self.cuts)
+        expected, sigmoid, labels = iter(share), Probabilities(self.cuts), self.labels
         for indices, outputs in batches:
             logits = outputs if outputs.ndim == 2 else outputs[..., 0]
             logits = logits if self.calibration is None else self.calibration(logits)
-            decisions = metrics.decide(logits, **rule, probabilities=False)
-            places, chances = decisions.nonzero(as_tuple=True), torch.empty_like(logits)
-            chances[places] = sigmoid(logits[places], places[1])
-            for index, output, row, decided, shown in zip(
-                indices, outputs, logits, decisions, chances, strict=True
-            ):
+            competing = logits.where(wanted, torch.finfo(logits.dtype).min)
+            places = (metrics.decide(competing, **rule, probabilities=False) & wanted).nonzero().T
+            rows, columns = places[:, logits[*places].argsort(descending=True, stable=True)]
+            values: list[Any] = sigmoid(logits[rows, columns], columns).tolist()
+            if outputs.ndim == 3:
+                values = list(map(Sighting, values, *outputs[rows, columns, 1:].T.tolist()))
+            found: list[dict[str, Any]] = [{} for _ in indices]
+            for row, column, value in zip(rows.tolist(), columns.tolist(), values, strict=True):
+                found[row][labels[column]] = value
+            for index, own in zip(indices, found, strict=True):
                 while next(expected) != index:
                     yield faults.popleft()
-                chosen = decided.nonzero()[:, 0]
-                order = chosen[row[chosen].argsort(descending=True, stable=True)]
-                names = [self.labels[label] for label in order.tolist()]
-                values = shown[order].tolist()
-                if outputs.ndim == 3:
-                    values = list(map(Sighting, values, *output[order, 1:].T.tolist()))
-                yield dict(zip(names, values, strict=True))
+                yield own
         yield from faults

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from mlic_fast._json import plain
 
-HUB, FOLDER = "hf-hub:", "local-dir:"
+PREFIXES = ("hf-hub:", "hf_hub:", "local-dir:")
 
 # The fields of timm's pretrained_cfg that shape the network and its input. Others can name files.
 _INPUT_FIELDS = ("input_size", "fixed_input_size", "mean", "std", "interpolation")
@@ -30,16 +30,17 @@ class Published:
         import timm
 
         try:
-            if name.startswith(HUB):
-                found = timm.models.load_model_config_from_hf(name.removeprefix(HUB))
+            if not name.startswith("local-dir:"):
+                found = timm.models.load_model_config_from_hf(name.partition(":")[2])
                 inputs, architecture, arguments = found
             else:
-                file = json.loads(Path(name.removeprefix(FOLDER), "config.json").read_bytes())
+                file = json.loads(Path(name.partition(":")[2], "config.json").read_bytes())
                 inputs, architecture = file.get("pretrained_cfg", file), file["architecture"]
                 arguments = file.get("model_args")
         except KeyError as error:
             raise ValueError(
-                f"backbone {name!r} is not a timm network: its config.json has no {error}"
+                f"backbone {name!r} is not a timm network: its config.json has no {error}. A model "
+                "of transformers can be given in Python, as the module itself"
             ) from None
         except Exception as error:  # a failed download raises the HTTP client's own exceptions
             raise ValueError(f"cannot load backbone {name!r}: {error}") from error

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from mlic_fast._checks import check_amount
 from mlic_fast.models._precomputed import Precomputed
 from mlic_fast.models._published import Published
+from mlic_fast.models._transformers import is_transformers, last_features, stated_inputs
 
 Source = str | Published | nn.Module
 """Where a backbone comes from: timm's registry, the Hub or a folder, or the user."""
@@ -112,6 +113,8 @@ def feature_maps(backbone: Any, images: Tensor) -> list[Tensor]:
         token, (patches,) = backbone.forward_intermediates(images, indices=1, norm=True)
         patches = backbone.norm(patches.movedim(1, -1))
         return [(patches + added_class_token(backbone) * token[:, :1, None]).movedim(-1, 1)]
+    if is_transformers(backbone):
+        return [_as_map(backbone, last_features(backbone, images), images)]
     whole = _is_timm(backbone) and hasattr(backbone, "forward_features")
     output = backbone.forward_features(images) if whole else backbone(images)
     outputs = output if isinstance(output, list | tuple) else [output]
@@ -164,6 +167,8 @@ def data_config(backbone: Any) -> dict[str, Any]:
     stated = getattr(backbone, "data_config", {})
     if not isinstance(stated, dict) or stated.keys() - found.keys():
         raise ValueError(f"a backbone's data_config must be a dict of some of {', '.join(found)}")
+    if is_transformers(backbone) and not stated.keys() >= {"mean", "std"}:
+        found |= stated_inputs(backbone)
     return found | stated
 
 

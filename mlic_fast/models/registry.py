@@ -16,7 +16,7 @@ from mlic_fast._checks import check_flag
 from mlic_fast._json import plain
 from mlic_fast.models._budget import Budget
 from mlic_fast.models._precomputed import Precomputed
-from mlic_fast.models._published import FOLDER, HUB, Published
+from mlic_fast.models._published import PREFIXES, Published
 from mlic_fast.models._readout import Readout
 from mlic_fast.models._wrappers import Anchored, Kept
 from mlic_fast.models.backbones import OWN_MODULE, Source, copied, source_name
@@ -285,7 +285,7 @@ def _source(model_class: type[Model], backbone: Source | None) -> Source:
             f"{model_class.name} is its own network and takes no backbone, "
             f"got {source_name(backbone)!r}"
         )
-    is_published = isinstance(backbone, str) and backbone.startswith((HUB, FOLDER))
+    is_published = isinstance(backbone, str) and backbone.startswith(PREFIXES)
     return Published.fetch(str(backbone)) if is_published else backbone
 
 
@@ -305,7 +305,7 @@ def _stored_backbone(config: Mapping[str, Any], module: nn.Module | None) -> Sou
         raise MissingCode("this model was not built on a module of yours, so leave out backbone=")
     if "in_features" in config:
         return Precomputed(config["in_features"])
-    if str(name).startswith((HUB, FOLDER)):
+    if str(name).startswith(PREFIXES):
         return Published.from_config(name, config["timm"])
     return name
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlic_fast._embedded import file_size, is_file, open_file
 from mlic_fast._fingerprint import Part, fingerprint
 from mlic_fast.data.looks import marks_of
 from mlic_fast.runs import folder as files
@@ -45,11 +46,11 @@ def among(
     if (stored := _stored(folder)) is None or _NUMBERS in stored[:, 0]:
         return None
     kinds, mask = set(stored[:, 0].tolist()), np.zeros(len(paths), bool)
-    found = [at for at, path in enumerate(paths) if path.is_file() and os.access(path, os.R_OK)]
+    found = [at for at, path in enumerate(paths) if _is_readable(path)]
     mask[found] = np.isin([_place(paths[at]) for at in found], stored[:, 1])
     if not copies:
         return mask
-    alike = [at for at in found if not mask[at] and paths[at].stat().st_size in kinds]
+    alike = [at for at in found if not mask[at] and file_size(paths[at]) in kinds]
     mask[alike] = np.isin(_contents([paths[at] for at in alike])[:, 1], stored[:, 1])
     if _PIXELS in kinds:
         rest = [at for at in found if not mask[at]]
@@ -77,8 +78,12 @@ def _stored(folder: Path) -> np.ndarray | None:
     return marks if (marks.shape[1:], marks.dtype) == ((2,), np.int64) else None
 
 
+def _is_readable(path: Path) -> bool:
+    return os.access(path, os.R_OK) if path.is_file() else is_file(path)
+
+
 def _place(path: Path) -> int:
-    with path.open("rb") as file:
+    with open_file(path) as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _END_BYTES))
         return _number(bytes(path.resolve()), file.read())
 
@@ -89,7 +94,7 @@ def _number(*parts: Part) -> int:
 
 def _contents(paths: Sequence[Path]) -> np.ndarray:
     def mark(path: Path) -> tuple[int, int]:
-        return path.stat().st_size, _number(path)
+        return file_size(path), _number(path)
 
     marks = np.empty((len(paths), 2), np.int64)
     with ThreadPoolExecutor() as pool:

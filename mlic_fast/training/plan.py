@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from mlic_fast._embedded import file_size
 from mlic_fast._fingerprint import fingerprint, named
 from mlic_fast._json import plain
 from mlic_fast._progress import Note, unnoted
@@ -107,7 +108,7 @@ class Plan:
         digests = {}
         for name, data in self.splits.named().items():
             paths = () if self.precomputed else data.paths
-            files = (ascii((path.name, path.stat().st_size)) for path in paths)
+            files = (ascii((path.name, file_size(path))) for path in paths)
             digests[f"{name} set"] = labels_digest(data, files)
             if self.precomputed:
                 digests[f"{name} features"] = self.precomputed[data].digest()

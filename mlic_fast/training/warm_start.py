@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mlic_fast import ops
+from mlic_fast._embedded import is_file
 from mlic_fast._fingerprint import fingerprint, named
 from mlic_fast._json import plain
 from mlic_fast._labels import UNKNOWN
@@ -176,7 +177,7 @@ class WarmStart:
         here = [path.absolute() for path in paths]
         exact, tails = set(held_out), Counter(path.parts[-2:] for path in set(here))
         # The data may have moved since. Without a record, a wrong match would have been trained on.
-        gone = (path for path in exact.difference(here) if trained is not None or not path.exists())
+        gone = (path for path in exact.difference(here) if trained is not None or not is_file(path))
         moved = {path.parts[-2:] for path in gone if tails[path.parts[-2:]] == 1}
         validated = np.array([path in exact or path.parts[-2:] in moved for path in here])
         if trained is None:

@@ -149,3 +149,12 @@ def test_mistakes_are_named(cli, trained_run, tmp_path):
     assert ".onnx (ONNX) or .pt2" in cli("export", trained_run, tmp_path / "model.pb").err
     assert "not a run folder" in cli("export", tmp_path, tmp_path / "model.onnx").err
     assert not any(tmp_path.iterdir())
+
+
+def test_weights_past_onnxs_limit_go_into_a_second_file(
+    trained_run, pictures, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 1)
+    written = exporting.export(run := mf.load(trained_run), tmp_path / "model.onnx")
+    assert "model.onnx.data" in [file.name for file in written.files]
+    assert_onnx_matches(run, tmp_path / "model.onnx", pictures)

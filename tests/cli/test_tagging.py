@@ -32,7 +32,29 @@ def test_sidecars_hold_the_prediction(cli, trained_run, library, kind):
     dry = cli("predict", trained_run, library, "--write", kind, "--dry-run")
     assert dry.out.count("Would create") == len(list(library.iterdir())) == 12
     assert cli("predict", trained_run, library, "--write", kind).out == "Sidecars: 12 created.\n"
-    assert labels_of(mf.read_labels(library)) == predicted(trained_run, library)
+    assert labels_of(mf.read_labels(library, predicted=True)) == predicted(trained_run, library)
+
+
+@pytest.mark.parametrize("flags", ["--write xmp", "--write txt", "--table {}/tags.csv"])
+def test_tagging_twice_changes_nothing_that_is_said_of_a_folder(cli, trained_run, library, flags):
+    for at, path in enumerate(sorted(library.iterdir())):
+        (folder := library / mf.load(trained_run).labels[at % 2]).mkdir(exist_ok=True)
+        path.rename(folder / path.name)
+    said = lambda: (cli("inspect", library), cli("evaluate", trained_run, library))  # noqa: E731
+    before = said()
+    for _ in range(2):
+        assert cli("predict", trained_run, library, *flags.format(library).split()).code == 0
+    assert said() == before and [each.code for each in before] == [0, 0]
+
+
+def test_only_and_exclude_choose_the_labels_that_compete(cli, trained_run, library):
+    first, second, *_ = (run := mf.load(trained_run)).labels
+    every = run.predict(library, threshold=0.0)
+    found = run.predict(library, top_k=1, exclude=[first.upper()])
+    assert [list(own) for own in found] == [[n for n in own if n != first][:1] for own in every]
+    out = cli("predict", trained_run, library, "--json", "--top-k", 2, "--only", second).out
+    assert [list(row["labels"]) for row in json.loads(out)] == [[second]] * 12
+    assert "no label 'unicorn'" in cli("predict", trained_run, library, "--only", "unicorn").err
 
 
 def test_a_bad_sidecar_is_named_and_the_others_are_written(cli, trained_run, library):

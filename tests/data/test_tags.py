@@ -9,6 +9,7 @@ from lxml import etree
 
 from mlic_fast import read_labels
 from mlic_fast.data.tags import xmp
+from mlic_fast.data.tags.packet import Packet
 from mlic_fast.data.tags.sidecars import Sidecars
 from mlic_fast.data.tags.table import table_writer
 from tests.data.common import labels_of, make_images
@@ -53,8 +54,9 @@ def test_any_tag_survives_a_sidecar(tmp_path, kind, tags):
     before = photo.read_bytes()
     Sidecars(kind).write(photo, tags)
     Sidecars(kind).write(other, ["cat"])
-    assert labels_of(read_labels(tmp_path)) == {"photo.jpg": set(tags), "other.jpg": {"cat"}}
-    assert photo.read_bytes() == before and len(list(tmp_path.iterdir())) == 4
+    data = read_labels(tmp_path, predicted=True)
+    assert labels_of(data) == {"photo.jpg": set(tags), "other.jpg": {"cat"}}
+    assert photo.read_bytes() == before and len(list(tmp_path.glob("[!.]*"))) == 4
 
 
 def test_all_else_in_an_xmp_sidecar_stays(photo):
@@ -63,6 +65,8 @@ def test_all_else_in_an_xmp_sidecar_stays(photo):
     assert actions(Sidecars("xmp"), photo, "cat", "dog") == [("photo.xmp", "updated")]
     expected = EDITED.replace(b"CAT</rdf:li>", b"CAT</rdf:li>\n     <rdf:li>dog</rdf:li>")
     ours, theirs = (etree.fromstring(c).getroottree() for c in (file.read_bytes(), expected))
+    for added in ours.getroot()[1][1:]:  # the second list, and the record
+        added.getparent().remove(added)
     assert etree.tostring(ours) == etree.tostring(theirs) and file.stat().st_mode & 0o777 == 0o640
     assert actions(Sidecars("xmp"), photo, "dog") == [("photo.xmp", "unchanged")]
 
@@ -71,9 +75,10 @@ def test_all_else_in_an_xmp_sidecar_stays(photo):
     ("inside", "own"),
     [('dc:subject="mine">', ["mine"]), ("><dc:subject>mine</dc:subject>", ["mine"]), (">", [])],
 )
-def test_keywords_that_are_no_list_yet(inside, own):
+def test_keywords_that_are_no_list_yet(photo, inside, own):
     start, end = EDITED.split(b"xmp:Rating")[0], b"</rdf:Description></rdf:RDF></x:xmpmeta>"
-    assert xmp.keywords(xmp.with_keywords(start + inside.encode() + end, ["dog"])) == [*own, "dog"]
+    content, _ = xmp.with_tags(start + inside.encode() + end, ["dog"], photo)
+    assert Packet(content).words(xmp.FLAT) == [*own, "dog"]
 
 
 def test_exiftool_reads_what_is_written(photo):
@@ -88,7 +93,7 @@ def test_what_exiftool_wrote_is_read_and_kept(photo):
     before = json.loads(exiftool("-json", "-XMP:all", file))[0]
     Sidecars("xmp").write(photo, ["dog"])
     after = json.loads(exiftool("-json", "-XMP:all", file))[0]
-    assert after == before | {"Subject": [*TAGS, "dog"]}
+    assert after.items() >= (before | {"Subject": [*TAGS, "dog"]}).items()
 
 
 @pytest.mark.parametrize(
@@ -133,7 +138,7 @@ def test_a_linked_sidecar_stays_a_link(photo, tmp_path):
     (target := tmp_path / "elsewhere").write_bytes(EDITED)
     photo.with_suffix(".xmp").symlink_to(target)
     Sidecars("xmp").write(photo, ["dog"])
-    assert xmp.keywords(target.read_bytes()) == ["Grandma", "CAT", "dog"]
+    assert Packet(target.read_bytes()).words(xmp.FLAT) == ["Grandma", "CAT", "dog"]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import mlic_fast as mf
 from mlic_fast.models import Head, MissingCode, Model, register, registry, restore_model
+from mlic_fast.models.backbones import feature_maps
 from tests.models.common import LABELS, small_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_head.py"
@@ -86,7 +87,11 @@ def test_a_module_states_its_input():
 
 @pytest.mark.parametrize(
     ("prefix", "architecture", "arguments"),
-    [("local-dir:", "test_vit", {"depth": 1}), ("hf-hub:", "test_resnet", {})],
+    [
+        ("local-dir:", "test_vit", {"depth": 1}),
+        ("hf-hub:", "test_resnet", {}),
+        ("hf_hub:", "test_resnet", {}),
+    ],
 )
 def test_a_published_network_reloads_without_its_source(
     prefix, architecture, arguments, tmp_path, monkeypatch
@@ -152,3 +157,33 @@ def test_what_register_refuses():
     register(type("Headless", (Model,), {"name": "headless"}))
     with pytest.raises(TypeError, match=r"must set self\.backbone, and self\.head"):
         mf.create_model("headless", 2)
+
+
+@pytest.mark.parametrize("kind", ["ViTForImageClassification", "SiglipModel", "ResNetModel"])
+def test_a_model_of_transformers_is_a_backbone(tmp_path, kind):
+    import transformers as t
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    text = sizes | {"num_attention_heads": 2}
+    vision = text | {"image_size": 32, "patch_size": 8}
+    config = {
+        "ViTForImageClassification": t.ViTConfig(**vision),
+        "SiglipModel": t.SiglipConfig(text_config=text, vision_config=vision),
+        "ResNetModel": t.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1]),
+    }[kind]
+    getattr(t, kind)(config).save_pretrained(tmp_path)
+    network = getattr(t, kind).from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="normalises images"):
+        mf.create_model("linear", LABELS, backbone=network)
+    size, mean = {"height": 32, "width": 32}, [0.1, 0.2, 0.3]
+    t.ViTImageProcessor(size=size, image_mean=mean).save_pretrained(tmp_path)
+    model = mf.create_model("linear", LABELS, backbone=network).eval()
+    assert (model.data_config["image_size"], model.data_config["mean"]) == (32, mean)
+
+    images = torch.randn(2, 3, 32, 32)
+    tower = getattr(network, "vit", getattr(network, "vision_model", network))
+    theirs = tower(images).last_hidden_state
+    theirs = theirs if theirs.ndim == 4 else theirs[:, -16:].mT.unflatten(2, (4, 4))
+    assert_close(feature_maps(model.backbone, images)[0], theirs)
+    again = restore_model(model.config, model.state_dict(), backbone=network).eval()
+    assert_close(again(images), model(images))

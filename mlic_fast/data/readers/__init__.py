@@ -2,7 +2,7 @@
 
 A format is a module with two functions, listed in `_FILES` or `_FOLDERS`:
 
-- ``find(path, split)`` returns the sources of its kind that a file or folder stands for;
+- ``find(path, options)`` returns the sources of its kind that a file or folder stands for;
 - ``read(source, options)`` returns the `LabelSet` of one of them.
 
 One that reads only a part by default also has ``has_test(source)``.
@@ -30,6 +30,7 @@ from mlic_fast.data.readers import (
     cvat,
     folders,
     hvecs,
+    parquet,
     records,
     sidecars,
     table,
@@ -45,19 +46,20 @@ class _Format(NamedTuple):
     module: ModuleType
     rank: int
     """The lowest that is found wins, as a VOC folder may also hold an unrelated table."""
-    takes_columns: bool = False
-    """Whether it reads a table, and so has a use for the flags about columns."""
+    flags: tuple[str, ...] | None = ()
+    """Those of a table's flags that it has a use for, or None for all."""
     leaves_test: bool = False
     """Whether it reads a test split only when that is asked for."""
 
 
 _FILES = [
-    _Format(cvat, rank=1),
+    _Format(cvat, rank=1, flags=("--blank",)),
     _Format(voc, rank=2, leaves_test=True),
     _Format(hvecs, rank=2, leaves_test=True),
     _Format(coco, rank=3),
-    _Format(table, rank=3, takes_columns=True),
-    _Format(records, rank=4, takes_columns=True),
+    _Format(table, rank=3, flags=None),
+    _Format(records, rank=4, flags=None),
+    _Format(parquet, rank=4, flags=None),
 ]
 # Any folder of images might fit these, so the files and then a folder for each split come first.
 _FOLDERS = [_Format(yolo, rank=1), _Format(sidecars, rank=2), _Format(folders, rank=3)]
@@ -82,6 +84,7 @@ def read_labels(
     minus_one: str | int | None = None,
     locate: bool = True,
     names: StrPath | None = None,
+    predicted: bool = False,
 ) -> LabelSet:
     """Read labels from a table, a labelling tool's export, a data set's folder or sidecars.
 
@@ -104,6 +107,8 @@ def read_labels(
         minus_one: The same for a cell of -1.
         locate: Whether to look for the images. With False, ``paths`` holds the names as written.
         names: A file with the name of each label, for labels that are ids or numbers.
+        predicted: Also read the tags that ``predict`` wrote into a folder, once you have checked
+            them.
 
     Raises:
         ValueError: The file is missing, malformed, past a limit, or can be read in two ways.
@@ -127,6 +132,7 @@ def read_labels(
         locate,
         None if names is None else Path(names).expanduser(),
         group_column,
+        predicted,
     )
     return _labels(path if records.is_frame(path) else Path(path).expanduser(), options)
 
@@ -175,24 +181,27 @@ def _read(path: Path, options: Options) -> LabelSet:
     if not path.exists():
         raise ValueError("no such file or folder")
     is_voc = path.suffix.lower() == ".xml" or path.match("ImageSets/Main/*.txt")
-    if path.is_file() and is_voc and not cvat.find(path, None):
+    if path.is_file() and is_voc and not cvat.find(path, options):
         raise ValueError("this is one file of a VOC data set; give its folder, and --split")
-    found = _find(path, options.split, _FILES)
-    if not found and not yolo.trees_in(path) and (parts := _split_folders(path)):
+    found = _find(path, options, _FILES)
+    if (
+        not found
+        and not yolo.has_own_splits(path, options)
+        and (parts := _split_folders(path, options))
+    ):
         data = _read_splits(parts, options)
         named = (f.name for f in common.subfolders(path) if split_word(f.name))
         if options.split is None and (bare := [name for name in named if name not in parts]):
             data.notes.append(f"Left out {listing(bare)}, where no labels were found.")
         return data
-    if not (found := found or _find(path, options.split, _FOLDERS)):
-        wanted = f" for --split {options.split}" if options.split else ""
-        raise ValueError(f"found no labels{wanted}; expected {_READ}")
+    if not (found := found or _find(path, options, _FOLDERS)):
+        raise _no_labels(path, options)
     if len(found) > 1:
         choices = listing(str(source.relative_to(path)) for source in found)
         raise ValueError(f"it holds several label sets ({choices}); give the path of one")
     ((source, form),) = found.items()
-    if not form.takes_columns and (flags := options.table_flags()):
-        raise ValueError(f"this is not a table, so it has no use for {', '.join(flags)}")
+    if form.flags is not None:
+        options.refuse_table_flags(*form.flags)
     data = form.module.read(source, options)
     if (
         form.leaves_test
@@ -207,20 +216,31 @@ def _read(path: Path, options: Options) -> LabelSet:
     return data
 
 
-def _find(path: Path, split: str | None, formats: list[_Format]) -> dict[Path, _Format]:
+def _no_labels(path: Path, options: Options) -> ValueError:
+    if _find(path, replace(options, predicted=True), _FILES + _FOLDERS):
+        return ValueError(
+            "found no labels but those that predict wrote; once you have checked them, "
+            "--predicted reads them"
+        )
+    wanted = f" for --split {options.split}" if options.split else ""
+    return ValueError(f"found no labels{wanted}; {folders.lone_label(path)}expected {_READ}")
+
+
+def _find(path: Path, options: Options, formats: list[_Format]) -> dict[Path, _Format]:
     for _, equals in groupby(formats, key=lambda form: form.rank):
-        if found := {source: form for form in equals for source in form.module.find(path, split)}:
+        if found := {source: form for form in equals for source in form.module.find(path, options)}:
             return found
     return {}
 
 
-def _split_folders(path: Path) -> dict[str, Path]:
+def _split_folders(path: Path, options: Options) -> dict[str, Path]:
     """The folders such as ``train`` and ``valid`` that hold labels, as Roboflow writes them."""
     named = [folder for folder in common.subfolders(path) if split_word(folder.name)]
-    files = [folder for folder in named if _find(folder, None, _FILES)]
+    options = replace(options, split=None)
+    files = [folder for folder in named if _find(folder, options, _FILES)]
     if not files and len(named) < min(2, len(common.subfolders(path))):
         return {}  # a train among other folders is the vehicle
-    return {f.name: f for f in named if f in files or _find(f, None, _FOLDERS)}
+    return {f.name: f for f in named if f in files or _find(f, options, _FOLDERS)}
 
 
 def _read_splits(parts: dict[str, Path], options: Options) -> LabelSet:

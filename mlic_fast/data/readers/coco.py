@@ -23,12 +23,12 @@ _KEYS = {
 }
 
 
-def find(path: Path, split: str | None) -> list[Path]:
+def find(path: Path, options: Options) -> list[Path]:
     if not path.is_dir():
         return [path] if path.suffix.lower() == ".json" and not holds_a_list(path) else []
     files = visible_files(path, ".json") + visible_files(path / "annotations", ".json")
     files = [file for file in files if any(w in file.name.lower() for w in ("instances", "coco"))]
-    return named_for_split(files, split) if split else files
+    return named_for_split(files, options.split) if options.split else files
 
 
 def read(path: Path, options: Options) -> LabelSet:

@@ -23,10 +23,12 @@ from mlic_fast.data.labelset import (
     mark_matrix,
 )
 from mlic_fast.data.locate import ImagePaths, locate
-from mlic_fast.data.names import Vocabulary, counted, listing
+from mlic_fast.data.names import MAX_LABELS, Vocabulary, counted, listing, name_key
 from mlic_fast.data.readers.split_names import split_word
 
 MAX_ROWS = 100_000_000
+MAX_COLUMNS = MAX_LABELS + 100
+MAX_DEPTH = 100
 
 MEANINGS = {"negative": NEGATIVE, "unknown": UNSURE, "positive": POSITIVE}
 _NUMBERS = {"0": "negative", str(UNKNOWN): "unknown", "1": "positive"}
@@ -47,9 +49,11 @@ class Options:
     locate: bool = True
     names: Path | None = None
     group_column: str | None = None
+    predicted: bool = False
 
     def __post_init__(self) -> None:
         check_flag("locate", self.locate)
+        check_flag("predicted", self.predicted)
         for name in ("split", "image_column", "label_column", "group_column", "delimiter"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise TypeError(f"{name} must be a string, not {type(value).__name__}")
@@ -65,10 +69,12 @@ class Options:
             raise ValueError(f"{_flag(name)} must be negative, positive or unknown, not {value!r}")
         return mark
 
-    def table_flags(self) -> list[str]:
-        """The flags that are set although only tables have a use for them."""
+    def refuse_table_flags(self, *allowed: str) -> None:
+        """Refuse the flags that only tables have a use for."""
         names = ("image_column", "label_column", "group_column", "delimiter", "blank", "minus_one")
-        return [_flag(name) for name in names if getattr(self, name) is not None]
+        given = (_flag(name) for name in names if getattr(self, name) is not None)
+        if flags := [flag for flag in given if flag not in allowed]:
+            raise ValueError(f"this is not a table, so it has no use for {', '.join(flags)}")
 
 
 def _flag(name: str) -> str:
@@ -78,6 +84,16 @@ def _flag(name: str) -> str:
 def check_row_count(count: int) -> None:
     if count > MAX_ROWS:
         raise ValueError(f"more than {MAX_ROWS:,} rows, which is the limit")
+
+
+def check_column_count(count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise ValueError(f"more than {MAX_COLUMNS:,} columns, which is the limit")
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep, which is the limit")
 
 
 class NoSplits(ValueError):
@@ -140,11 +156,13 @@ def from_pairs(
     unnamed: int = 0,
     own: bool = False,
     splits: Mapping[str, str] | None = None,
+    unsure: Iterable[tuple[str, Iterable[str]]] = (),
 ) -> LabelSet:
     """`assemble`, from images and their labels. An image that comes twice has the labels of both.
 
     ``names`` are labels even if no image has them. With ``own``, ``source`` is a folder in which
-    the reader has found the images itself. ``splits`` gives each image's split.
+    the reader has found the images itself. ``splits`` gives each image's split. The
+    ``unsure`` pairs are unknown, where they name a label that the image does not have.
     """
     vocabulary, rows, labels = Vocabulary(), array("i"), array("i")
     images: dict[str, int] = {}
@@ -155,9 +173,16 @@ def from_pairs(
         found = [label for name in given if (label := vocabulary[name]) >= 0]
         labels.extend(found)
         rows.extend([row] * len(found))
+    marks = array("b", [POSITIVE]) * len(rows)
+    known = {name_key(name): label for label, name in enumerate(vocabulary.names)}
+    for image, given in unsure:
+        for label in (known[key] for key in map(name_key, given) if key in known):
+            rows.append(images[image])
+            labels.append(label)
+            marks.append(UNSURE)
     if own:
         options = replace(options, images=source.absolute())
-    triples = rows, labels, POSITIVE
+    triples = rows, labels, marks
     return assemble(
         source,
         list(images),
@@ -230,6 +255,18 @@ def assemble(
         splits=splits,
         groups=groups,
     )
+
+
+def without_unlabelled(data: LabelSet, bare: ArrayLike, options: Options) -> LabelSet:
+    """Leave out the images under the mask, for which nobody gave an answer."""
+    if not (bare := np.asarray(bare, bool)).any() or options.mark_for("blank") == NEGATIVE:
+        return data
+    advice = "If they have none of the labels, give --blank negative"
+    if bare.all():
+        raise ValueError(f"none of its {counted(len(data), 'image')} is labelled. {advice}")
+    data = data.subset(~bare)
+    data.notes.append(f"Left out {counted(int(bare.sum()), 'image')} as unlabelled. {advice}.")
+    return data
 
 
 def count_notes(data: LabelSet) -> list[str]:

@@ -18,12 +18,26 @@ _NO_LABEL = re.compile(r"(jpeg)?(images?|imgs?|photos|pictures|masks)", re.IGNOR
 _SAMPLE_BYTES = 4096
 
 
-def find(path: Path, split: str | None) -> list[Path]:
+def find(path: Path, options: Options) -> list[Path]:
     """Folders with names such as ``images``, or ``train`` and ``test`` alone, are no labels."""
     names = [f.name for f in common.subfolders(path) if any(map(is_image_name, files_under(f)))]
     splits = sum(bool(split_word(name)) for name in names)
     return (
         [path] if len(names) > 1 and splits < 2 and not any(map(_NO_LABEL.fullmatch, names)) else []
+    )
+
+
+def lone_label(path: Path) -> str:
+    """Why the images of one label are no data set, if that is what the folder holds."""
+    if not path.is_dir() or not (files := list(filter(is_image_name, files_under(path)))):
+        return ""
+    parents = {Path(file).parent for file in files}
+    if len(parents) > 1:
+        return ""
+    return (
+        f"if these are all examples of {listing([parents.pop().absolute().name])}, a model also "
+        "needs pictures without it: put those in a folder beside it, and give the folder above "
+        "both. Otherwise "
     )
 
 

@@ -19,7 +19,7 @@ from mlic_fast.data.readers.split_names import canonical
 _DICTIONARY, _LIST, _MATRIX = "_dictionary.txt", "_list.txt", "_annot.hvecs"
 
 
-def find(path: Path, split: str | None) -> list[Path]:
+def find(path: Path, options: Options) -> list[Path]:
     """Any one of the files, or the dictionaries in a folder."""
     if path.is_dir():
         return [file for file in visible_files(path, _DICTIONARY) if _splits(file)]

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from mlic_fast.data.labelset import LabelSet
-from mlic_fast.data.names import Vocabulary, counted, listing, name_key
-from mlic_fast.data.readers.common import read_lines
+from mlic_fast.data.names import MAX_LABELS, Vocabulary, counted, listing, name_key
+from mlic_fast.data.readers.common import check_depth, read_lines
 from mlic_fast.data.readers.table.text import fields
 
 YAML = (".yaml", ".yml")
+_MOST_YAML_EVENTS = 2 * MAX_LABELS + 10_000  # a name may have its number before it
 _TABLES = (".csv", ".tsv")
 _SEPARATOR = re.compile(r" *([\t,;])| ")
 
@@ -24,15 +25,25 @@ def numbered(file: Path, encoding: str) -> dict[str, str]:
     names = dict(enumerate(names)) if isinstance(names, list) else names
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise ValueError(f"the names in {file} must be a list, or numbers with a name each")
+    if len(names) > MAX_LABELS:
+        raise ValueError(f"{file} has more than {MAX_LABELS:,} names, which is the limit")
     return {str(key): name for key, name in names.items()}
 
 
 def yaml_keys(file: Path, encoding: str) -> dict[str, Any]:
     import yaml
 
-    try:  # this loader leaves a class called "no" or "007" as it is written
-        document = yaml.load(file.read_text(encoding), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    text, depth = file.read_text(encoding), 0
+    try:
+        for count, event in enumerate(yaml.parse(text, yaml.CBaseLoader)):  # the limits come first
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            check_depth(depth)
+            if count > _MOST_YAML_EVENTS:
+                raise ValueError(f"{file} has more than {MAX_LABELS:,} names, which is the limit")
+        # This loader leaves a class called "no" or "007" as it is written.
+        document = yaml.load(text, yaml.CBaseLoader)
+    except yaml.YAMLError as error:
         raise ValueError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
     return document if isinstance(document, dict) else {}
 

@@ -27,7 +27,7 @@ _LIST_MARKS = {"1": POSITIVE, "-1": NEGATIVE, "0": UNSURE}
 Triple = tuple[int, int, int]
 
 
-def find(path: Path, split: str | None) -> list[Path]:
+def find(path: Path, options: Options) -> list[Path]:
     """The year folders at or under `path`, which may be VOCdevkit or its parent."""
     if not path.is_dir():
         return []

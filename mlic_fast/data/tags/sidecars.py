@@ -1,18 +1,19 @@
 """Writing an image's tags beside it, without losing what is there."""
 
 import os
-import shutil
+import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from mlic_fast._checks import check_choice
-from mlic_fast._files import staged
+from mlic_fast._files import PARTIAL, remove_partial, replace_content
 from mlic_fast.data.images import is_image_name
-from mlic_fast.data.names import name_key
 from mlic_fast.data.tags import txt, xmp
+from mlic_fast.data.tags.journal import Journal
+from mlic_fast.data.tags.keywords import Record, others
 
 
 class Change(NamedTuple):
@@ -25,9 +26,16 @@ class Change(NamedTuple):
     reason: str = ""
 
 
+class _Edit(NamedTuple):
+    content: bytes | None  # None leaves the file as it is
+    added: Sequence[str]
+    removed: Sequence[str] = ()
+    record: Record | None = None  # for the journal
+
+
 @dataclass
 class Sidecars:
-    """Writes each image's tags into a file beside it, at one stroke. The image is never opened.
+    """Writes each image's tags into a file beside it, at one stroke, and records them as predicted.
 
     Attributes:
         kind: ``xmp`` or ``txt``.
@@ -41,7 +49,9 @@ class Sidecars:
     existing: str | None = None
     adobe: bool = False
     dry_run: bool = False
-    _shared: dict[Path, set[str]] = field(default_factory=dict, init=False, repr=False)
+    _shared: dict[str, set[str]] = field(default_factory=dict, init=False, repr=False)
+    _journal: Journal = field(default_factory=Journal, init=False, repr=False)
+    _started: float = field(default_factory=time.time, init=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("--write", self.kind, ("xmp", "txt"))
@@ -55,9 +65,11 @@ class Sidecars:
     def write(self, image: str | os.PathLike[str], tags: Iterable[str]) -> list[Change]:
         """What happened to each of the image's sidecars. One that is at fault is left alone."""
         changes, tags = [], list(tags)
-        for file in self._files(Path(image)):
+        image = image if isinstance(image, Path) else Path(image)
+        for name, exists in self._files(image).items():
+            file = image.with_name(name)
             try:
-                changes.append(self._write(Path(image), file, tags))
+                changes.append(self._write(image, file, tags, exists))
             except UnicodeError:
                 changes.append(Change(file, "failed", reason="its text is not UTF-8"))
             except (ValueError, OSError) as error:
@@ -65,59 +77,63 @@ class Sidecars:
                 changes.append(Change(file, "failed", reason=reason))
         return changes
 
-    def _files(self, image: Path) -> Iterator[Path]:
-        """Every sidecar of this kind that it has, or else the one to create."""
-        bases = [image.stem] if self.kind == "txt" else [image.name, image.stem]
-        names = (f"{base}.{end}" for base in bases for end in (self.kind, self.kind.upper()))
-        found = [file for file in map(image.with_name, names) if os.path.lexists(file)]
-        if self.kind == "xmp" and not self.adobe:
-            found = [file for file in found if not self._is_shared(file)]
-        yield from found
-        if not found or (self.adobe and all(file.stem != image.stem for file in found)):
-            yield image.with_name(f"{image.stem if self.adobe else bases[0]}.{self.kind}")
+    def _files(self, image: Path) -> dict[str, bool]:
+        """Every sidecar of this kind that it has, or else the one to create: does it exist?"""
+        whole, stem, kind = image.name, image.stem, self.kind
+        folder = str(image).removesuffix(whole)
+        shared = stem in self._shared_stems(folder)
+        bases = [whole] if shared and not self.adobe and kind == "xmp" else [whole, stem]
+        names = (f"{base}.{end}" for base in bases for end in (kind, kind.upper()))
+        found = [name for name in names if os.access(folder + name, os.F_OK, follow_symlinks=False)]
+        files = dict.fromkeys(found, True)
+        if not found or (self.adobe and all(name[:-4] != stem for name in found)):
+            files[f"{stem if self.adobe or kind == 'txt' else whole}.{kind}"] = False
+        return files
 
-    def _is_shared(self, file: Path) -> bool:
-        """As ``photo.txt`` is, beside ``photo.jpg`` and ``photo.png``."""
-        if file.parent not in self._shared:
-            names = os.listdir(file.parent) if os.access(file.parent, os.R_OK) else ()  # noqa: PTH208
+    def _shared_stems(self, folder: str) -> set[str]:
+        """As ``photo`` is, of ``photo.jpg`` and ``photo.png``. It also clears what a kill left."""
+        if folder not in self._shared:
+            place = Path(folder)
+            names = os.listdir(place) if place.is_dir() and os.access(place, os.R_OK) else ()  # noqa: PTH208
             stems = Counter(name.rpartition(".")[0] for name in names if is_image_name(name))
-            self._shared[file.parent] = {stem for stem, count in stems.items() if count > 1}
-        return file.stem in self._shared[file.parent]
+            self._shared[folder] = {stem for stem, count in stems.items() if count > 1}
+            if not self.dry_run and any(name.endswith(PARTIAL) for name in names):
+                remove_partial(place, before=self._started, holding=(".xmp", ".txt"))
+        return self._shared[folder]
 
-    def _write(self, image: Path, file: Path, tags: list[str]) -> Change:
-        if self._is_shared(file):
+    def _write(self, image: Path, file: Path, tags: list[str], exists: bool) -> Change:
+        if file.name[:-4] in self._shared[str(image).removesuffix(image.name)]:
             raise ValueError(f"{image.name} would share it with another picture of that name")
-        if (exists := os.path.lexists(file)) and self.existing == "keep":
+        if exists and self.existing == "keep":
             return Change(file, "kept")
         if exists and not file.is_file():
             raise ValueError("it is not a file")
         old = file.read_bytes() if exists else b""
         if self.kind == "xmp":
-            had = (xmp.keywords(old) if old else None) or []
+            edit = _Edit(*xmp.with_tags(old, tags, image))
         else:
-            had = txt.tags(old.decode("utf-8-sig"))
-        replacing = self.existing == "replace"
-        added, removed = _others(tags, had), _others(had, tags) if replacing else []
-        if exists and not added and not removed:
+            edit = self._text(file, old.decode() if exists else None, tags)
+        if edit.content is None:
             return Change(file, "unchanged")
         if exists and not (os.access(file, os.W_OK) and file.stat().st_mode & 0o222):
             raise ValueError("it is read-only")
-        if self.kind == "xmp":
-            new = xmp.with_keywords(old, added)
-        else:
-            new = txt.with_tags(*(("", tags) if replacing else (old.decode(), added))).encode()
         if not self.dry_run:
-            _replace(file.resolve(), new, exists)
-        return Change(file, "updated" if exists else "created", added, removed)
+            note = lambda: edit.record and self._journal.note_record(file, edit.record)  # noqa: E731
+            replace_content(file.resolve(), edit.content, before_move=note)
+        return Change(file, "updated" if exists else "created", edit.added, edit.removed)
 
-
-def _others(tags: list[str], known: list[str]) -> list[str]:
-    keys = set(map(name_key, known))
-    return [tag for tag in tags if name_key(tag) not in keys]
-
-
-def _replace(file: Path, content: bytes, exists: bool) -> None:
-    with staged(file.parent, durable=exists) as staging:  # a new file has nothing to lose
-        (staging / file.name).write_bytes(content)
-        if exists:
-            shutil.copymode(file, staging / file.name)
+    def _text(self, file: Path, old: str | None, tags: list[str]) -> _Edit:
+        had = txt.tags((old or "").removeprefix("\ufeff"))
+        record = Record([], False) if old is None else self._journal.record(file)
+        record = record or Record([], True)
+        tags = others(tags, deleted := others(record.added, had))
+        added, replacing = others(tags, had), self.existing == "replace"
+        removed = others(had, tags) if replacing else []
+        if old is not None and not added and not removed:
+            return _Edit(None, [])
+        if replacing:
+            text, record = txt.with_tags("", tags), Record([*deleted, *tags], False)
+        else:
+            text = txt.with_tags(old or "", added)
+            record = Record([*record.added, *added], record.labelled)
+        return _Edit(text.encode(), added, removed, record)

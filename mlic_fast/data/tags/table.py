@@ -5,16 +5,18 @@ import filecmp
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from mlic_fast._files import staged
+from mlic_fast._files import remove_partial, staged
 from mlic_fast._progress import Note, unnoted
 from mlic_fast.data.labelset import LabelSet
-from mlic_fast.data.readers.table.words import AS_TEXT, DECLARED_HEADER, Flag, flag, group_rank
+from mlic_fast.data.readers.table.words import AS_TEXT, DECLARED_HEADER, Flag, flag, has_meaning
+from mlic_fast.data.tags.journal import Journal
 from mlic_fast.data.tags.txt import quoted
 
 # A spreadsheet takes no such text for a formula or a date.
@@ -31,9 +33,10 @@ def table_writer(
 ) -> Iterator[Callable[[Path, Iterable[str]], None]]:
     """Gives a function that adds an image and its tags. The file appears when the block succeeds.
 
-    A different table at ``path`` may hold corrections, so a copy of it is kept.
+    A different table at ``path`` may hold corrections, so a copy of it is kept. Until it is
+    corrected, the new one is passed over when its folder is read.
     """
-    with _rows(path, ["image", DECLARED_HEADER], note) as add:
+    with _rows(path, ["image", DECLARED_HEADER], note, predicted=True) as add:
         yield lambda image, tags: add(image, "|".join(map(_tag, tags)))
 
 
@@ -57,7 +60,7 @@ def write_label_set(
         note(f"{path} has only the doubtful images, as the whole table would be too large to edit.")
     if not in_order:
         order.sort(key=lambda row: first.get(paths[row], len(first)))
-    names = [n if n[0].isalpha() and not group_rank(n) else AS_TEXT + n for n in data.names]
+    names = [n if n[0].isalpha() and not has_meaning(n) else AS_TEXT + n for n in data.names]
     more = _memberships(data, paths)
     header = ["image", "to check", *more, *(names if wide else [DECLARED_HEADER])]
     with _rows(path, header, note) as add:
@@ -85,10 +88,11 @@ def _memberships(data: LabelSet, paths: list[Path]) -> dict[str, dict[Path, str]
 
 @contextmanager
 def _rows(
-    path: str | os.PathLike[str], header: list[str], note: Note
+    path: str | os.PathLike[str], header: list[str], note: Note, *, predicted: bool = False
 ) -> Iterator[Callable[..., Any]]:
     path = checked_table(path)
     home = os.path.abspath(path.parent)  # noqa: PTH100 (keeps links, as the reader does)
+    remove_partial(path.parent, before=time.time() - 1, holding=(path.name.lower(),))
     with staged(path.parent) as staging:
         # The byte-order mark tells Excel that this is UTF-8.
         with (staging / path.name).open("w", encoding="utf-8-sig", newline="") as file:
@@ -99,6 +103,8 @@ def _rows(
             copies = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
             shutil.copy2(path, copy := next(file for file in copies if not file.exists()))
             note(f"The table that was there is now {copy}.")
+        if predicted:
+            Journal().note_table(path, staging / path.name)
 
 
 def checked_table(path: str | os.PathLike[str]) -> Path:

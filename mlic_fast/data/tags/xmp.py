@@ -1,82 +1,125 @@
-"""The keywords of an XMP sidecar, which are its ``dc:subject``."""
+"""The keywords of an XMP sidecar, in the three lists that photo managers read.
 
-import re
-from collections.abc import Sequence
-from typing import Any
+Lightroom and darktable prefer ``lr:hierarchicalSubject`` to the flat ``dc:subject``. digiKam and
+Immich prefer ``digiKam:TagsList`` to both, and Immich never reads the flat list.
+"""
 
-_RDF, _DC = "http://www.w3.org/1999/02/22-rdf-syntax-ns#", "http://purl.org/dc/elements/1.1/"
-_SUBJECT, _ABOUT = f"{{{_DC}}}subject", f"{{{_RDF}}}about"
-_EMPTY = f"""<?xml version="1.0" encoding="UTF-8"?>
-<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="{_RDF}"/></x:xmpmeta>""".encode()
-_DECLARED = re.compile(rb"(\xef\xbb\xbf)?<\?xml ")
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 
+from PIL import IptcImagePlugin
 
-def keywords(content: bytes) -> list[str] | None:
-    """None if the file does not have the property at all."""
-    lists = []
-    for description in _rdf(content).iterfind(f"{{{_RDF}}}Description"):
-        if _SUBJECT in description.attrib:
-            lists.append([description.get(_SUBJECT)])
-        for subject in description.iterfind(_SUBJECT):
-            items = subject.findall(f"*/{{{_RDF}}}li") or [subject]
-            lists.append([_value(item) for item in items])
-    return [word.strip() for words in lists for word in words if word.strip()] if lists else None
+from mlic_fast.data.hierarchy import Steps
+from mlic_fast.data.images import open_image
+from mlic_fast.data.tags.keywords import Keywords, Record, others, users_own
+from mlic_fast.data.tags.packet import Packet, Property
 
+FLAT = Property("dc", "http://purl.org/dc/elements/1.1/", "subject")
+PATHS = Property("lr", "http://ns.adobe.com/lightroom/1.0/", "hierarchicalSubject")
+DIGIKAM = Property("digiKam", "http://www.digikam.org/ns/1.0/", "TagsList", "Seq")
+# The record: the tags that were added, and the user's own at that time if there were any lists.
+_ADDED, _BEFORE = (Property("mlic", "urn:x-mlic-fast:tags/", name) for name in ("Added", "Before"))
 
-def with_keywords(content: bytes | None, new: Sequence[str]) -> bytes:
-    """The file with these keywords after its own. Nothing else in it changes its meaning."""
-    from lxml import etree
+_SWAP = str.maketrans("/|", "|/")  # digiKam's list has / between its steps
+_INTERNAL = ("darktable", "_Digikam_Internal_Tags_")
+_IPTC_KEYWORDS = 2, 25
 
-    rdf = _rdf(content or _EMPTY)
-    bag = _bag(rdf)
-    for word in new:
-        previous = bag[-1] if len(bag) else None
-        item = etree.SubElement(bag, f"{{{_RDF}}}li")
-        item.text = word
-        if previous is not None and not (bag.text or "").strip():  # keeps the file's indentation
-            item.tail, previous.tail = previous.tail, bag.text
-    if not content:
-        etree.indent(rdf.getroottree(), " ")
-    declared = bool(_DECLARED.match(content or _EMPTY))
-    return etree.tostring(rdf.getroottree(), encoding="UTF-8", xml_declaration=declared) + b"\n"
+Lists = dict[Property, list[str]]
+"""The lists that a file has, each with | between the steps of its entries."""
 
 
-def _rdf(content: bytes) -> Any:
-    from lxml import etree
-
-    try:
-        root = etree.fromstring(content, etree.XMLParser(resolve_entities=False, huge_tree=True))
-    except etree.XMLSyntaxError as error:
-        raise ValueError(f"not valid XML: {error.msg}") from error
-    rdf = next(root.iter(f"{{{_RDF}}}RDF"), None)
-    if rdf is None or root.getroottree().docinfo.doctype:
-        raise ValueError("not XMP, which has an <rdf:RDF> and no <!DOCTYPE>")
-    return rdf
-
-
-def _value(item: Any) -> str:
-    """A keyword that has qualifiers keeps its text in an rdf:value."""
-    inner = item.find(f".//{{{_RDF}}}value")
-    return "".join((item if inner is None else inner).xpath("text()"))
+def read(content: bytes, *, predicted: bool = False) -> Keywords | None:
+    """None if the picture is unlabelled. What was ``predicted`` counts only if it is asked for."""
+    packet = Packet(content)
+    lists, record = _lists(packet), _record(packet)
+    if record is None:
+        return Keywords(paths) if (paths := _paths(lists)) is not None else None
+    # A manager takes a deleted tag out of its own list only.
+    shown = [_all_names(entries) for name, entries in lists.items() if name != FLAT]
+    deleted = [tag for names in shown for tag in others(record.added, names)]
+    hidden = deleted if predicted else record.added
+    paths = _paths({name: others(entries, hidden) for name, entries in lists.items()}) or []
+    if predicted:
+        return Keywords(paths)
+    return users_own(paths, others(record.added, deleted), record)
 
 
-def _bag(rdf: Any) -> Any:
-    """The list of keywords. It is made if there is none, or only a lone word in its place."""
-    from lxml import etree
+def with_tags(content: bytes, tags: Sequence[str], image: Path) -> tuple[bytes | None, list[str]]:
+    """The sidecar of ``image`` with these tags, or None if it stays as it is, and the new ones."""
+    packet = Packet(content)
+    if content and set(tags) <= set(packet.words(_ADDED) or ()):  # as on most second runs
+        return None, []
+    own, record = _lists(packet), _record(packet)
+    had = _all_names(entry for entries in own.values() for entry in entries)
+    new = others(tags, [*had, *(record.added if record else ())])
+    # A sidecar's list hides the picture's own, so a new one starts with what that has.
+    inside = _lists_inside(image) if new and PATHS not in own else {}
+    lists = {FLAT: [], PATHS: []} | inside | own
+    new = others(new, _all_names(entry for entries in lists.values() for entry in entries))
+    if content and not new:
+        return None, []
 
-    descriptions = rdf.findall(f"{{{_RDF}}}Description")
-    holders = (d for d in descriptions if _SUBJECT in d.attrib or d.find(_SUBJECT) is not None)
-    if (holder := next(holders, None)) is None:
-        about = descriptions[0].get(_ABOUT, "") if descriptions else ""  # all must agree on it
-        holder = etree.SubElement(rdf, f"{{{_RDF}}}Description", {_ABOUT: about}, {"dc": _DC})
-    if (subject := holder.find(_SUBJECT)) is None:
-        subject = etree.SubElement(holder, _SUBJECT)
-        subject.text = holder.attrib.pop(_SUBJECT, None)
-    if (bag := subject.find("*")) is None:
-        lone, subject.text = (subject.text or "").strip(), None
-        bag = etree.SubElement(subject, f"{{{_RDF}}}Bag")
-        if lone:
-            etree.SubElement(bag, f"{{{_RDF}}}li").text = lone
-    elif bag.tag not in (f"{{{_RDF}}}{kind}" for kind in ("Bag", "Seq", "Alt")):
-        raise ValueError("its dc:subject is not a list of keywords")
-    return bag
+    if PATHS not in own:
+        paths = [*lists[PATHS], *others(lists.get(DIGIKAM, ()), lists[PATHS])]
+        lists[PATHS] = paths + others(lists[FLAT], _all_names(paths))
+    copied = []
+    for name, entries in lists.items() if new else ():
+        start = [] if name in own else entries
+        packet.add(name, [_spelled(entry, name) for entry in [*start, *new]])
+        copied += others(start, [*had, *copied])
+    packet.add(_ADDED, [*copied, *new])
+    if record is None and (before := _paths(own)) is not None:
+        packet.add(_BEFORE, ["|".join(path) for path in before])
+    return bytes(packet), new
+
+
+def _lists(packet: Packet) -> Lists:
+    found = ((name, packet.words(name)) for name in (FLAT, PATHS, DIGIKAM))
+    return {name: [_spelled(w, name) for w in words] for name, words in found if words is not None}
+
+
+def _spelled(entry: str, name: Property) -> str:
+    """From a list's own spelling to that of `Lists`, and back."""
+    return entry.translate(_SWAP) if name == DIGIKAM else entry
+
+
+def _record(packet: Packet) -> Record | None:
+    added = packet.words(_ADDED)
+    return None if added is None else Record(added, packet.words(_BEFORE) is not None)
+
+
+def _all_names(entries: Iterable[str]) -> list[str]:
+    return [name for entry in entries for name in (entry, *entry.split("|"))]
+
+
+def _paths(lists: Lists) -> list[Steps] | None:
+    """The user's keywords. None if there is no list, or only the programs' own entries."""
+    flat, nested = lists.get(FLAT, []), [*lists.get(PATHS, ()), *lists.get(DIGIKAM, ())]
+    internal = [e for e in (*flat, *nested) if "|" in e and e.partition("|")[0] in _INTERNAL]
+    flat, nested = ([e for e in entries if e not in internal] for entries in (flat, nested))
+    paths = [(entry,) if entry in flat else _steps(entry) for entry in nested]
+    # The flat list repeats the steps of the others, and says which parents are keywords too.
+    paths += [path[:end] for path in paths for end in range(1, len(path)) if path[end - 1] in flat]
+    paths += [(word,) for word in others(flat, _all_names([*internal, *nested]))]
+    return list(dict.fromkeys(filter(None, paths))) if paths or (lists and not internal) else None
+
+
+def _steps(entry: str) -> Steps:
+    return tuple(filter(None, map(str.strip, entry.split("|"))))
+
+
+def _lists_inside(image: Path) -> Lists:
+    """The keywords in a picture's own XMP, or else in its IPTC data. No pixel is decoded."""
+    lists: Lists = {}
+    # Metadata that is too damaged to read is hidden from the managers already.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"), image.open("rb") as file:
+        opened = open_image(file)
+        if content := opened.info.get("xmp"):
+            lists = _lists(Packet(content.rstrip(b"\0")))
+        if FLAT not in lists:
+            found = (IptcImagePlugin.getiptcinfo(opened) or {})[_IPTC_KEYWORDS]
+            words = [word.decode() for word in (found if isinstance(found, list) else [found])]
+            lists[FLAT] = [word for word in words if word.isprintable()]
+    return lists

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from mlic_fast import __version__
 from mlic_fast._checks import check_count
+from mlic_fast._embedded import is_file
 from mlic_fast._fingerprint import fingerprint
 from mlic_fast._progress import Track, untracked
 from mlic_fast.data import Preprocessing
@@ -131,8 +132,8 @@ class Extractor(ABC):
         if self.cache is None or not isinstance(image, str | os.PathLike):
             return ""
         try:
-            return fingerprint(self.key, Path(image)) if Path(image).is_file() else ""
-        except OSError:  # decoding it will say why
+            return fingerprint(self.key, Path(image)) if is_file(image) else ""
+        except (OSError, ValueError):  # decoding it will say why
             return ""
 
     def _computed(

@@ -15,8 +15,10 @@ from mlic_fast.data.names import counted, name_key
 from mlic_fast.data.readers import common
 from mlic_fast.data.readers.common import Options, named_for_split
 from mlic_fast.data.readers.split_names import canonical, is_asked
+from mlic_fast.data.readers.table.answers import by_majority, unanswered
 from mlic_fast.data.readers.table.checks import check_reading
 from mlic_fast.data.readers.table.columns import Table
+from mlic_fast.data.readers.table.escapes import unescaped
 from mlic_fast.data.readers.table.images import image_column, without_filler
 from mlic_fast.data.readers.table.membership import row_groups, row_splits
 from mlic_fast.data.readers.table.reading import read_by
@@ -24,15 +26,17 @@ from mlic_fast.data.readers.table.roles import infer_schema
 from mlic_fast.data.readers.table.schema import Schema
 from mlic_fast.data.readers.table.text import load_text
 from mlic_fast.data.readers.table.workbook import WORKBOOKS, load_workbook
+from mlic_fast.data.tags.journal import Journal
 
 _SUFFIXES = (".csv", ".tsv", ".tab", *WORKBOOKS)
 
 
-def find(path: Path, split: str | None) -> list[Path]:
+def find(path: Path, options: Options) -> list[Path]:
     if not path.is_dir():
         return [path] if path.suffix.lower() in (*_SUFFIXES, ".txt") else []
-    files = common.visible_files(path, *_SUFFIXES)
-    return named_for_split(files, split) or files
+    files, journal = common.visible_files(path, *_SUFFIXES), Journal()
+    files = [file for file in files if options.predicted or not journal.is_uncorrected(file)]
+    return named_for_split(files, options.split) or files
 
 
 def read(path: Path, options: Options) -> LabelSet:
@@ -42,7 +46,7 @@ def read(path: Path, options: Options) -> LabelSet:
 
 def read_table(table: Table, path: Path, options: Options) -> LabelSet:
     position = image_column(table, options.image_column).position
-    table = without_filler(table, position)
+    table = without_filler(unescaped(table, position), position)
 
     # The whole table is read before a split is taken, so that all splits are read alike.
     schema = infer_schema(table, table.columns[position], options)
@@ -51,7 +55,8 @@ def read_table(table: Table, path: Path, options: Options) -> LabelSet:
     notes = [*schema.notes(), *table.notes, *reading.notes]
     notes += check_reading(schema, reading, options)
 
-    images, (rows, labels, marks) = schema.images, reading.triples
+    images, bare = schema.images, unanswered(schema)
+    rows, labels, marks = by_majority(schema, reading.triples, bare)
     origin = Origin(f"{path.resolve()} {table.sheet}".strip(), images.texts, len(images.codes))
     places = np.stack([images.codes - 1, np.arange(len(images.codes))], axis=1)
     if options.split is not None:
@@ -59,13 +64,14 @@ def read_table(table: Table, path: Path, options: Options) -> LabelSet:
         kept = chosen[rows]
         rows, labels, marks = (np.cumsum(chosen) - 1)[rows[kept]], labels[kept], marks[kept]
         images, places = images.take(chosen), places[chosen]
-        splits, groups = splits[chosen], groups[chosen]
+        splits, groups, bare = splits[chosen], groups[chosen], bare[chosen]
     if len(images.texts) < len(images.codes):
         merged = f"{len(images.codes):,} rows into {counted(len(images.texts), 'image')}"
-        notes.append(f"Merged {merged}, each with the labels of all its rows.")
+        whose = "most of" if table.is_label_studios else "all"
+        notes.append(f"Merged {merged}, each with the labels of {whose} its rows.")
 
     firsts = np.unique(images.codes, return_index=True)[1]  # each image's first row
-    return common.assemble(
+    data = common.assemble(
         path,
         images.texts,
         reading.vocabulary,
@@ -80,6 +86,8 @@ def read_table(table: Table, path: Path, options: Options) -> LabelSet:
         splits=splits[firsts],
         groups=groups[firsts],
     )
+    answers = np.bincount(images.codes[~bare], minlength=len(images.texts) + 1)[1:]
+    return common.without_unlabelled(data, answers == 0, options)
 
 
 def _chosen_rows(path: Path, schema: Schema, split: str) -> np.ndarray:

@@ -14,11 +14,10 @@ from itertools import chain, compress, count, islice, repeat, zip_longest
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mlic_fast.data.names import MAX_LABELS, listing, name_key
-from mlic_fast.data.readers.common import check_row_count
+from mlic_fast.data.names import listing, name_key
+from mlic_fast.data.readers.common import check_column_count, check_row_count
 from mlic_fast.data.readers.table.words import TICKS, Flag, flag, label_rank, number, words
 
-MAX_COLUMNS = MAX_LABELS + 100
 _CHUNK_ROWS = 256  # small chunks stay in the cache, and out of the garbage collector's way
 _MAX_FLAG_SPELLINGS = 64
 # Short rows are padded to the widest. Past this many cells, only up to this factor.
@@ -37,6 +36,7 @@ class Column:
     header: str
     texts: list[str]  # distinct, stripped and not blank, in order of appearance
     codes: np.ndarray  # per row: 0 for a blank cell, else 1 + the index of its text
+    nulls: np.ndarray | None = None  # the mask of the blank cells that say that they have no value
 
     def __post_init__(self) -> None:
         self.words, self.rank = words(self.header), label_rank(self.header)
@@ -64,7 +64,9 @@ class Column:
         present = np.bincount(codes, minlength=len(self.texts) + 1) > 0
         present[0] = True
         renumbered = (np.cumsum(present) - 1).astype(codes.dtype)
-        return replace(self, texts=list(compress(self.texts, present[1:])), codes=renumbered[codes])
+        texts, nulls = list(compress(self.texts, present[1:])), self.nulls
+        nulls = None if nulls is None else nulls[mask]
+        return replace(self, texts=texts, codes=renumbered[codes], nulls=nulls)
 
     @cached_property
     def flags(self) -> np.ndarray:
@@ -99,6 +101,10 @@ class Table:
     sheet: str = ""
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def is_label_studios(self) -> bool:
+        return {"annotation_id", "lead_time"} <= {column.header for column in self.columns}
+
     def bad_cell(self, column: Column, rows: np.ndarray, problem: str) -> ValueError:
         """The error for the first row under the mask."""
         row = int(np.argmax(rows))
@@ -131,6 +137,7 @@ class Table:
 
 def gather(header: Row, rows: Iterator[Row], first_number: int) -> Table:
     """Store rows of any lengths, the first of which has the number `first_number`."""
+    check_column_count(len(header))
     books: list[dict[str, int]] = []
     codes: list[array[int]] = []
     numbers, seen, given = array("q"), 0, len(header)
@@ -141,8 +148,7 @@ def gather(header: Row, rows: Iterator[Row], first_number: int) -> Table:
         if not (chunk := list(filter(None, chunk))):
             continue
         width, given = max(len(header), len(codes), *map(len, chunk)), given + sum(map(len, chunk))
-        if width > MAX_COLUMNS:
-            raise ValueError(f"more than {MAX_COLUMNS:,} columns, which is the limit")
+        check_column_count(width)
         if len(numbers) * width > max(_FREE_CELLS, _MAX_PADDING * given):
             raise ValueError(
                 f"a row has {width:,} cells, and the others about {given // len(numbers):,}; "

@@ -44,7 +44,9 @@ def _read_names(schema: Schema, options: Options) -> Reading:
 
     if (confidence := schema.confidence) is None:
         note = "--blank and --minus-one are for 0/1 columns. Here an unlisted label is negative."
-        notes = [note] if options.blank or options.minus_one else []
+        notes = (
+            [note] if options.mark_for("blank") not in (None, NEGATIVE) or options.minus_one else []
+        )
         return Reading(vocabulary, (rows, labels, np.full(len(rows), POSITIVE, np.int8)), notes)
     marks, kinds = confidence.map(confidence_mark, np.int8), confidence.map(flag, np.int8)
     if not marks.all():

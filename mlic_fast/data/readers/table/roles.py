@@ -201,8 +201,8 @@ def _of_names(base: Schema, names: list[Column], options: Options) -> Schema:
         given = options.delimiter
         if given == table.separator and not any(given in text for text in texts):
             given = None  # it was meant for the columns
-        if given is None and table.find("annotation_id") and table.find("lead_time"):
-            given = "choices"  # it is Label Studio's
+        if given is None and table.is_label_studios:
+            given = "choices"
         if given is None and names[0].header == words.DECLARED_HEADER:
             return replace(base, labels=names, delimiter=declared_delimiter(texts))
         delimiter = infer_delimiter(texts, given, one_each=long or bool(found) or len(names) > 1)

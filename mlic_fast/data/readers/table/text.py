@@ -22,10 +22,13 @@ def load_text(path: Path, options: Options) -> Table:
         with path.open("rb") as raw:
             check_row_count(sum(part.count(b"\n") for part in iter(lambda: raw.read(1 << 20), b"")))
     with path.open(encoding=options.encoding, newline="") as file:
-        head = list(islice(file, HEAD_ROWS))
+        head, separators = [], "\t;,| " if path.suffix.lower() == ".txt" else "\t;,|"
+        for line in islice(file, HEAD_ROWS):  # trying each separator on such a line takes long
+            common.check_column_count(max(map(line.count, "\t;,|")))
+            common.check_column_count(len(line.split()) // 2 if " " in separators else 0)
+            head.append(line)
         if head and head[0].count("\0") > 1:
             raise UnicodeError("NUL characters")
-        separators = "\t;,| " if path.suffix.lower() == ".txt" else "\t;,|"
         separator = max(separators, key=lambda candidate: _fit(head, candidate))
         lines = map(str.strip, chain(head, file)) if separator == " " else chain(head, file)
         table = table_from(_text_rows(lines, separator))

@@ -79,7 +79,9 @@ def confidence_mark(text: str) -> int:
 
 
 def words(header: str) -> list[str]:
-    """``ImageID``, ``image_id`` and ``Image Id`` all give image and id."""
+    """``ImageID``, ``image_id`` and ``Image Id`` all give image and id. A mere name gives none."""
+    if header.startswith(AS_TEXT):
+        return []
     return re.findall(r"[^\W\d_]+|\d+", name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header)))
 
 
@@ -106,8 +108,15 @@ def label_rank(header: str) -> int:
 
 def group_rank(header: str) -> int:
     """3 for ``Patient ID``, 2 for ``subject_id``, 1 for ``GroupID``, else 0."""
-    glued = "" if header.startswith(AS_TEXT) else "".join(words(header))
+    glued = "".join(words(header))
     return next((3 - at for at, form in enumerate(_GROUP_HEADERS) if form.fullmatch(glued)), 0)
+
+
+def has_meaning(header: str) -> bool:
+    """Whether a 0/1 column under this header might be taken for something else than a label."""
+    known = {*SPLIT_HEADERS, *NOT_LABELS, *MAYBE_CONFIDENCE, "patient", "conf", "to check"}
+    ranks = image_rank(header), label_rank(header), group_rank(header), is_bookkeeping(header)
+    return " ".join(words(header)) in known or any(ranks)
 
 
 def is_bookkeeping(header: str) -> bool:

@@ -111,4 +111,4 @@ def _cell_text(cell: Any) -> str:
         value = int(value)
     if type(value) is int and not cell.number_format.strip("0"):  # 48, shown as 000048
         return str(value).zfill(len(cell.number_format))
-    return "" if value is None else str(value).replace("_x000D_", "\r")  # Excel's escape
+    return "" if value is None else str(value)
