@@ -170,7 +170,7 @@ def find_images(sources: StrPath | Iterable[StrPath], *, note: Note = unnoted) -
             raise ValueError(
                 f"{source}: no images in this folder" + f", only {others}" * bool(kinds)
             )
-        if kinds:
+        if kinds and kinds != [".xmp"]:
             note(f"Passed over {others} in {source}.")
         found += inside
     return found

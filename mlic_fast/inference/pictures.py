@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from mlic_fast.data import Preprocessing, find_images, load_image
-from mlic_fast.data.images import UnreadableImage, decoded, open_image, upright_rgb
+from mlic_fast.data.images import UnreadableImage, decoded, is_image_name, open_image, upright_rgb
 from mlic_fast.data.loading import HostTransform
 
 Picture = str | os.PathLike[str] | Image.Image | bytes | np.ndarray | Tensor
@@ -81,7 +82,9 @@ def _each(item: Any) -> Iterator[Any]:
             yield pixels
     elif isinstance(item, Iterable):
         for inner in item:
-            yield from _each(inner)
+            # Asking the disk about each file of a library takes longer than its cached scores.
+            is_file = isinstance(inner, Path) and is_image_name(inner.name)
+            yield from [inner] if is_file else _each(inner)
     else:
         raise TypeError(
             "images must be paths, folders, bytes, Pillow images, arrays or tensors; "

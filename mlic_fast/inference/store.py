@@ -49,11 +49,13 @@ class Store:
         with suppress(*_FAULTS):  # `put` mends or names them, and the folder may be read-only
             if (self.folder / FILE).is_file():
                 with self._opened() as database:
+                    database.execute("BEGIN")  # or each query would lock the file anew
                     for key in keys:
                         query = "SELECT checksum, value FROM entries WHERE key = ?"
                         for checksum, value in database.execute(query, [key]):
                             if isinstance(value, bytes) and checksum == _checksum(key, value):
                                 found[key] = value
+                    database.commit()
                     self._mark_as_used(database, found)
         return found
 

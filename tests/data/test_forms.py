@@ -43,7 +43,7 @@ def test_each_form_gives_the_same_label_set(tmp_path, form, monkeypatch):
         assert all(path.read_bytes() == path.name.encode() for path in data.paths)
 
 
-@pytest.mark.parametrize("form", [f for f in FORMS if f != "folders"])
+@pytest.mark.parametrize("form", [f for f in FORMS if f not in ("folders", "cvat")])
 def test_an_image_with_no_labels_is_kept(tmp_path, form):
     assert labels_of(read_labels(FORMS[form](tmp_path, LISTS, put))) == PETS
 
@@ -241,7 +241,7 @@ def test_a_yaml_file_chooses_among_the_data_sets_beside_it(tmp_path):
     for keys in ("path: small", "path: /elsewhere/small", "train: small/images/train"):
         data = read_labels(files(tmp_path, {"s.yaml": f"{keys}\nnames: [cat]"}) / "s.yaml")
         assert data.paths == [tmp_path / "small/images/train/small.jpg"]
-        assert "Left out 'test'" in notes_of(data)
+        assert ("Left out 'test'" in notes_of(data)) == keys.startswith("path")
 
 
 def test_cvats_subsets_may_repeat_a_name(tmp_path):

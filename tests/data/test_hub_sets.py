@@ -82,7 +82,8 @@ def test_the_forms_of_labels(tmp_path, kind, labels, expected):
     assert list(labels_of(data).values()) == expected
 
 
-def test_pictures_that_are_files_beside_the_table(tmp_path):
+def test_pictures_that_are_files_beside_the_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     images = make_images(tmp_path, "a.jpg", "b.jpg")
     cells = [{"bytes": None, "path": image.name} for image in images]
     assert read_labels(shard(tmp_path / "s.parquet", [], [[0], [1]], images=cells)).paths == images

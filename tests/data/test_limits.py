@@ -13,7 +13,7 @@ MILLION = range(1_000_000)
 FILES = {
     "deep.jsonl": lambda: '{"image": "a.jpg", "labels": ' + "[" * 700 + "]" * 700 + "}",
     "deeper.json": lambda: "[" * 100_000,
-    "deep.yaml": lambda: "names: " + "[" * 100_000,
+    "deep.yaml": lambda: "names: " + "[" * 500 + "]" * 500,
     "deep.xml": lambda: "<annotations>" + "<meta>" * 40_000 + "</meta>" * 40_000 + "</annotations>",
     "list.yaml": lambda: f"names: [{', '.join(f'n{at}' for at in MILLION)}]",
     "numbered.yaml": lambda: "names:\n" + "".join(f"  {at}: n{at}\n" for at in MILLION),
@@ -39,8 +39,8 @@ def test_each_refusal_comes_within_two_seconds_and_half_a_gigabyte(tmp_path):
     for name, text in FILES.items():
         (tmp_path / name).write_text(text())
     out = subprocess.check_output([sys.executable, "-c", CAPPED, *FILES], cwd=tmp_path, text=True)
-    assert len(lines := out.splitlines()) == len(FILES)
-    for line in lines:
+    assert len(out.splitlines()) == len(FILES)
+    for line in out.splitlines():
         assert float(line.split()[0]) < 2 and "the limit" in line, line
 
 

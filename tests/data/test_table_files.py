@@ -9,7 +9,6 @@ import pytest
 from mlic_fast import read_labels
 from mlic_fast.data import names
 from mlic_fast.data.readers import common
-from mlic_fast.data.readers.table import columns
 from tests.data.common import PETS, labels_of, make_images, notes_of
 
 SHAPES = {
@@ -147,7 +146,7 @@ def test_a_folder_stands_for_its_table(read, tmp_path):
     [
         (common, "MAX_ROWS", "lists", "rows"),
         (names, "MAX_LABELS", "lists", "different labels"),
-        (columns, "MAX_COLUMNS", "flags", "columns"),
+        (common, "MAX_COLUMNS", "flags", "columns"),
     ],
 )
 def test_limits_are_refused(read, monkeypatch, module, limit, shape, noun):

@@ -7,6 +7,7 @@ Immich prefer ``digiKam:TagsList`` to both, and Immich never reads the flat list
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from html import escape
 from pathlib import Path
 
 from PIL import IptcImagePlugin
@@ -48,9 +49,10 @@ def read(content: bytes, *, predicted: bool = False) -> Keywords | None:
 
 def with_tags(content: bytes, tags: Sequence[str], image: Path) -> tuple[bytes | None, list[str]]:
     """The sidecar of ``image`` with these tags, or None if it stays as it is, and the new ones."""
+    recorded = content.partition(b"<mlic:Added>")[2].partition(b"</mlic:Added>")[0]
+    if recorded and all(f">{escape(tag)}<".encode() in recorded for tag in tags):
+        return None, []  # on a second run, parsing would take a third of the time
     packet = Packet(content)
-    if content and set(tags) <= set(packet.words(_ADDED) or ()):  # as on most second runs
-        return None, []
     own, record = _lists(packet), _record(packet)
     had = _all_names(entry for entries in own.values() for entry in entries)
     new = others(tags, [*had, *(record.added if record else ())])
