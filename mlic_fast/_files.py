@@ -41,16 +41,14 @@ def write_file(path: Path, content: bytes) -> None:
         raise OSError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def replace_content(
-    file: Path, content: bytes, *, before_move: Callable[[], object] = lambda: None
-) -> None:
+def replace_content(file: Path, content: bytes) -> None:
     """Write a user's file at one stroke. It keeps its owner, rights and extended attributes.
 
     A file of another owner, or with a second name, cannot be replaced so. It is written in place,
     once a copy has shown that the disk has room.
     """
     old = file.stat() if file.exists() else None
-    with staged(file.parent, durable=old is not None, before_move=before_move) as staging:
+    with staged(file.parent, durable=old is not None) as staging:
         (new := staging / file.name).write_bytes(content)
         if old is None:
             return

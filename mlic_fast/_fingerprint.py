@@ -24,7 +24,7 @@ def fingerprint(*parts: Part | Iterable[Part]) -> str:
                 )
             elif isinstance(part, Path):
                 with open_file(part) as file:
-                    hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type]
+                    hashlib.file_digest(file, lambda: digest)  # type: ignore[call-overload]
             else:
                 digest.update(part.encode() if isinstance(part, str) else part)
     return digest.hexdigest()

@@ -123,8 +123,10 @@ def _names(value: Any, feature: Any, where: str) -> Iterator[str | None]:
     """At any depth, as detection sets keep each object's class beside its box."""
     if value is None or not isinstance(feature, dict | list):
         return
-    if isinstance(feature, list) or "_type" in feature and "feature" in feature:  # noqa: RUF021
-        yield from _names(value, feature[0 if isinstance(feature, list) else "feature"], where)
+    if isinstance(feature, list):  # as the library used to describe a list
+        yield from _names(value, feature[0], where)
+    elif feature.keys() >= {"_type", "feature"}:
+        yield from _names(value, feature["feature"], where)
     elif isinstance(value, list):
         yield from (name for item in value for name in _names(item, feature, where))
     elif isinstance(value, dict):

@@ -118,8 +118,9 @@ class Sidecars:
         if exists and not (os.access(file, os.W_OK) and file.stat().st_mode & 0o222):
             raise ValueError("it is read-only")
         if not self.dry_run:
-            note = lambda: edit.record and self._journal.note_record(file, edit.record)  # noqa: E731
-            replace_content(file.resolve(), edit.content, before_move=note)
+            if edit.record is not None:  # first, so that no kill leaves a prediction unrecorded
+                self._journal.note_record(file, edit.record)
+            replace_content(file.resolve(), edit.content)
         return Change(file, "updated" if exists else "created", edit.added, edit.removed)
 
     def _text(self, file: Path, old: str | None, tags: list[str]) -> _Edit:

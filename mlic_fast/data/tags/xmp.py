@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from html import escape
 from pathlib import Path
+from typing import Any
 
 from PIL import IptcImagePlugin
 
@@ -58,7 +59,7 @@ def with_tags(content: bytes, tags: Sequence[str], image: Path) -> tuple[bytes |
     new = others(tags, [*had, *(record.added if record else ())])
     # A sidecar's list hides the picture's own, so a new one starts with what that has.
     inside = _lists_inside(image) if new and PATHS not in own else {}
-    lists = {FLAT: [], PATHS: []} | inside | own
+    lists: Lists = {FLAT: [], PATHS: [], **inside, **own}
     new = others(new, _all_names(entry for entries in lists.values() for entry in entries))
     if content and not new:
         return None, []
@@ -66,7 +67,7 @@ def with_tags(content: bytes, tags: Sequence[str], image: Path) -> tuple[bytes |
     if PATHS not in own:
         paths = [*lists[PATHS], *others(lists.get(DIGIKAM, ()), lists[PATHS])]
         lists[PATHS] = paths + others(lists[FLAT], _all_names(paths))
-    copied = []
+    copied: list[str] = []
     for name, entries in lists.items() if new else ():
         start = [] if name in own else entries
         packet.add(name, [_spelled(entry, name) for entry in [*start, *new]])
@@ -117,7 +118,7 @@ def _lists_inside(image: Path) -> Lists:
     lists: Lists = {}
     # Metadata that is too damaged to read is hidden from the managers already.
     with suppress(Exception), warnings.catch_warnings(action="ignore"), image.open("rb") as file:
-        opened = open_image(file)
+        opened: Any = open_image(file)
         if content := opened.info.get("xmp"):
             lists = _lists(Packet(content.rstrip(b"\0")))
         if FLAT not in lists:
