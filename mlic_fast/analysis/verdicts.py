@@ -69,7 +69,10 @@ def examples(run: Run, tally: Tally, source: Source) -> np.ndarray:
     if source != "folds" or len(tally.mistaken) < run.summary["train_images"]:
         return positives
     is_unjudged = (positives == 0) & (tally.ranking.known > 0)
-    return np.where(is_unjudged, training_counts(run, tally).astype(np.int64), positives)
+    # Those count as unknown here. The training counts may also include an earlier run's.
+    unknown = len(tally.mistaken) - tally.ranking.known
+    hidden = np.minimum(training_counts(run, tally).astype(np.int64), unknown)
+    return np.where(is_unjudged, hidden, positives)
 
 
 def judge(run: Run, tally: Tally, source: Source) -> list[Verdict]:
@@ -82,11 +85,12 @@ def judge(run: Run, tally: Tally, source: Source) -> list[Verdict]:
     unlearned = (counts == 0) & (known > 0) & (run.label_counts is not None)
     judged = (known > 0) & ~unlearned & (source != "training")
     rare = judged & (positives < ENOUGH)
-    common = judged & ~rare & (known - positives < ENOUGH)
+    negatives = known - tally.ranking.positives
+    common = judged & ~rare & (negatives < ENOUGH)
     silent = judged & (tally.predicted == 0) & (tally.ranking.positives > 0)
     lacking, lacking_negatives = (
         np.ceil(((ENOUGH - held) / (share or 1)).round(6)).astype(np.int64)
-        for held in (positives, known - positives)
+        for held in (positives, negatives)
     )
     images = "scored images" if source == "given" else "held-out images"
     where = "" if share else " among those" if source == "given" else " in the validation set"

@@ -92,7 +92,7 @@ def predict(
     from mlic_fast.data.tags.table import checked_table
     from mlic_fast.inference.checking import check_same_images
 
-    sidecars = None if write is None else Sidecars(write, existing, adobe, dry_run)
+    sidecars = None if write is None else Sidecars(write, existing, adobe, dry_run, not only)
     table = None if table is None else checked_table(table)
     processes = joined()
     run = open_run(

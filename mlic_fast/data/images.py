@@ -161,7 +161,7 @@ def find_images(sources: StrPath | Iterable[StrPath], *, note: Note = unnoted) -
             continue
         files = sorted(files_under(source), key=lambda name: name.split("/"))
         inside = [Path(name) for name in files if is_image_name(name)]
-        rest = [name for name in files if not is_image_name(name)]
+        rest = [name for name in files if not name.lower().endswith((*IMAGE_SUFFIXES, ".xmp"))]
         if not inside and (inside := [p for name in rest for p in _pictures_in(Path(name))]):
             rest = []
         kinds = sorted({os.path.splitext(name)[1] for name in rest})  # noqa: PTH122
@@ -170,7 +170,7 @@ def find_images(sources: StrPath | Iterable[StrPath], *, note: Note = unnoted) -
             raise ValueError(
                 f"{source}: no images in this folder" + f", only {others}" * bool(kinds)
             )
-        if kinds and kinds != [".xmp"]:
+        if kinds:
             note(f"Passed over {others} in {source}.")
         found += inside
     return found

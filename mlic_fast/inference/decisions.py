@@ -55,7 +55,8 @@ def wanted_labels(labels: list[str], only: Iterable[str] | None, exclude: Iterab
         own = list(map(name_key, labels)) if given else [""] * len(labels)
         if unknown := [given[key] for key in sorted(given.keys() - own)]:
             raise ValueError(
-                f"{flag}: the run has no label {listing(unknown)}, only {listing(labels, 20)}"
+                f"{flag}: the run has no label {listing(unknown)}, only {listing(labels, 20)}. "
+                "For several labels, repeat the flag"
             )
         return torch.tensor([key in given for key in own])
 

@@ -3,6 +3,8 @@
 from functools import cache
 from typing import Any
 
+import torch
+from PIL import Image
 from torch import Tensor, nn
 
 _RESAMPLING = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
@@ -16,6 +18,8 @@ def is_transformers(module: nn.Module) -> bool:
 def last_features(module: Any, images: Tensor) -> Tensor:
     """Its last map, or its tokens without those that stand before the patches."""
     tower = _tower(module)
+    if hasattr(getattr(tower, "embeddings", None), "random_masking"):
+        raise ValueError("it masks and shuffles its patches; load its weights as a ViTModel")
     output = tower(pixel_values=images, return_dict=True).last_hidden_state
     patch = getattr(tower.config, "patch_size", None)
     if output.ndim != 3 or not isinstance(patch, int):
@@ -43,16 +47,21 @@ def _processor_inputs(name: str) -> dict[str, Any]:
     from transformers import AutoImageProcessor
 
     try:
-        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
+        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # a failed download raises the HTTP client's own exceptions
         raise ValueError(
             f"cannot read how {name} normalises images ({str(error).splitlines()[0]}); give the "
             'module an attribute such as data_config = {"mean": [0.5] * 3, "std": [0.5] * 3}'
         ) from error
-    found: dict[str, Any] = {"mean": [0.0] * 3, "std": [1.0] * 3}
-    if processor.get("do_normalize", True):
-        found = {key: list(processor[f"image_{key}"]) for key in found}
-    found["interpolation"] = _RESAMPLING.get(processor.get("resample"), "bicubic")
-    size = (processor.get("do_center_crop") and processor.get("crop_size")) or processor.get("size")
-    side = size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size
-    return found | ({"image_size": side} if side else {})
+    probes = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
+    pixels = processor(probes, return_tensors="pt")["pixel_values"].double()
+    black, white, red = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2]
+    std = 1 / (white - black)
+    if not torch.allclose((red - black) * std, torch.eye(3).double()[0], atol=1e-3):
+        raise ValueError(f"{name} takes its colours in another order than red, green and blue")
+    return {
+        "mean": (-black * std).round(decimals=5).tolist(),
+        "std": std.round(decimals=5).tolist(),
+        "interpolation": _RESAMPLING.get(getattr(processor, "resample", 3), "bicubic"),
+        "image_size": pixels.shape[3],
+    }

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from mlic_fast._checks import check_choice
 from mlic_fast._progress import Note
 from mlic_fast.data import LabelSet
-from mlic_fast.data.readers.common import NoSplits
+from mlic_fast.data.readers.common import NoSplits, count_notes
+from mlic_fast.data.readers.folders import LoneLabel
 from mlic_fast.training.choices import load_recipe
 from mlic_fast.training.recipe import Recipe
 
@@ -48,15 +50,22 @@ def _joined(
             sets.append(read(source, split=split))
         except ValueError as error:
             refusals.append(error)
-            if not isinstance(error.__cause__, NoSplits) or len(refusals) == len(sources):
+            cause = error.__cause__
+            is_examples = isinstance(cause, LoneLabel) and absent == "negative"
+            if not (is_examples or isinstance(cause, NoSplits)) or len(refusals) == len(sources):
                 raise
-            if whole:
+            if whole and isinstance(cause, LoneLabel):
+                sets.append(cause.data)
+            elif whole:
                 sets.append(read(source))
                 sets[-1].notes.append(f"Read all of {source}, which has no splits.")
     joined = reduce(operator.add, sets)
     if absent == "unknown":
         return joined
-    return reduce(operator.add, (data.aligned(joined.names, absent=0) for data in sets))
+    joined = reduce(operator.add, (data.aligned(joined.names, absent=0) for data in sets))
+    counted_apart = {note for data in sets for note in count_notes(data)}
+    notes = [note for note in joined.notes if note not in counted_apart]
+    return replace(joined, notes=notes + count_notes(joined))
 
 
 def recipe_for_named_sets(

@@ -125,3 +125,15 @@ def test_the_commands_work_on_pictures_inside_a_table(cli, squares, tmp_path):
     assert cli("similar", run, inside[0], file).code == cli("audit", run, file).code == 0
     assert cli("predict", run, file, "--table", table := tmp_path / "t.csv", *cache).code == 0
     assert read_labels(table).paths == inside
+
+
+@pytest.mark.parametrize("more", [[], ["test"]])
+def test_a_column_of_splits_holds_rows_of_train_out(tmp_path, more):
+    import datasets
+
+    for name in ("train", *more):
+        columns = {"image": [f"{name}{at}.jpg" for at in "ab"], "split": ["train", "val"]}
+        rows = datasets.Dataset.from_dict(columns | {"labels": [["cat"], ["dog"]]})
+        rows.to_parquet(tmp_path / f"{name}-00000-of-00001.parquet")
+    assert read_labels(tmp_path).splits.tolist() == [*more, *more, "train", "val"]
+    assert len(read_labels(tmp_path, split="train")) == 1

@@ -50,7 +50,8 @@ def test_cvats_attributes_are_labels_and_an_untouched_image_is_unlabelled(tmp_pa
     data = read_labels(cvat(tmp_path, {"scene": kinds}, images))
     assert labels_of(data) == {"a.jpg": {"rain", "sky: grey"}, "b.jpg": set()}
     assert "'remark'" in notes_of(data) and "Left out 1 image" in notes_of(data)
-    assert labels_of(read_labels(tmp_path, blank="negative"))["c.jpg"] == set()
+    whole = labels_of(read_labels(tmp_path, blank="negative"))
+    assert (whole["b.jpg"], whole["c.jpg"]) == ({"scene"}, set())
 
 
 def test_one_attribute_of_two_labels_stays_two(tmp_path):
@@ -116,6 +117,12 @@ def test_an_upload_that_may_be_either_of_two_files_is_missing(tmp_path):
     make_images(tmp_path, "IMG 1.jpg", "IMG_1.jpg")
     studio(tmp_path, {"/data/upload/3/0a1b2c3d-IMG_1.jpg": [{"choices": ["cat"]}]})
     assert not read_labels(tmp_path).paths[0].exists()
+
+
+def test_two_tasks_for_one_image_do_not_vote(tmp_path):
+    answers = ([{"result": [{"value": {"choices": [name]}}]}] for name in ("cat", "rain"))
+    tasks = [{"data": {"image": "a.jpg"}, "annotations": own} for own in answers]
+    assert read_labels(files(tmp_path, {"e.json": json.dumps(tasks)})).targets.tolist() == [[1, 1]]
 
 
 def test_a_null_is_no_answer_and_an_empty_list_is_one(tmp_path):

@@ -146,6 +146,8 @@ def test_a_new_sidecar_does_not_hide_the_keywords_inside_the_picture(tmp_path, f
     assert by_exiftool(f"{photo}.xmp")["HierarchicalSubject"] == ["Oma", "cat"]
     assert labels_of(read_labels(tmp_path)) == {"b.jpg": {"dog"}}
     assert labels_of(read_labels(tmp_path, predicted=True))["a.jpg"] == {"Oma", "cat"}
+    tool("exiftool", "-overwrite_original", "-XMP:Subject+=Garden", f"{photo}.xmp")
+    assert labels_of(read_labels(tmp_path))["a.jpg"] == {"Oma", "Garden"}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -170,6 +172,23 @@ def test_tagging_any_library_changes_none_of_its_labels(tmp_path, seed):
         before.names,
         before.notes,
     )
+
+
+@pytest.mark.parametrize(
+    ("own", "edits", "expected"),
+    [
+        (None, ["-Subject=Birds", "-Subject=heron", "-Subject=dog"], None),
+        (None, ["-HierarchicalSubject=Pets|dog"], None),
+        (["cat", "typo"], ["-Subject-=typo"], {"cat"}),
+        ([], ["-Rating=3"], set()),
+    ],
+)
+def test_another_programs_saving_makes_no_prediction_a_label(tmp_path, own, edits, expected):
+    lists = None if own is None else {FLAT: own}
+    photo, _ = library(tmp_path, {"a.jpg": lists, "b.jpg": {FLAT: ["otter"]}})
+    Sidecars("xmp").write(photo, ["Birds|heron", "dog"])
+    tool("exiftool", "-overwrite_original", *edits, f"{photo}.xmp")
+    assert labels_of(read_labels(tmp_path)).get("a.jpg") == expected
 
 
 def test_a_lone_keyword_after_a_comment_is_read_and_kept(tmp_path):

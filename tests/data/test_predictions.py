@@ -7,6 +7,7 @@ from mlic_fast import read_labels
 from mlic_fast.data import find_images
 from mlic_fast.data.tags.sidecars import Sidecars
 from mlic_fast.data.tags.table import table_writer
+from mlic_fast.training.sources import read_sets
 from tests.data.common import PETS, labels_of, make_images
 from tests.data.test_forms import BOX, LISTS, files, put
 
@@ -42,11 +43,12 @@ def test_predictions_alone_are_read_only_when_asked_for(tmp_path, way):
 
 
 def test_a_table_counts_once_it_is_corrected_and_not_when_it_is_only_saved(tmp_path):
-    files(tmp_path, {"a.jpg": None, "a.txt": "dog"})
+    files(tmp_path, {"a.jpg": None, "a.txt": "dog", "b.jpg": None})
     tag(tmp_path, "table", ["cat"])
     text = (table := tmp_path / "tags.csv").read_text("utf-8-sig")
     assert read_labels(table).names == ["cat"]
-    table.write_text(text.replace(",", ";"))
+    header, *rows = text.replace(",", ";").splitlines()
+    table.write_text("\n".join([header, *reversed(rows)]))
     assert read_labels(tmp_path).names == ["dog"]
     table.write_text(text.replace("cat", "bird"))
     assert read_labels(tmp_path).names == ["bird"]
@@ -68,12 +70,14 @@ def test_a_prediction_that_stands_beside_a_later_label_is_unknown(tmp_path):
     assert labels_of(read_labels(tmp_path))["a.jpg"] == {"cat?", "dog"}
 
 
-def test_tags_stay_out_of_yolos_boxes(tmp_path):
+@pytest.mark.parametrize("existing", ["merge", "replace"])
+def test_tags_stay_out_of_yolos_boxes(tmp_path, existing):
     files(tmp_path, {"a.jpg": None, "a.txt": f"0{BOX}", "b.jpg": None, "classes.txt": "dog"})
-    writer = Sidecars("txt", "merge")
+    writer = Sidecars("txt", existing)
     actions = [writer.write(tmp_path / name, ["cat"])[0].action for name in ("a.jpg", "b.jpg")]
     assert actions == ["failed", "created"]
     assert labels_of(read_labels(tmp_path)) == {"a.jpg": {"dog"}, "b.jpg": set()}
+    assert labels_of(read_labels(files(tmp_path, {"b.txt": f"0{BOX}"})))["b.jpg"] == {"dog"}
 
 
 def test_stray_notes_do_not_outrank_a_folder_for_each_label(tmp_path):
@@ -114,3 +118,13 @@ def test_the_folder_of_one_label_says_what_it_lacks(tmp_path, given):
     make_images(tmp_path, "cat/a.jpg", "cat/b.jpg")
     with pytest.raises(ValueError, match=r"examples of 'cat'.*pictures without it"):
         read_labels(tmp_path / given)
+
+
+def test_the_folder_of_one_label_joins_other_data_as_its_negatives(tmp_path):
+    files(tmp_path, dict.fromkeys(["pets/cat/a.jpg", "pets/dog/b.jpg", "rex/c.jpg", "rex/d.jpg"]))
+    sources = [tmp_path / "pets", tmp_path / "rex"]
+    data, _ = read_sets(read_labels, sources, None, None, None, "negative")
+    assert list(labels_of(data).values()) == [{"cat"}, {"dog"}, {"rex"}, {"rex"}]
+    assert "Never negative" not in " ".join(data.notes)
+    with pytest.raises(ValueError, match="--absent negative"):
+        read_sets(read_labels, sources, None, None, None)

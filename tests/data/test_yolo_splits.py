@@ -125,12 +125,19 @@ def test_the_paths_of_another_machine_are_found_by_their_tails(root):
         ("train: [images/val2007, images/gone]", "lists 'images/gone'"),
         ("train: nowhere\nval: gone", "--images"),
         ("train: a/images/val2007\nval: b/images/val2007", "would both be"),
+        ("train: near.txt\nval: ../holdout/images/train2007", "would both be"),
         ("train: {a: b}", "must be a folder"),
     ],
 )
 def test_what_cannot_be_read_with_certainty(root, keys, fault):
     with pytest.raises(ValueError, match=fault):
         read_labels(files(root / "set", {"data.yaml": keys}))
+
+
+def test_other_yaml_files_in_the_folder_are_passed_over(root):
+    written(root, "folders")
+    files(root / "set", {"args.yaml": "val: true", "config.yaml": "train: {epochs: 3}"})
+    assert stems(read_labels(root / "set", split="val")) == "de"
 
 
 def test_two_data_sets_that_fit_one_path_are_refused(root):

@@ -223,7 +223,8 @@ def _no_labels(path: Path, options: Options) -> ValueError:
             "--predicted reads them"
         )
     wanted = f" for --split {options.split}" if options.split else ""
-    return ValueError(f"found no labels{wanted}; {folders.lone_label(path)}expected {_READ}")
+    folders.refuse_lone_label(path, f"expected {_READ}")
+    return ValueError(f"found no labels{wanted}; expected {_READ}")
 
 
 def _find(path: Path, options: Options, formats: list[_Format]) -> dict[Path, _Format]:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from mlic_fast.data.labelset import LabelSet
-from mlic_fast.data.names import counted, listing
+from mlic_fast.data.labelset import NEGATIVE, LabelSet
+from mlic_fast.data.names import counted, listing, name_key
 from mlic_fast.data.readers import common
 from mlic_fast.data.readers.common import Options, from_pairs, no_such_split
 from mlic_fast.data.readers.split_names import canonical, is_asked, slip_for, slip_problem
@@ -52,7 +52,7 @@ def read(path: Path, options: Options) -> LabelSet:
 
     images = [f"{subset}/{image}" if subset in nested else image for subset, image, _ in rows]
     subset_of = {image: row.subset for image, row in zip(images, rows, strict=True)}
-    labels, notes = _labels(kinds, rows)
+    labels, notes = _labels(kinds, rows, options.mark_for("blank") == NEGATIVE)
     declared = [(label, name, "true" * bool(name)) for label, name in kinds]
     data = from_pairs(
         path,
@@ -95,15 +95,15 @@ def _parsed(path: Path) -> tuple[dict[tuple[str, str], str], list[_Image]]:
 
 
 def _labels(
-    kinds: dict[tuple[str, str], str], rows: list[_Image]
+    kinds: dict[tuple[str, str], str], rows: list[_Image], keeps_bare: bool
 ) -> tuple[dict[Mark, str], list[str]]:
     """The name of each mark that is a label, and notes on the rest."""
     uses = Counter(mark for row in rows for mark in row.marks)
     for label, name, value in uses:  # the file may lack its <meta>
         kinds.setdefault((label, name), "checkbox" * (value.lower() in ("true", "false")))
     asked = [key for key, kind in kinds.items() if key[1] and kind in ("checkbox", *_CHOICES)]
-    owners = Counter([name for _, name in asked] + [label for label, name in kinds if not name])
-    titles = {(label, n): n if owners[n] == 1 else f"{label} {n}" for label, n in asked}
+    owners = Counter(name_key(name or label) for label, name in kinds)
+    titles = {(label, n): n if owners[name_key(n)] == 1 else f"{label} {n}" for label, n in asked}
 
     labels = {(label, "", ""): label for label, name in kinds if not name}
     for mark in {*uses, *((*key, "true") for key in asked if kinds[key] == "checkbox")}:
@@ -114,7 +114,7 @@ def _labels(
         elif mark[2].lower() == "true":
             labels[mark] = title
 
-    notes, marked = [], sum(bool(row.marks) for row in rows)
+    notes, marked = [], sum(keeps_bare or bool(row.marks) for row in rows)
     if holders := sorted({label for label, _ in asked if uses[label, "", ""] == marked}):
         labels = {mark: name for mark, name in labels.items() if mark[1] or name not in holders}
         notes.append(f"Every image has {listing(holders)}, so only the attributes are labels.")

@@ -27,18 +27,29 @@ def find(path: Path, options: Options) -> list[Path]:
     )
 
 
-def lone_label(path: Path) -> str:
-    """Why the images of one label are no data set, if that is what the folder holds."""
-    if not path.is_dir() or not (files := list(filter(is_image_name, files_under(path)))):
-        return ""
-    parents = {Path(file).parent for file in files}
-    if len(parents) > 1:
-        return ""
-    return (
-        f"if these are all examples of {listing([parents.pop().absolute().name])}, a model also "
-        "needs pictures without it: put those in a folder beside it, and give the folder above "
-        "both. Otherwise "
+class LoneLabel(ValueError):
+    """A folder holds only the examples of one label, which are ``data``."""
+
+    data: LabelSet
+
+
+def refuse_lone_label(path: Path, expected: str) -> None:
+    """Such a folder is no data set, though it can be joined to one."""
+    files = sorted(filter(is_image_name, files_under(path))) if path.is_dir() else []
+    if len(parents := {os.path.dirname(file) for file in files}) != 1:  # noqa: PTH120
+        return
+    name = Path(os.path.abspath(parents.pop())).name  # noqa: PTH100
+    error = LoneLabel(
+        f"found no labels. If these are all examples of {listing([name])}, a model also needs "
+        "pictures without it: put those in a folder beside it, and give the folder above both, "
+        "or give train other data too, with --absent negative. "
+        f"Otherwise it {expected}"
     )
+    error.data = LabelSet.from_lists(files, [[name]] * len(files))
+    error.data.notes.append(
+        f"Read {path} as {counted(len(files), 'example')} of {listing([name])}."
+    )
+    raise error
 
 
 def read(root: Path, options: Options) -> LabelSet:

@@ -25,30 +25,27 @@ def read_tasks(tasks: list[Any], path: Path, options: Options) -> LabelSet:
     if options.split is not None:
         raise no_such_split(options.split, [])
     options.refuse_table_flags("--image-column")
-    given: dict[str, list[tuple[bool, Answers]]] = {}
-    skipped = 0
+    given: list[tuple[str, list[tuple[bool, Answers]]]] = []
     for number, task in enumerate(tasks, 1):
         try:
             every = task.get("annotations") or task.get("completions") or []
-            done = [each for each in every if not each.get("was_cancelled")]
-            skipped += not done
-            for each in done:
-                own = given.setdefault(_image(task["data"], options.image_column, number), [])
-                own.append((bool(each.get("ground_truth")), list(_answers(each["result"] or []))))
+            if done := [each for each in every if not each.get("was_cancelled")]:
+                own = [(bool(a.get("ground_truth")), [*_answers(a["result"] or [])]) for a in done]
+                given.append((_image(task["data"], options.image_column, number), own))
         except (AttributeError, IndexError, KeyError, TypeError) as error:
             raise ValueError(f"task {number} is not as Label Studio exports it") from error
     notes = ["Read as Label Studio's JSON."]
-    if skipped:
+    if skipped := len(tasks) - len(given):
         notes.append(f"Left out {counted(skipped, 'task')}, cancelled or not yet labelled.")
-    if several := sum(len(own) > 1 for own in given.values()):
+    if several := sum(len(own) > 1 for _, own in given):
         notes.append(
             f"Several people labelled {counted(several, 'image')}. The ground truth counts, or "
             "else the majority, and a tie is unknown."
         )
 
-    labels = _labels({a for own in given.values() for _, answers in own for a in answers})
+    labels = _labels({a for _, own in given for _, answers in own for a in answers})
     pairs, ties = [], []
-    for image, own in given.items():
+    for image, own in given:
         voters = [answers for is_truth, answers in own if is_truth] or [a for _, a in own]
         votes = Counter(n for each in voters for n in {n: 0 for a in each for n in labels[a]})
         pairs.append((image, [name for name, count in votes.items() if 2 * count > len(voters)]))

@@ -35,15 +35,15 @@ def find(path: Path, options: Options) -> list[Path]:
 def read(path: Path, options: Options) -> LabelSet:
     shards = _shards(path) if path.is_dir() else {}
     files, named = list(shards) or [path], {file: found[1] or "" for file, found in shards.items()}
-    has_splits = len(splits := set(named.values())) > 1 or canonical("".join(splits)) in USUAL
+    splits = sorted(set(named.values()))
     lists: set[str] = set()
     classes: set[str] = set()
 
     def rows() -> Iterator[dict[str, Any]]:
         for file in files:
-            split = {"split": named[file]} if has_splits else {}
             try:
-                yield from (row | split for row in _records(file, lists, classes))
+                own = _records(file, lists, classes)
+                yield from (_in_split(row, named[file]) for row in own) if splits[1:] else own
             except ValueError as error:
                 raise ValueError(f"in {file.name}, {error}" if shards else error) from error
 
@@ -55,7 +55,16 @@ def read(path: Path, options: Options) -> LabelSet:
             raise ValueError(f"it has shards of {listing([name])} from several downloads")
         if here < count:
             table.notes.append(f"It has {here} of the {count} shards of {listing([name])}.")
-    return read_table(table, path / "shards" if shards else path, options)
+    return read_table(
+        table, path / f"{'' if splits[1:] else splits[0]}-shards" if shards else path, options
+    )
+
+
+def _in_split(row: dict[str, Any], split: str) -> dict[str, Any]:
+    """A shard of train may hold some of its rows out, by a column of its own."""
+    stated = [str(row.pop(key)) for key in list(row) if key.lower() == "split"]
+    held_out = [name for name in stated if canonical(name) in ("val", "test")]
+    return row | {"split": held_out[0] if held_out and canonical(split) == "train" else split}
 
 
 def _shards(folder: Path) -> dict[Path, re.Match[str]]:

@@ -102,7 +102,9 @@ def table_of(records: Iterable[Any], nullable: Container[str] | None = None) -> 
         for key, value in record.items():
             own = cells[key]
             own.rows.append(len(numbers))
-            own.codes.append(-1 if value is None else own.book[_text(value).strip()])
+            own.codes.append(
+                -1 if value is None or value != value else own.book[_text(value).strip()]
+            )
         numbers.extend([number] if record else [])
         if len(numbers) * len(cells) > max(
             _FREE_CELLS, _MAX_PADDING * (given := given + len(record))

@@ -52,7 +52,9 @@ def read(root: Path, options: Options) -> LabelSet:
     notes = [f"Read the tags of the {' and '.join(sorted(kinds))} files beside the images."]
     if bare := len(images) - len(labelled):
         more = "" if options.predicted else " What predict writes is read only with --predicted."
-        notes.append(f"Left out {counted(bare, 'image')} with no tags, as unlabelled.{more}")
+        notes.append(
+            f"Left out {counted(bare, 'image')} with no tags of yours, as unlabelled.{more}"
+        )
     if shared := [file for file, count in owners.items() if count > 1]:
         notes.append(f"Several images of one name take their tags from {listing(shared)}.")
 
@@ -65,7 +67,12 @@ def read(root: Path, options: Options) -> LabelSet:
         )
     labels = path_labels(uses, flat_words=True)
     pairs = ((image, [n for p in sorted(own) for n in labels[p]]) for image, own in paths.items())
-    unsure = ((image, each.unsure) for image, own in labelled.items() for each in own)
+    unsure = [(image, each.unsure) for image, own in labelled.items() for each in own]
+    if standing := sorted({tag for _, tags in unsure for tag in tags}):
+        notes.append(
+            f"Where predict's {listing(standing)} stand beside your tags, they are not taken as "
+            "labels; --predicted takes them."
+        )
     return from_pairs(root, pairs, notes, options, own=True, unsure=unsure)
 
 
@@ -85,8 +92,7 @@ def _keywords(file: Path, journal: Journal, options: Options) -> Keywords | None
         if file.suffix.lower() == ".xmp":
             return xmp.read(file.read_bytes(), predicted=options.predicted)
         record = journal.record(file)
-        text = file.read_text("utf-8-sig" if record else options.encoding)
-        return txt.read(text, record, predicted=options.predicted)
+        return txt.read(file.read_text(options.encoding), record, predicted=options.predicted)
     except UnicodeError:
         raise ValueError(
             f"{file} is not {options.encoding.removesuffix('-sig')}; name the sidecars' encoding "

@@ -24,6 +24,8 @@ def find(path: Path, options: Options) -> list[Path]:
         return [path] if path.suffix.lower() in name_files.YAML else []
     if trees_in(path) or has_boxes_beside_images(path):
         files = common.visible_files(path, *name_files.YAML)
+        keys = {file: name_files.yaml_keys(file, options.encoding) for file in files}
+        files = [file for file in files if keys[file].keys() & {"names", "nc"}] or files
         return [file for file in files if _entries(file, options)] or [path]
     return []
 
@@ -68,7 +70,7 @@ def read(path: Path, options: Options) -> LabelSet:
         notes.append(
             f"No image matches {counted(len(strays), 'file')} of boxes: {listing(strays)}."
         )
-    root = path if path.is_dir() else path.parent
+    root = Path(os.path.commonpath({image.rpartition("/")[0] for image in files}))
     start = os.path.join(root, "")  # noqa: PTH118 (keeps the last slash)
     pairs = (
         (image.removeprefix(start), classes_in(file, names, options.encoding) if file else [])

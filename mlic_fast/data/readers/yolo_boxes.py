@@ -59,7 +59,7 @@ class BoxFiles:
 def has_boxes_beside_images(root: Path) -> bool:
     journal = Journal()
     texts = (name for name in files_under(root) if name.endswith(".txt"))
-    return _start_with_boxes(name for name in texts if not journal.record(Path(name)))
+    return _start_with_boxes(name for name in texts if not _holds_tags(name, journal))
 
 
 def classes_in(file: str, names: dict[str, str], encoding: str) -> list[str]:
@@ -81,7 +81,12 @@ def _texts(folder: Path) -> dict[str, str]:
     """By stem, without the tags that ``predict`` wrote."""
     names, journal = sorted(os.listdir(folder)) if folder.is_dir() else [], Journal()  # noqa: PTH208
     texts = (name for name in names if name[-4:].lower() == ".txt" and name[0] != ".")
-    return {name[:-4]: f"{folder}/{name}" for name in texts if not journal.record(folder / name)}
+    files = {name[:-4]: f"{folder}/{name}" for name in texts}
+    return {stem: file for stem, file in files.items() if not _holds_tags(file, journal)}
+
+
+def _holds_tags(file: str, journal: Journal) -> bool:
+    return journal.record(Path(file)) is not None and not _start_with_boxes([file])
 
 
 def _start_with_boxes(files: Iterable[str]) -> bool:

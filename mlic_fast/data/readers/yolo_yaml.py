@@ -7,15 +7,21 @@ import os
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlic_fast.data.images import files_under, is_image_name
 from mlic_fast.data.names import listing
 from mlic_fast.data.readers.common import Options, read_lines
 
-_KEYS = {"train": "train", "validation": "val", "val": "val", "test": "test"}
+_KEYS = {"train": "train", "valid": "val", "validation": "val", "val": "val", "test": "test"}
 
 Entries = dict[str, list[str]]
+
+
+class _Place(NamedTuple):
+    path: Path
+    written: PurePosixPath
+    moved: bool  # whether only a tail of that was found
 
 
 def entries_of(keys: dict[str, Any]) -> Entries:
@@ -32,23 +38,24 @@ def entries_of(keys: dict[str, Any]) -> Entries:
 
 def listed_images(
     file: Path, base: Any, entries: Entries, options: Options
-) -> dict[str, list[str] | None]:
-    """Each split's images, or None if it is not here at all. ``base`` is the file's ``path``."""
+) -> dict[str, list[str]]:
+    """Each split's images, and none if it is not here at all. ``base`` is the file's ``path``."""
     root = _root(file, base if isinstance(base, str) else "", entries, options.images)
-    places = {entry: _place(entry, [root]) for own in entries.values() for entry in own}
-    meant: dict[Path, str] = {}
-    for entry, place in places.items():
-        if place is not None and _plain(meant.setdefault(place, entry)) != _plain(entry):
-            raise ValueError(
-                f"{listing([meant[place], entry])} would both be {place}; correct them"
-            )
-    images: dict[str, list[str] | None] = {}
+    images: dict[str, list[str]] = {}
+    firsts: dict[str, tuple[str, _Place]] = {}
     for split, own in entries.items():
-        found = [place for entry in own if (place := places[entry]) is not None]
-        if found and (missing := [entry for entry in own if places[entry] is None]):
+        found = {entry: place for entry in own if (place := _place(entry, [root]))}
+        if found and (missing := [entry for entry in own if entry not in found]):
             raise ValueError(f"its split {split} lists {listing(missing)}, which is not in {root}")
-        names = {name for place in found for name in _images(place, root, options.encoding)}
-        images[split] = sorted(names) if found else None
+        names = dict(pair for p in found.values() for pair in _images(p, root, options.encoding))
+        for name, place in names.items():
+            other, first = firsts.setdefault(name, (split, place))
+            if other != split and first.written != place.written and (first.moved or place.moved):
+                raise ValueError(
+                    f"{listing([str(first.written), str(place.written)])}, of {other} and {split}, "
+                    f"would both be found at {name}; correct those paths"
+                )
+        images[split] = sorted(names)
     return images
 
 
@@ -61,7 +68,7 @@ def _root(file: Path, base: str, entries: Entries, given: Path | None) -> Path:
     for group in [[given.absolute()]] if given else [stated, *([root] for root in others)]:
         found = {root: [_place(entry, [root]) for entry in listed] for root in group}
         fitting = [root for root, places in found.items() if any(places)]
-        if len({tuple(p and p.resolve() for p in found[root]) for root in fitting}) > 1:
+        if len({tuple(p and p.path.resolve() for p in found[root]) for root in fitting}) > 1:
             choices = listing(os.path.abspath(root) for root in fitting)  # noqa: PTH100
             raise ValueError(f"its path: may be either of {choices}; choose one with --images")
         if fitting:
@@ -72,29 +79,32 @@ def _root(file: Path, base: str, entries: Entries, given: Path | None) -> Path:
     )
 
 
-def _plain(entry: str) -> PurePosixPath:
-    return PurePosixPath(entry.replace("\\", "/"))
+def _place(entry: str, roots: list[Path]) -> _Place | None:
+    """The entry as it is written, or else its longest tail that is more than ``images``."""
+    parts = (written := PurePosixPath(entry.replace("\\", "/"))).parts
+    for start in range(max(len(parts) - (parts[1:][-1:] == ("images",)), 1)):
+        for path in (root.joinpath(*parts[start:]) for root in roots):
+            if os.path.exists(path):  # noqa: PTH110 (never raises)
+                return _Place(Path(os.path.abspath(path)), written, start > 0)  # noqa: PTH100
+    return None
 
 
-def _place(entry: str, roots: list[Path]) -> Path | None:
-    """The entry as it is written, or else its longest tail that tells which split it is."""
-    parts = _plain(entry).parts
-    tails = [parts, *(parts[at:] for at in range(1, len(parts)) if parts[at:] != ("images",))]
-    places = (root.joinpath(*tail) for tail in tails for root in roots)
-    return next((Path(os.path.abspath(p)) for p in places if os.path.exists(p)), None)  # noqa: PTH100, PTH110
-
-
-def _images(place: Path, root: Path, encoding: str) -> Iterator[str]:
-    if place.is_dir():
-        yield from filter(is_image_name, files_under(place))
+def _images(place: _Place, root: Path, encoding: str) -> Iterator[tuple[str, _Place]]:
+    """Each with the place of the folder through which it was found."""
+    if place.path.is_dir():
+        yield from ((name, place) for name in files_under(place.path) if is_image_name(name))
         return
 
     @cache
-    def folder(name: str) -> Path:
-        roots = [place.parent] if name.split("/")[0] == "." else [root, place.parent, Path.cwd()]
-        return _place(name, roots) or _place(Path(name).name, roots) or root / name
+    def folder(name: str) -> _Place:
+        home, written = place.path.parent, PurePosixPath(name)
+        roots = [home] if name.split("/")[0] == "." else [root, home, Path.cwd()]
+        if found := _place(name, roots):
+            return found
+        last = _place(written.name, roots)
+        return _Place(last.path if last else root / name, written, True)
 
-    for _, line in read_lines(place, encoding):
+    for _, line in read_lines(place.path, encoding):
         if is_image_name(line):
             directory, _, name = line.replace("\\", "/").rpartition("/")
-            yield f"{folder(directory)}/{name}"
+            yield f"{folder(directory).path}/{name}", folder(directory)

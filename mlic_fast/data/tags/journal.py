@@ -42,7 +42,9 @@ class Journal:
             lines = self._folders[folder] = {}
             file = folder / FILE
             for text in file.read_bytes().splitlines() if file.is_file() else ():
-                with suppress(ValueError):  # a kill cut it short, before its file was written
+                with suppress(
+                    ValueError, KeyError, TypeError
+                ):  # a kill cut it short, before its file was written
                     line = json.loads(text)
                     lines[line["file"]] = line
         return self._folders[folder]
@@ -54,5 +56,6 @@ class Journal:
 
 
 def _digest(table: Path) -> str:
+    """Sorting the rows corrects nothing."""
     with table.open("rb") as file:
-        return fingerprint(_LAYOUT.sub(b"", line) for line in file)
+        return fingerprint(sorted(_LAYOUT.sub(b"", line) for line in file))

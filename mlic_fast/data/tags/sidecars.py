@@ -43,12 +43,14 @@ class Sidecars:
             into it, or ``replace`` it. The default is to merge XMP and to keep text.
         adobe: Write ``photo.xmp`` in place of ``photo.jpg.xmp``.
         dry_run: Only say what would change.
+        for_all: Also create one for an image with no tags.
     """
 
     kind: str
     existing: str | None = None
     adobe: bool = False
     dry_run: bool = False
+    for_all: bool = True
     _shared: dict[str, set[str]] = field(default_factory=dict, init=False, repr=False)
     _journal: Journal = field(default_factory=Journal, init=False, repr=False)
     _started: float = field(default_factory=time.time, init=False, repr=False)
@@ -66,7 +68,11 @@ class Sidecars:
         """What happened to each of the image's sidecars. One that is at fault is left alone."""
         changes, tags = [], list(tags)
         image = image if isinstance(image, Path) else Path(image)
+        if ".parquet" in str(image).lower() and not image.parent.is_dir():
+            raise ValueError("a picture inside a Parquet file can have no sidecar; use --table")
         for name, exists in self._files(image).items():
+            if not (exists or tags or self.for_all):
+                continue
             file = image.with_name(name)
             try:
                 changes.append(self._write(image, file, tags, exists))
@@ -125,6 +131,8 @@ class Sidecars:
 
     def _text(self, file: Path, old: str | None, tags: list[str]) -> _Edit:
         had = txt.tags((old or "").removeprefix("\ufeff"))
+        if had and txt.BOX.fullmatch(had[0]):
+            raise ValueError("it holds YOLO's boxes")
         record = Record([], False) if old is None else self._journal.record(file)
         record = record or Record([], True)
         tags = others(tags, deleted := others(record.added, had))

@@ -53,8 +53,6 @@ def with_tags(text: str, new: Sequence[str]) -> str:
     body = text.rstrip()
     if not new:
         return text
-    if BOX.match(body):
-        raise ValueError("it holds YOLO's boxes")
     signs = set(f'{_COMMAS}{_OTHER_SIGNS}"')
     added = ", ".join(quoted(tag) if signs & set(tag) else tag for tag in new)
     last = body.rpartition("\n")[2]

@@ -18,7 +18,7 @@ from mlic_fast.data.readers.split_names import canonical, is_asked
 from mlic_fast.data.readers.table.answers import by_majority, unanswered
 from mlic_fast.data.readers.table.checks import check_reading
 from mlic_fast.data.readers.table.columns import Table
-from mlic_fast.data.readers.table.escapes import unescaped
+from mlic_fast.data.readers.table.escapes import with_plain_cells, with_plain_headers
 from mlic_fast.data.readers.table.images import image_column, without_filler
 from mlic_fast.data.readers.table.membership import row_groups, row_splits
 from mlic_fast.data.readers.table.reading import read_by
@@ -45,8 +45,8 @@ def read(path: Path, options: Options) -> LabelSet:
 
 
 def read_table(table: Table, path: Path, options: Options) -> LabelSet:
-    position = image_column(table, options.image_column).position
-    table = without_filler(unescaped(table, position), position)
+    position = image_column(table := with_plain_headers(table), options.image_column).position
+    table = without_filler(with_plain_cells(table, position), position)
 
     # The whole table is read before a split is taken, so that all splits are read alike.
     schema = infer_schema(table, table.columns[position], options)

@@ -103,7 +103,7 @@ class Table:
 
     @property
     def is_label_studios(self) -> bool:
-        return {"annotation_id", "lead_time"} <= {column.header for column in self.columns}
+        return {"annotation id", "lead time"} <= {" ".join(c.words) for c in self.columns}
 
     def bad_cell(self, column: Column, rows: np.ndarray, problem: str) -> ValueError:
         """The error for the first row under the mask."""
