@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from mlic_fast import load, metrics
+from mlic_fast import UNKNOWN, load, metrics
 from mlic_fast.cli.closing import print_closing
 from mlic_fast.metrics import LazyMatrix
 from mlic_fast.metrics.tallying import tally
@@ -96,3 +96,12 @@ def test_names_stay_text(closing, tmp_path):
     lines, text = closing(scored_run(tmp_path, *with_positives(2, 2), names=names))
     assert "\x1b" not in text and text.count(r"\x1b[2J[bold]a") == 2
     assert max(map(len, lines[1:])) < 120
+
+
+def test_an_earlier_runs_examples_are_not_counted_among_these(closing, tmp_path):
+    logits, targets = with_positives(1, 40)
+    targets[targets[:, 0] == 1, 0] = UNKNOWN  # its one example lay in one fold
+    run = scored_run(tmp_path, logits, targets, names=["chair", "dog"])
+    run.label_counts = torch.tensor([92, 40])
+    text = closing(run)[1]
+    assert " chair 1 - " in text and "'chair' (+9)" in text and "common" not in text
