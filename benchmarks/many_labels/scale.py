@@ -68,7 +68,7 @@ def measure(
         run, data = folder / "run", (folder / "labels.csv", "--features", folder / "features.npy")
         commands = {
             "train": measured("train", *data, "--out", run, "--no-report"),
-            "evaluate": measured("evaluate", run, *data),
+            "evaluate": measured("evaluate", run, *data, "--trained-too"),
             "report": measured("report", run),
         }
         commands |= {command: measured(command, run, *data) for command in more}

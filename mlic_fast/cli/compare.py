@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from mlic_fast.cli import console
-from mlic_fast.cli.labelled import Labelled
+from mlic_fast.cli.labelled import Judging
 from mlic_fast.cli.options import AsJson, BatchSize, EngineName, FeatureCache, Threshold
 
 _RUN_COLUMNS = ("run", "model", "thresholds", "mAP", "P@5", "CF1", "OF1", "accuracy")
@@ -25,7 +25,7 @@ def compare(
     feature_cache: FeatureCache = None,
     engine: EngineName = "auto",
     *,
-    source: Labelled,
+    source: Judging,
 ) -> None:
     """Test whether runs differ, by paired t-tests on per-image accuracy and per-label AP."""
     if len(folders) < 2:
@@ -44,7 +44,7 @@ def compare(
         feature_cache=feature_cache,
         track=console.track,
     )
-    result = source.do(job, source.read(data, runs[0]))
+    result = source.do_unseen(job, source.read(data, runs[0]), *runs)
     console.note(*result["notes"])
     if len({row["thresholds"] for row in result["runs"]}) > 1:
         console.note("Only some runs have tuned thresholds; --threshold 0.5 treats all alike.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from mlic_fast.cli import console
-from mlic_fast.cli.labelled import Labelled
+from mlic_fast.cli.labelled import Judging
 from mlic_fast.cli.options import (
     AsJson,
     BatchSize,
@@ -41,7 +41,7 @@ def evaluate(
     half: Half = False,
     engine: EngineName = "auto",
     *,
-    source: Labelled,
+    source: Judging,
 ) -> None:
     """Score a run on labelled images."""
     from mlic_fast.analysis.thresholds import PER_LABEL, figures_at, overlap_warnings
@@ -58,25 +58,33 @@ def evaluate(
         labelled = source.read(data, run, features).aligned(run.labels)
         rows = None if features is None else open_features(features).of(labelled)
 
-    def scored(kept: "LabelSet") -> Any:
-        return kept, run.lazy_logits(
-            kept.paths if rows is None else None,
-            features=rows,
-            batch_size=batch_size,
-            feature_cache=feature_cache,
-            track=console.track,
-            processes=processes,
+    def scored(given: "LabelSet") -> Any:
+        mask = processes.on_main(lambda: run._trained_mask(given.paths, rows))
+        kept = source.unseen(given, mask)
+        own = rows.take((~mask).nonzero()[0]) if rows is not None and kept is not given else rows
+        seen = None if mask is None else int(mask.sum())
+        unknown = ["Features name no files, so any overlap with the training images is unknown."]
+        blind = rows is not None and run.feature_shape is None and seen is None
+        console.note(*(unknown if blind else overlap_warnings(run, seen if kept is given else 0)))
+        return (
+            kept,
+            seen,
+            seen == len(given),
+            run.lazy_logits(
+                kept.paths if rows is None else None,
+                features=own,
+                batch_size=batch_size,
+                feature_cache=feature_cache,
+                track=console.track,
+                processes=processes,
+            ),
         )
 
-    labelled, logits = source.do(scored, labelled, features, processes=processes)
+    labelled, seen, is_fit, logits = source.do(scored, labelled, features, processes=processes)
     scores = figures_at(
         run, logits, labelled.lazy_targets, threshold=threshold, top_k=top_k, per_label=per_label
     )
-    seen = processes.on_main(lambda: run.trained_on(labelled.paths, features=rows))
     scores["trained_on"] = seen
-    unknown = ["Features name no files, so any overlap with the training images is unknown."]
-    blind = rows is not None and run.feature_shape is None and seen is None
-    console.note(*(unknown if blind else overlap_warnings(run, seen)))
 
     if as_json:
         console.print_json(scores)
@@ -87,7 +95,8 @@ def evaluate(
         console.table(headers, ([name, *row.values()] for name, row in figures))
         console.result()
     rule = _rule_text(scores["thresholds"], top_k)
-    print_scores(scores, f"{counted(len(labelled), 'image')}, {rule}")
+    noun = "training image" if is_fit else "image"
+    print_scores(scores, f"{counted(len(labelled), noun)}, {rule}")
     console.result(
         "C is a mean over the labels, and O counts every tag alike. P is precision, R recall."
     )

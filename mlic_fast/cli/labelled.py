@@ -1,7 +1,9 @@
 """What the commands that score a run on labelled images share."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -53,6 +55,39 @@ class Labelled:
         if features is not None:
             return job(data)
         return on_readable(job, data, skip=self.skip_broken, **console.PROGRESS, **more)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judging(Labelled):
+    """Those of the commands that say how good a run is."""
+
+    trained_too: Annotated[
+        bool, Option("--trained-too", help="Also score the images that the run trained on.")
+    ] = False
+
+    def unseen(self, data: "LabelSet", *masks: Any) -> "LabelSet":
+        """``data`` without the images under any run's mask of those that it trained on.
+
+        If there are no others, it is the fit to the training images that was asked for.
+        """
+        known = [mask for mask in masks if mask is not None]
+        if self.trained_too or not known:
+            return data
+        if (seen := reduce(operator.or_, known)).all() or not seen.any():
+            return data
+        console.note(
+            f"{'A run' if masks[1:] else 'The run'} trained on {seen.sum():,} of these images. "
+            "They would flatter its scores, so they are left out; --trained-too scores them."
+        )
+        return data.subset(~seen)
+
+    def do_unseen(self, job: Callable[["LabelSet"], T], data: "LabelSet", *runs: "Run") -> T:
+        """`do`, on the images that are `unseen` by these runs."""
+
+        def on_unseen(kept: "LabelSet") -> T:
+            return job(self.unseen(kept, *(run._trained_mask(kept.paths, None) for run in runs)))
+
+        return self.do(on_unseen, data)
 
 
 @dataclass(frozen=True, kw_only=True)

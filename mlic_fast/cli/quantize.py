@@ -1,15 +1,17 @@
 """``mlic-fast quantize``."""
 
 import dataclasses
-from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from mlic_fast.cli import console
-from mlic_fast.cli.labelled import Labelled
+from mlic_fast.cli.labelled import Judging
 from mlic_fast.cli.options import AsJson, RunFolder
+
+if TYPE_CHECKING:
+    from mlic_fast.data import LabelSet
 
 _IN_USE = (
     "On a CPU, commands now use it, and export writes it as ONNX. --engine torch or "
@@ -27,7 +29,7 @@ def quantize(
     sample: Annotated[int, Option(metavar="N", min=2, help="The most images to score.")] = 1000,
     as_json: AsJson = False,
     *,
-    source: Labelled,
+    source: Judging,
 ) -> None:
     """Give a run a faster backbone in int8, if it loses little accuracy. The float weights stay."""
     from mlic_fast import inference
@@ -37,9 +39,12 @@ def quantize(
 
     run = inference.load(folder, device="cpu", engine="torch")
     labelled = source.read(data, run).aligned(run.labels)
-    job = partial(inference.quantize, run, max_drop=max_drop, sample=sample, **console.PROGRESS)
-    result = source.do(job, labelled)
-    console.note(*overlap_warnings(run, run.trained_on(labelled.paths)))
+
+    def job(kept: "LabelSet") -> Any:
+        console.note(*overlap_warnings(run, run.trained_on(kept.paths)))
+        return inference.quantize(run, kept, max_drop=max_drop, sample=sample, **console.PROGRESS)
+
+    result = source.do_unseen(job, labelled, run)
     if any("recall" in goal or "precision" in goal for goal in run.threshold_goals.values()):
         console.note("int8 moves the scores a little, so run thresholds again for the run's goals.")
     if result.speed_up < 1.1:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mlic_fast.cli import console
-from mlic_fast.cli.labelled import Labelled
+from mlic_fast.cli.labelled import Judging
 from mlic_fast.cli.options import BatchSize, EngineName, FeatureCache, RunFolder
 
 
@@ -21,7 +21,7 @@ def report(
     feature_cache: FeatureCache = None,
     engine: EngineName = "auto",
     *,
-    source: Labelled,
+    source: Judging,
 ) -> None:
     """Write one HTML page with a run's curves, labels, heat maps and mistakes."""
     if data is None and source.split is not None:
@@ -42,5 +42,6 @@ def report(
     if data is None:
         page = write()
     else:
-        page = source.do(lambda kept: write(data=kept), source.read(data, run).aligned(run.labels))
+        labelled = source.read(data, run).aligned(run.labels)
+        page = source.do_unseen(lambda kept: write(data=kept), labelled, run)
     console.result(str(page))

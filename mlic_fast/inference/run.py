@@ -161,11 +161,13 @@ class Run:
 
         That is None if the run does not record it.
         """
-        if features is None:
-            seen = training_images.among(self.folder, list(map(Path, paths)))
-        else:
-            seen = known_by_numbers([open_features(features)]).among(self.folder, [])
+        seen = self._trained_mask(paths, features)
         return None if seen is None else int(seen.sum())
+
+    def _trained_mask(self, paths: Sequence[Path], features: FeatureSource | None) -> Any:
+        if features is None:
+            return training_images.among(self.folder, list(map(Path, paths)))
+        return known_by_numbers([open_features(features)]).among(self.folder, [])
 
     def logits(
         self,

@@ -16,8 +16,10 @@ def spoiled_run(trained_run, tmp_path):
 
 
 def test_the_better_run_is_found(cli, trained_run, spoiled_run, squares):
-    result = json.loads(cli("compare", spoiled_run, trained_run, "--data", squares, "--json").out)
-    scores = json.loads(cli("evaluate", trained_run, squares, "--json").out)
+    result = json.loads(
+        cli("compare", spoiled_run, trained_run, "--data", squares, "--trained-too", "--json").out
+    )
+    scores = json.loads(cli("evaluate", trained_run, squares, "--trained-too", "--json").out)
     assert all(result["runs"][1][key] == scores[key] for key in ("mAP", "OF1", "thresholds"))
     assert [(test["measure"], test["pairs"]) for test in result["tests"]] == [
         ("accuracy", 48),

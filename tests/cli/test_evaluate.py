@@ -29,11 +29,13 @@ def test_scores_and_the_rule_that_gave_them(
 ):
     run, logits, targets = scored
     expected = metrics.evaluate(logits, targets, **{"threshold": run.thresholds, **rule})
-    scores = json.loads(cli("evaluate", trained_run, squares, "--json", *flags).out)
+    scores = json.loads(
+        cli("evaluate", trained_run, squares, "--trained-too", "--json", *flags).out
+    )
     assert scores.items() >= {**expected, "images": 48, "thresholds": used}.items()
     if used is None:
         assert [scores[k] for k in ("P", "R", "F1")] == [expected[k] for k in ("CP", "CR", "CF1")]
-    table = cli("evaluate", trained_run, squares, *flags).out
+    table = cli("evaluate", trained_run, squares, "--trained-too", *flags).out
     assert words in table and f"{expected['CF1']:.3f}" in table
 
 
@@ -57,7 +59,7 @@ def test_a_missing_image_is_named_or_skipped(cli, trained_run, tmp_path):
     outcome = cli("evaluate", trained_run, labels, "--json")
     assert (outcome.code, outcome.out) == (2, "")
     assert "002.png" in outcome.err and "--skip-broken" in outcome.err
-    outcome = cli("evaluate", trained_run, labels, "--json", "--skip-broken")
+    outcome = cli("evaluate", trained_run, labels, "--trained-too", "--json", "--skip-broken")
     assert json.loads(outcome.out)["images"] == 5
 
 

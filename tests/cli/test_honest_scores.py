@@ -72,7 +72,26 @@ def test_training_images_are_known_wherever_they_have_moved(cli, trained_run, sq
 def test_the_report_says_the_same(cli, trained_run, squares, tmp_path):
     rows = [f"{squares.parent / row}|red" for row in squares.read_text().splitlines()[1:]]
     (labels := tmp_path / "labels.csv").write_text("\n".join(["image,labels", *rows]))
-    outcome = cli("report", trained_run, labels, "--out", tmp_path / "page.html")
+    outcome = cli("report", trained_run, labels, "--trained-too", "--out", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "Never negative" in outcome.err and "no image lacks them: &#39;red&#39;" in page
     assert "trained on 36 of" in page and "guessing gives" in page and "Base rate" in page
+
+
+def test_training_images_are_left_out_unless_there_are_no_others(
+    cli, trained_run, squares, tmp_path
+):
+    run = mf.load(trained_run)
+    held_out = mf.metrics.evaluate(run.evaluation.logits, run.evaluation.targets)["mAP"]
+    scores = json.loads(cli("evaluate", trained_run, squares, "--json").out)
+    assert scores["mAP"] == pytest.approx(held_out)
+    assert "12 images" in cli("evaluate", trained_run, squares).out
+    compared = cli("compare", trained_run, trained_run, "--data", squares, "--json").out
+    assert json.loads(compared)["runs"][0]["mAP"] == pytest.approx(held_out)
+    assert cli("report", trained_run, squares, "--out", page := tmp_path / "page.html").code == 0
+    assert "12 given images" in page.read_text()
+
+    rows = [str(squares.parent / row) for row in squares.read_text().splitlines()[1:]]
+    rows = [row for row in rows if run.trained_on([row.partition(",")[0]])]
+    (labels := tmp_path / "labels.csv").write_text("\n".join(["image,labels", *rows]))
+    assert "36 training images" in cli("evaluate", trained_run, labels).out

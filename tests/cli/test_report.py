@@ -17,7 +17,7 @@ def test_other_data_with_a_missing_image(cli, trained_run, tmp_path):
     (tmp_path / "002.png").unlink()
     outcome = cli("report", *arguments)
     assert outcome.code == 2 and "002.png" in outcome.err
-    assert cli("report", *arguments, "--skip-broken").code == 0
+    assert cli("report", *arguments, "--skip-broken", "--trained-too").code == 0
     assert "5 given images" in Page(tmp_path / "page.html").text
 
 

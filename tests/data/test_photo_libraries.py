@@ -20,6 +20,7 @@ SPACES = {
     "dc": "http://purl.org/dc/elements/1.1/",
     "lr": "http://ns.adobe.com/lightroom/1.0/",
     "digiKam": "http://www.digikam.org/ns/1.0/",
+    "MicrosoftPhoto": "http://ns.microsoft.com/photo/1.0/",
     "xmp": "http://ns.adobe.com/xap/1.0/",
     "darktable": "http://darktable.sf.net/",
 }
@@ -189,6 +190,13 @@ def test_another_programs_saving_makes_no_prediction_a_label(tmp_path, own, edit
     Sidecars("xmp").write(photo, ["Birds|heron", "dog"])
     tool("exiftool", "-overwrite_original", *edits, f"{photo}.xmp")
     assert labels_of(read_labels(tmp_path)).get("a.jpg") == expected
+
+
+def test_the_list_of_windows_is_read_and_added_to(tmp_path):
+    (photo,) = library(tmp_path, {"a.jpg": {"MicrosoftPhoto:LastKeywordXMP": ["Birds/heron"]}})
+    Sidecars("xmp").write(photo, ["boat"])
+    assert by_exiftool(f"{photo}.xmp")["LastKeywordXMP"] == ["Birds/heron", "boat"]
+    assert labels_of(read_labels(tmp_path)) == {"a.jpg": {"heron"}}
 
 
 def test_a_lone_keyword_after_a_comment_is_read_and_kept(tmp_path):

@@ -12,6 +12,8 @@ from mlic_fast.data.names import counted
 from mlic_fast.data.readers.common import Options, from_pairs, no_such_split
 from mlic_fast.data.readers.table.words import image_rank
 
+_NOT_DONE = "was_cancelled", "skipped"
+
 Answers = list[tuple[str, Steps]]
 """One person's labels for one image, each with its question if it is a choice."""
 
@@ -29,7 +31,7 @@ def read_tasks(tasks: list[Any], path: Path, options: Options) -> LabelSet:
     for number, task in enumerate(tasks, 1):
         try:
             every = task.get("annotations") or task.get("completions") or []
-            if done := [each for each in every if not each.get("was_cancelled")]:
+            if done := [each for each in every if not any(map(each.get, _NOT_DONE))]:
                 own = [(bool(a.get("ground_truth")), [*_answers(a["result"] or [])]) for a in done]
                 given.append((_image(task["data"], options.image_column, number), own))
         except (AttributeError, IndexError, KeyError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""The keywords of an XMP sidecar, in the three lists that photo managers read.
+"""The keywords of an XMP sidecar, in the lists that photo managers read.
 
 Lightroom and darktable prefer ``lr:hierarchicalSubject`` to the flat ``dc:subject``. digiKam and
 Immich prefer ``digiKam:TagsList`` to both, and Immich never reads the flat list.
@@ -22,13 +22,18 @@ from mlic_fast.data.tags.packet import Packet, Property
 FLAT = Property("dc", "http://purl.org/dc/elements/1.1/", "subject")
 PATHS = Property("lr", "http://ns.adobe.com/lightroom/1.0/", "hierarchicalSubject")
 DIGIKAM = Property("digiKam", "http://www.digikam.org/ns/1.0/", "TagsList", "Seq")
+# Windows writes one more such list, under either of two names. digiKam prefers it to PATHS.
+_SLASHED = [DIGIKAM] + [
+    Property("MicrosoftPhoto", f"http://ns.microsoft.com/photo/1.0{end}", "LastKeywordXMP")
+    for end in ("", "/")
+]
 # The record, in the order of `_Notes`.
 _ADDED, _COPIED, _BEFORE, _LABELLED, _MIRRORED = _NOTES = [
     Property("mlic", "urn:x-mlic-fast:tags/", name)
     for name in ("Added", "Copied", "Before", "Labelled", "Mirrored")
 ]
 
-_SWAP = str.maketrans("/|", "|/")  # digiKam's list has / between its steps
+_SWAP = str.maketrans("/|", "|/")  # those lists have / between its steps
 _INTERNAL = ("darktable", "_Digikam_Internal_Tags_")
 _IPTC_KEYWORDS = 2, 25
 
@@ -92,7 +97,7 @@ def with_tags(content: bytes, tags: Sequence[str], image: Path) -> tuple[bytes |
         return None, []
 
     if PATHS not in own:
-        paths = [*lists[PATHS], *others(lists.get(DIGIKAM, ()), lists[PATHS])]
+        paths = [*lists[PATHS], *others(dict.fromkeys(_slashed(lists)), lists[PATHS])]
         lists[PATHS] = paths + others(lists[FLAT], _all_names(paths))
     copied: list[str] = []
     for name, entries in lists.items() if new else ():
@@ -111,13 +116,17 @@ def with_tags(content: bytes, tags: Sequence[str], image: Path) -> tuple[bytes |
 
 
 def _lists(packet: Packet) -> Lists:
-    found = ((name, packet.words(name)) for name in (FLAT, PATHS, DIGIKAM))
+    found = ((name, packet.words(name)) for name in (FLAT, PATHS, *_SLASHED))
     return {name: [_spelled(w, name) for w in words] for name, words in found if words is not None}
 
 
 def _spelled(entry: str, name: Property) -> str:
     """From a list's own spelling to that of `Lists`, and back."""
-    return entry.translate(_SWAP) if name == DIGIKAM else entry
+    return entry.translate(_SWAP) if name in _SLASHED else entry
+
+
+def _slashed(lists: Lists) -> list[str]:
+    return [entry for name in _SLASHED for entry in lists.get(name, ())]
 
 
 def _leaf(entry: str) -> str:
@@ -130,7 +139,7 @@ def _all_names(entries: Iterable[str]) -> list[str]:
 
 def _paths(lists: Lists) -> list[Steps] | None:
     """The user's keywords. None if there is no list, or only the programs' own entries."""
-    flat, nested = lists.get(FLAT, []), [*lists.get(PATHS, ()), *lists.get(DIGIKAM, ())]
+    flat, nested = lists.get(FLAT, []), [*lists.get(PATHS, ()), *_slashed(lists)]
     internal = {e for e in (*flat, *nested) if "|" in e and e.partition("|")[0] in _INTERNAL}
     flat, nested = ([e for e in entries if e not in internal] for entries in (flat, nested))
     words = {word.translate(_SWAP): word for word in flat} | {word: word for word in flat}
