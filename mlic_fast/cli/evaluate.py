@@ -66,19 +66,15 @@ def evaluate(
         unknown = ["Features name no files, so any overlap with the training images is unknown."]
         blind = rows is not None and run.feature_shape is None and seen is None
         console.note(*(unknown if blind else overlap_warnings(run, seen if kept is given else 0)))
-        return (
-            kept,
-            seen,
-            seen == len(given),
-            run.lazy_logits(
-                kept.paths if rows is None else None,
-                features=own,
-                batch_size=batch_size,
-                feature_cache=feature_cache,
-                track=console.track,
-                processes=processes,
-            ),
+        logits = run.lazy_logits(
+            kept.paths if rows is None else None,
+            features=own,
+            batch_size=batch_size,
+            feature_cache=feature_cache,
+            track=console.track,
+            processes=processes,
         )
+        return kept, seen, seen == len(given), logits
 
     labelled, seen, is_fit, logits = source.do(scored, labelled, features, processes=processes)
     scores = figures_at(

@@ -33,7 +33,7 @@ _ADDED, _COPIED, _BEFORE, _LABELLED, _MIRRORED = _NOTES = [
     for name in ("Added", "Copied", "Before", "Labelled", "Mirrored")
 ]
 
-_SWAP = str.maketrans("/|", "|/")  # those lists have / between its steps
+_SWAP = str.maketrans("/|", "|/")  # those lists have / between their steps
 _INTERNAL = ("darktable", "_Digikam_Internal_Tags_")
 _IPTC_KEYWORDS = 2, 25
 
@@ -61,10 +61,8 @@ def read(content: bytes, *, predicted: bool = False) -> Keywords | None:
     deleted = [tag for tag in notes.added if any(map(ends[tag].isdisjoint, shown))]
     if predicted:
         return Keywords(_paths_without(deleted, lists, notes))
-    paths, record = (
-        _paths_without(notes.added, lists, notes),
-        Record(notes.added, bool(notes.labelled)),
-    )
+    paths = _paths_without(notes.added, lists, notes)
+    record = Record(notes.added, bool(notes.labelled))
     if paths and not record.labelled:  # it has been labelled since, beside the picture's own words
         paths = _paths_without([*others(notes.added, notes.copied), *deleted], lists, notes)
     return users_own(paths, others(notes.added, [*deleted, *notes.copied]), record)
