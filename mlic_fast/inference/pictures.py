@@ -12,7 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from mlic_fast.data import Preprocessing, find_images, load_image
-from mlic_fast.data.images import UnreadableImage, decoded, open_image, upright_rgb
+from mlic_fast.data.images import UnreadableImage, decoded, is_image_name, open_image, upright_rgb
 from mlic_fast.data.loading import HostTransform
 
 Picture = str | os.PathLike[str] | Image.Image | bytes | np.ndarray | Tensor
@@ -69,7 +69,7 @@ def network_input(picture: Picture, steps: Preprocessing) -> np.ndarray:
 
 def _each(item: Any) -> Iterator[Any]:
     if isinstance(item, str | os.PathLike):
-        yield from find_images(item) if Path(item).is_dir() else [item]
+        yield from find_images(item) if _holds_several(item) else [item]
     elif isinstance(item, Image.Image | _BYTES):
         yield item
     elif hasattr(item, "read"):  # an open file is iterable too, by its lines
@@ -82,12 +82,18 @@ def _each(item: Any) -> Iterator[Any]:
             yield pixels
     elif isinstance(item, Iterable):
         for inner in item:
-            yield from _each(inner)
+            # Asking the disk about each file of a library takes longer than its cached scores.
+            is_file = isinstance(inner, Path) and is_image_name(inner.name)
+            yield from [inner] if is_file else _each(inner)
     else:
         raise TypeError(
             "images must be paths, folders, bytes, Pillow images, arrays or tensors; "
             f"got {type(item).__name__}"
         )
+
+
+def _holds_several(path: str | os.PathLike[str]) -> bool:
+    return os.path.isdir(path) or os.fspath(path).lower().endswith(".parquet")  # noqa: PTH112
 
 
 def _holds_objects(array: np.ndarray | Tensor) -> bool:

@@ -18,13 +18,38 @@ _NO_LABEL = re.compile(r"(jpeg)?(images?|imgs?|photos|pictures|masks)", re.IGNOR
 _SAMPLE_BYTES = 4096
 
 
-def find(path: Path, split: str | None) -> list[Path]:
+def find(path: Path, options: Options) -> list[Path]:
     """Folders with names such as ``images``, or ``train`` and ``test`` alone, are no labels."""
     names = [f.name for f in common.subfolders(path) if any(map(is_image_name, files_under(f)))]
     splits = sum(bool(split_word(name)) for name in names)
     return (
         [path] if len(names) > 1 and splits < 2 and not any(map(_NO_LABEL.fullmatch, names)) else []
     )
+
+
+class LoneLabel(ValueError):
+    """A folder holds only the examples of one label, which are ``data``."""
+
+    data: LabelSet
+
+
+def refuse_lone_label(path: Path, expected: str) -> None:
+    """Such a folder is no data set, though it can be joined to one."""
+    files = sorted(filter(is_image_name, files_under(path))) if path.is_dir() else []
+    if len(parents := {os.path.dirname(file) for file in files}) != 1:  # noqa: PTH120
+        return
+    name = Path(os.path.abspath(parents.pop())).name  # noqa: PTH100
+    error = LoneLabel(
+        f"found no labels. If these are all examples of {listing([name])}, a model also needs "
+        "pictures without it: put those in a folder beside it, and give the folder above both, "
+        "or give train other data too, with --absent negative. "
+        f"Otherwise it {expected}"
+    )
+    error.data = LabelSet.from_lists(files, [[name]] * len(files))
+    error.data.notes.append(
+        f"Read {path} as {counted(len(files), 'example')} of {listing([name])}."
+    )
+    raise error
 
 
 def read(root: Path, options: Options) -> LabelSet:
