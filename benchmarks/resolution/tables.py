@@ -42,6 +42,7 @@ def plot() -> None:
             axes.annotate(f"{row['size']} px", place, (5, 5), textcoords="offset points", size=9)
     axes.set(xscale="log", xlabel="Images a second, on two cores", ylabel="mAP on VOC 2007 test")
     axes.set_xticks(ticks := [5, 10, 20, 50, 100], map(str, ticks))
+    axes.minorticks_off()
     axes.margins(0.12)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
