@@ -37,6 +37,7 @@ def measure(labels: Path, cache: Path, vectors: str, variant: Variant, seed: int
         run = mf.training.train(
             train, folder, recipe, validation=val, feature_cache=cache, embeddings=embeddings
         )
+    run.calibration = None
     logits, targets = run.logits(test.paths, feature_cache=cache), test.aligned(run.labels).targets
     scores = mf.metrics.evaluate(logits, targets, counts=run.label_counts)
     row = {"run": variant.name, "seed": seed, "epoch": run.summary["epoch"]}

@@ -26,6 +26,9 @@ _SMALLEST_SCALE = 0.05  # a positive scale keeps each label's order of images, a
 # How firmly a label's scale and shift are held near those that suit all labels together. A rare
 # label then takes those, and a label that is never wrong does not get an infinite scale.
 _FIRMNESS = np.array([20.0, 0.1])
+# Many labels compete for an image's top places, where the noise of their own fits would reorder
+# them. This was chosen by the cross-validated loss on Flickr8k's val.
+_MANY_LABELS, _FIRMNESS_OF_MANY = 200, np.array([1000.0, 30.0])
 _PLOTTED_BINS = 10
 
 
@@ -117,8 +120,9 @@ def fitted(bins: Bins) -> Calibration:
     some = slice(None, None, math.ceil(len(bins.centres) / _LABELS_AT_ONCE))
     sample = Bins(bins.counts[:, some], bins.centres[some], bins.width)
     shared = _regression(sample, np.array([1.0, 0.0]), np.array([1.0, 0.1]), together=True)[0]
+    firmness = _FIRMNESS if len(bins.centres) < _MANY_LABELS else _FIRMNESS_OF_MANY
     stretch, shift = np.concatenate(
-        [_regression(part, shared, _FIRMNESS) for _, part in bins.parts()]
+        [_regression(part, shared, firmness) for _, part in bins.parts()]
     ).T
     scale = stretch * _STEP / bins.width
     return Calibration(*map(torch.tensor, (scale, shift + bins.offsets - scale * bins.centres)))
