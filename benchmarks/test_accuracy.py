@@ -44,6 +44,6 @@ def test_a_frozen_head_trains_faster_than_its_model_predicts(voc):
     assert row["training"] > row["predicting"] > 0
 
 
-def test_every_planned_run_has_a_recipe_and_only_a_drawn_set_is_split():
+def test_every_planned_run_has_a_recipe_and_only_one_that_is_scored_on_a_sample_is_split():
     for variant in (variant for variants in TABLES.values() for variant in variants):
-        assert bool(recipe_of(variant).val_fraction) == bool(variant.data.images)
+        assert bool(recipe_of(variant).val_fraction) == bool(variant.data.scored_images)

@@ -65,6 +65,8 @@ def bare_like(like: Model, size: int | None) -> Callable[[Any, Any], Model]:
     if size is None or not like.is_built_in:
         return partial(assemble_like, config, like.labels, module)
     config |= {"backbone": None, "in_features": _widths(like, size)}
+    if "stage" in config["options"]:  # the features are those of that stage already
+        config["options"] = config["options"] | {"stage": -1}
 
     def build(counts: Any, vectors: Any) -> Model:
         model = assemble_like(config, like.labels, None, counts, vectors)

@@ -33,7 +33,7 @@ TRAIN = [
 # Each has enough epochs to be still running when it is killed, after its first.
 RUNS = {"frozen": [*TRAIN, "--freeze-backbone", "--epochs", 30], "tuned": [*TRAIN, "--epochs", 8]}
 SCORING = {
-    "evaluate": ["evaluate", "tuned", "data", "--json"],
+    "evaluate": ["evaluate", "tuned", "data", "--json", "--trained-too"],
     "predict": ["predict", "tuned", "gone.jpg", "data", "--csv", "--threshold", 0],
 }
 MISTAKES = {
