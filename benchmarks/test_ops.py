@@ -5,6 +5,7 @@ import torch
 
 from benchmarks.cases import (
     Setting,
+    aggregate,
     asymmetric_loss,
     graph_attention,
     interaction,
@@ -27,6 +28,7 @@ def gat_head(setting, labels):
 KINDS = {
     "loss": (asymmetric_loss.case, (3, 9)),
     "attention": (graph_attention.case, (12, 4, 5, True)),
+    "aggregation": (aggregate.case, (12, 4, 5)),
     "reweighting": (reweight_adjacency.case, (12, True)),
     "features": (interaction.features_case, (3, 9)),
     "linear": (interaction.linear_case, (3, 9, 4)),
@@ -44,6 +46,8 @@ MAIN_SIZES = [
     ("attention", (80, 56, 80)),
     ("attention", (1000, 50, 64)),
     ("attention", (9605, 32, 64, True)),
+    ("aggregation", (1000, 50, 64)),
+    ("aggregation", (80, 20, 256, 32)),
     ("reweighting", (9605,)),
     ("reweighting", (9605, True)),
     ("features", (32, 128)),
@@ -104,6 +108,7 @@ GPU_SIZES = [
 FIRST_SIZES = [
     ("loss", (4096, 30_000)),
     ("attention", (9605, 32, 64, True)),
+    ("aggregation", (9605, 32, 256)),
     ("reweighting", (9605,)),
     ("features", (1024, 512)),
     ("linear", (256, 256, 80)),

@@ -73,7 +73,8 @@ class Graph:
         num_edges, device = edge_index.shape[1], edge_index.device
         if weight is None:
             weight = torch.ones(num_edges, device=device)
-        check_tensor("weight", weight, REALS, (num_edges,), device, constant=True)
+        check_tensor("weight", weight, REALS, (num_edges,), device)
+        _check_constant("weight", weight)
 
         # Copies, so that what the caller does to its tensors cannot undo the checks.
         edge_index = _copy(edge_index, torch.int64)
@@ -96,7 +97,8 @@ class Graph:
     @classmethod
     def from_dense(cls, matrix: Tensor) -> Self:
         """Build from the non-zero entries of [N, N], in row-major order."""
-        check_tensor("matrix", matrix, REALS, constant=True)
+        check_tensor("matrix", matrix, REALS)
+        _check_constant("matrix", matrix)
         if matrix.dim() != 2 or matrix.shape[0] != matrix.shape[1]:
             raise ValueError(f"matrix must be square, got shape {list(matrix.shape)}")
         target, source = matrix.nonzero(as_tuple=True)
@@ -169,6 +171,22 @@ class Graph:
     def __repr__(self) -> str:
         return (
             f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges}, device={self.device})"
+        )
+
+
+def check_graph(graph: object, name: str, beside: Tensor) -> None:
+    """Refuse all but a `Graph` on the device of the tensor that has this ``name``."""
+    if not isinstance(graph, Graph):
+        raise TypeError(f"graph must be a mlic_fast.Graph, got {type(graph).__name__}")
+    if graph.device != beside.device:
+        raise ValueError(f"graph is on {graph.device}, but {name} is on {beside.device}")
+
+
+def _check_constant(name: str, weights: Tensor) -> None:
+    if weights.requires_grad:
+        raise ValueError(
+            f"{name} requires a gradient, but a graph's own weights are constants: detach it, and "
+            "give the learned weights as edge_weight to ops.aggregate or nn.GraphConv"
         )
 
 

@@ -13,7 +13,7 @@ constexpr int64_t kSegment = 128;    // mlic_fast.graph.SEGMENT
 
 struct Loss {
   Array logits, targets;
-  const float* weight;
+  const float *weight, *pos_weight;
   int64_t rows, labels;
   float gamma_pos, gamma_neg, clip;
   bool detach_focus;
@@ -59,6 +59,16 @@ struct AttentionBackward {
   const float *peak, *inverse_sum;
   Array grad_out, grad_values;
   float *grad_source, *grad_target, *grad_bias;
+};
+
+struct Aggregate {
+  Array x;
+  const float* weight;
+  Array own;
+  Csr csr;
+  int64_t batch, nodes, features, edges, weight_step;
+  Array out;
+  float* dots;
 };
 
 enum class Scheme { reweighted, paper, binary };

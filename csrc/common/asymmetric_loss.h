@@ -73,10 +73,11 @@ MLIC_INLINE Cost<Real> side_cost(Real z, float gamma, float clip, bool detach_fo
 // An element before its label's weight, for any logit and any target. An UNKNOWN target gives
 // zeros, and an invalid one NaN.
 template <class Math, class Real = typename Math::Real>
-MLIC_INLINE Cost<Real> element_cost(Real x, Real y, const Loss& a) {
+MLIC_INLINE Cost<Real> element_cost(Real x, Real y, Real pos_weight, const Loss& a) {
   const Real zero{};
-  const Real positive = y == kUnknown ? zero : y, negative = y == kUnknown ? zero : 1.0f - y;
-  const Real start = positive >= 0.0f ? (negative >= 0.0f ? zero : zero + NAN) : zero + NAN;
+  const Real target = y == kUnknown ? zero : y, negative = y == kUnknown ? zero : 1.0f - y;
+  const Real start = target >= 0.0f ? (negative >= 0.0f ? zero : zero + NAN) : zero + NAN;
+  const Real positive = target * pos_weight;
   Cost<Real> sum{start, start};
   if (!Math::all(positive == 0.0f)) {
     const Cost<Real> side = side_cost<Math>(-x, a.gamma_pos, 0.0f, a.detach_focus);

@@ -91,9 +91,9 @@ class Binding final : public Memory {
   // clang-format off
 #define F(name) read(from.attr(MLIC_NAME(name)), to.name)
   void read(py::handle from, Loss& to) {
-    F(logits); F(targets); F(weight); F(rows); F(labels); F(gamma_pos); F(gamma_neg); F(clip);
-    F(detach_focus); F(scale); F(mean); F(upstream); F(upstream_step); F(elements); F(total);
-    F(mean_factor); F(grad);
+    F(logits); F(targets); F(weight); F(pos_weight); F(rows); F(labels); F(gamma_pos); F(gamma_neg);
+    F(clip); F(detach_focus); F(scale); F(mean); F(upstream); F(upstream_step); F(elements);
+    F(total); F(mean_factor); F(grad);
   }
   void read(py::handle from, Rescale& to) { F(grad); F(upstream); F(mean_factor); F(size); }
   void read(py::handle from, Csr& to) {
@@ -109,6 +109,10 @@ class Binding final : public Memory {
   void read(py::handle from, AttentionBackward& to) {
     F(inputs); F(peak); F(inverse_sum); F(grad_out); F(grad_values); F(grad_source);
     F(grad_target); F(grad_bias);
+  }
+  void read(py::handle from, Aggregate& to) {
+    F(x); F(weight); F(own); F(csr); F(batch); F(nodes); F(features); F(edges); F(weight_step);
+    F(out); F(dots);
   }
   void read(py::handle from, Reweight& to) {
     F(counts); F(ptr); F(index); F(labels); F(stored); F(tau); F(p); F(scheme);

@@ -7,7 +7,7 @@ if(OpenMP_CXX_FOUND)
   target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)
 endif()
 
-set(ops asymmetric_loss.cpp attention_scores.cpp graph_attention.cpp interaction.cpp
+set(ops aggregate.cpp asymmetric_loss.cpp attention_scores.cpp graph_attention.cpp interaction.cpp
   interaction_linear.cpp peak_scores.cpp peak_scores_backward.cpp reweight_adjacency.cpp)
 set(transformer transformer/network.cpp)
 # Its integers are views of memory that other steps use as floats.

@@ -17,7 +17,7 @@ constexpr int64_t kMostTasks = 256;
 // Floats in L1, or in place where the tensor already has that form. Lanes past the end of the
 // tensor have UNKNOWN targets.
 struct Tile {
-  const float *x, *y, *weight, *upstream;
+  const float *x, *y, *weight, *pos_weight, *upstream;
   float* result;  // the gradient, or the loss of each element
   int64_t size;   // a whole number of vectors
 };
@@ -72,7 +72,8 @@ void general_tile(const Loss& a, const Tile& tile, Tally& tally) {
   for (int64_t i = 0; i < tile.size; i += kLanes) {
     const Vec y = load(tile.y + i);
     tally.invalid |= !all(((y >= 0.0f) & (y <= 1.0f)) | (y == kUnknown));
-    finisher.add(i, element_cost<Math>(load(tile.x + i), y, a), y != kUnknown);
+    const Vec pos_weight = tile.pos_weight ? load(tile.pos_weight + i) : splat(1);
+    finisher.add(i, element_cost<Math>(load(tile.x + i), y, pos_weight, a), y != kUnknown);
   }
   finisher.add_to(tally);
 }
@@ -129,6 +130,13 @@ bool hard_tile(const Loss& a, const Tile& tile, Tally& tally) {
   } else {
     fill_focus(
         [=](Vec q, Ints positive) { return positive ? whole_power(q, pos) : whole_power(q, neg); });
+  }
+
+  if (tile.pos_weight) {  // the focus is a factor of both the loss and its gradient
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const Vec focus = load(focuses + i);
+      store(focuses + i, load(y + i) == 1.0f ? focus * load(tile.pos_weight + i) : focus);
+    }
   }
 
   const Vec live_pos = a.detach_focus ? Vec{} : gamma_pos;
@@ -196,7 +204,9 @@ bool negative_tile(const Loss& a, const Tile& tile, Tally& tally) {
   for (; others; others &= others - 1) {
     const int64_t i = __builtin_ctzll(others) * kLanes;
     const auto from = [i](const float* part) { return part ? part + i : nullptr; };
-    const Tile one{x + i, y + i, from(tile.weight), from(tile.upstream), tile.result + i, kLanes};
+    const Tile one{
+        x + i,           y + i, from(tile.weight), from(tile.pos_weight), from(tile.upstream),
+        tile.result + i, kLanes};
     if (!hard_tile(a, one, tally)) general_tile(a, one, tally);
   }
   return true;
@@ -231,20 +241,23 @@ const float* as_floats(Array from, int64_t start, int64_t count, float* buffer) 
   return buffer;
 }
 
-// The weights of `size` elements from `start` on, which may span rows.
-const float* label_weights(const Loss& a, int64_t start, int64_t size, float* buffer) {
+// Any `weights` of the labels, for `size` elements from `start` on, which may span rows.
+const float* by_element(const Loss& a, const float* weights, int64_t start, int64_t size,
+                        float* buffer) {
+  if (!weights) return nullptr;
   int64_t label = start % a.labels;
-  if (label + size <= a.labels) return a.weight + label;
+  if (label + size <= a.labels) return weights + label;
   for (int64_t done = 0; done < size; label = 0) {
     const int64_t run = lesser(size - done, a.labels - label);
-    std::memcpy(buffer + done, a.weight + label, run * sizeof(float));
+    std::memcpy(buffer + done, weights + label, run * sizeof(float));
     done += run;
   }
   return buffer;
 }
 
 Tally run_span(const Loss& a, int64_t begin, int64_t end) {
-  alignas(64) float x[kTile], y[kTile], weight[kTile], upstream[kTile], result[kTile];
+  alignas(64) float x[kTile], y[kTile], weight[kTile], pos_weight[kTile], upstream[kTile],
+      result[kTile];
   const Array out = a.elements ? Array{a.elements, DType::float32} : a.grad;
   const Array each_upstream{const_cast<float*>(a.upstream), DType::float32};
   Tally tally;
@@ -255,7 +268,8 @@ Tally run_span(const Loss& a, int64_t begin, int64_t end) {
     const bool in_place = out && out.dtype == DType::float32 && count == size;
     const Tile tile{as_floats(a.logits, start, count, x),
                     as_floats(a.targets, start, count, y),
-                    a.weight ? label_weights(a, start, size, weight) : nullptr,
+                    by_element(a, a.weight, start, size, weight),
+                    by_element(a, a.pos_weight, start, size, pos_weight),
                     a.upstream_step ? as_floats(each_upstream, start, count, upstream) : nullptr,
                     in_place ? out.as<float>() + start : result,
                     size};

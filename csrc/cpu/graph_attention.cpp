@@ -15,16 +15,9 @@ struct Layout {
         out_heads(a.concat ? a.heads : 1),
         threads(threads_for(context, a.batch * (a.edges + a.nodes) * a.heads * (width + 16))) {}
 
-  // [batch, nodes, heads, width] floats: the tensor itself if it has that form, or else a copy.
+  // [batch, nodes, heads, width] floats.
   const float* padded(Array from, int64_t heads) const {
-    if (from.dtype == DType::float32 && width == a.features) return from.as<float>();
-    float* copy = context.memory.scratch<float>(a.batch * a.nodes * heads * width);
-    parallel_items(threads, a.batch * a.nodes, [&](int64_t node, int) {
-      for (int64_t i = node * heads; i < (node + 1) * heads; ++i) {
-        widen(from, i * a.features, a.features, copy + i * width);
-      }
-    });
-    return copy;
+    return padded_vectors(from, a.batch * a.nodes * heads, a.features, threads, context);
   }
 
   void unpad(const float* from, Array to, int64_t node, int64_t heads) const {

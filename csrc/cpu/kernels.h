@@ -19,6 +19,7 @@ struct Kernels {
   static void run(const Rescale&, const Context&);
   static void run(const AttentionForward&, const Context&);
   static void run(const AttentionBackward&, const Context&);
+  static void run(const Aggregate&, const Context&);
   static void run(const Reweight&, const Context&);
   static void run(const ExpandForward&, const Context&);
   static void run(const ExpandBackward&, const Context&);

@@ -118,6 +118,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("Rescale", launch<Rescale>);
   module.def("AttentionForward", launch<AttentionForward>);
   module.def("AttentionBackward", launch<AttentionBackward>);
+  module.def("Aggregate", launch<Aggregate>);
   module.def("Reweight", launch<Reweight>);
   module.def("ExpandForward", launch<ExpandForward>);
   module.def("ExpandBackward", launch<ExpandBackward>);

@@ -1,4 +1,4 @@
-// Walking the rows of a graph, and the two products that attention takes over a row's neighbours.
+// Walking the rows of a graph, and the two products that are taken over a row's neighbours.
 #pragma once
 
 #include "cpu/attention_scores.h"
@@ -29,6 +29,18 @@ inline void check_bounds(const Csr& csr, int64_t nodes, int64_t edges) {
   if (outside < 0 || segment != csr.num_segments) {
     throw std::invalid_argument("graph was changed after it was built: its indices are not valid");
   }
+}
+
+// `count` vectors of `features`, as floats that are padded to whole vectors of the processor. That
+// is the tensor itself if it has this form, or else a copy.
+inline const float* padded_vectors(Array from, int64_t count, int64_t features, int threads,
+                                   const Context& context) {
+  const int64_t width = round_up(features, kLanes);
+  if (from.dtype == DType::float32 && width == features) return from.as<float>();
+  float* copy = context.memory.scratch<float>(count * width);
+  parallel_items(threads, count,
+                 [&](int64_t i, int) { widen(from, i * features, features, copy + i * width); });
+  return copy;
 }
 
 constexpr int kMostTogether = 10;

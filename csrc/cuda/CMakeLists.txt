@@ -36,6 +36,7 @@ endif()
 
 pybind11_add_module(_cuda NO_EXTRAS
   module.cu
+  aggregate.cu
   asymmetric_loss.cu
   graph_attention.cu
   graph_attention_backward.cu

@@ -160,24 +160,27 @@ MLIC_DEVICE Floats<kItems> load_targets(Array targets, int64_t first, int count)
   }
 }
 
-// The weights from `label` on, which wrap around at the end of a row.
-MLIC_DEVICE Floats<kItems> load_weights(const Loss& a, int64_t label) {
+// Each element's weight from `label` on, which wraps around at the end of a row.
+template <bool kPosWeight>
+MLIC_DEVICE Floats<kItems> load_weights(const Loss& a, int64_t label, Floats<kItems> y) {
   Floats<kItems> weight;
 #pragma unroll
   for (int k = 0; k < kItems; ++k) {
-    weight[k] = a.weight[label];
+    weight[k] = !kPosWeight || a.weight ? a.weight[label] : 1.0f;
+    if (kPosWeight && y[k] == 1) weight[k] *= a.pos_weight[label];
     if (++label == a.labels) label = 0;
   }
   return weight;
 }
 
 // Does one element again, by the formula for any target and logit, if the usual case left it out.
-template <class T>
+template <class T, bool kPosWeight>
 MLIC_DEVICE void add_unusual(const Loss& a, const UsualCase& usual, int64_t index, float scale,
                              float& loss, float& known) {
   const float x = widen(a.logits.as<T>()[index]), y = load_targets<T>(a.targets, index, 1)[0];
   if (y == kUnknown || usual.covers(x, y)) return;
-  const Cost<float> cost = element_cost<Math>(x, y, a);
+  const Cost<float> cost =
+      element_cost<Math>(x, y, kPosWeight ? a.pos_weight[index % a.labels] : 1.0f, a);
   const float weight = a.weight ? a.weight[index % a.labels] : 1.0f;
   if (a.upstream_step) scale *= a.upstream[index];
   if (a.elements) a.elements[index] = cost.loss * weight;
@@ -189,15 +192,18 @@ MLIC_DEVICE void add_unusual(const Loss& a, const UsualCase& usual, int64_t inde
 // An H100 has time for about 80 instructions an element at the speed of its memory. So the loop
 // holds only the usual case, and each option is a branch that the whole grid takes or skips.
 // `tallies` takes one sum per block, and is null when there is one block or no total.
-template <class T>
-__global__ void __launch_bounds__(kThreads, 2) loss_kernel(const Loss a, Tally* tallies) {
+// A weight on the positives needs more registers than two blocks leave, so it has its own form.
+template <class T, bool kPosWeight>
+__global__ void __launch_bounds__(kThreads, kPosWeight ? 1 : 2)
+    loss_kernel(const Loss a, Tally* tallies) {
   const int64_t size = a.rows * a.labels, start = grid_thread() * kItems;
   const int64_t stride = grid_threads() * kItems;
   const float scale =
       static_cast<float>(a.scale) * (a.upstream && !a.upstream_step ? *a.upstream : 1.0f);
   // The label moves along with the element, so that the loop has no division.
-  int64_t label = a.weight ? start % a.labels : 0;
-  const int64_t label_stride = a.weight ? stride % a.labels : 0;
+
+  int64_t label = kPosWeight || a.weight ? start % a.labels : 0;
+  const int64_t label_stride = kPosWeight || a.weight ? stride % a.labels : 0;
   const UsualCase usual(a);
 
   Tally tally{};
@@ -223,8 +229,9 @@ __global__ void __launch_bounds__(kThreads, 2) loss_kernel(const Loss a, Tally* 
       if (covered) step_known += 1;
       any_unusual |= !covered && y[k] != kUnknown;
     }
-    if (a.weight || a.upstream_step) {
-      const Floats<kItems> weight = a.weight ? load_weights(a, label) : ones<kItems>();
+    if (kPosWeight || a.weight || a.upstream_step) {
+      const Floats<kItems> weight =
+          kPosWeight || a.weight ? load_weights<kPosWeight>(a, label, y) : ones<kItems>();
       const Floats<kItems> upstream =
           a.upstream_step ? load<kItems>(a.upstream + first, count) : ones<kItems>();
 #pragma unroll
@@ -243,7 +250,7 @@ __global__ void __launch_bounds__(kThreads, 2) loss_kernel(const Loss a, Tally* 
 
 #pragma unroll 1
     for (int k = 0; any_unusual && k < count; ++k) {
-      add_unusual<T>(a, usual, first + k, scale, step_loss, step_known);
+      add_unusual<T, kPosWeight>(a, usual, first + k, scale, step_loss, step_known);
     }
     tally.loss += step_loss;
     tally.known += step_known;
@@ -295,7 +302,9 @@ void run(const Loss& a, const Gpu& gpu) {
   const int64_t blocks = a.total && size <= kOneBlock ? 1 : gpu.grid(wished);
   Tally* tallies = gpu.scratch<Tally>(a.total && blocks > 1 ? blocks : 0);
   with_real(a.logits.dtype, [&](auto real) {
-    gpu.launch(loss_kernel<decltype(real)>, {blocks, kThreads, kShared}, a, tallies);
+    using T = decltype(real);
+    gpu.launch(a.pos_weight ? loss_kernel<T, true> : loss_kernel<T, false>,
+               {blocks, kThreads, kShared}, a, tallies);
   });
   if (tallies) gpu.launch(total_kernel, {1, kThreads, kShared}, a, tallies, blocks);
 }

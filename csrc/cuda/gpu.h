@@ -63,6 +63,7 @@ void run(const Loss& a, const Gpu& gpu);
 void run(const Rescale& a, const Gpu& gpu);
 void run(const AttentionForward& a, const Gpu& gpu);
 void run(const AttentionBackward& a, const Gpu& gpu);
+void run(const Aggregate& a, const Gpu& gpu);
 void run(const CountEdges& a, const Gpu& gpu);
 void run(const WeighEdges& a, const Gpu& gpu);
 void run(const ExpandForward& a, const Gpu& gpu);

@@ -170,11 +170,6 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kMaxThreads) add_segments_kernel(const RowSums<T> out) {
-  add_segments(out);
-}
-
 }  // namespace
 
 void run(const AttentionForward& a, const Gpu& gpu) {
@@ -190,10 +185,7 @@ void run(const AttentionForward& a, const Gpu& gpu) {
     const RowSums<T> out(gpu, in, in.rows, (in.concat ? in.heads : 1) * in.features, a.out.as<T>());
     const int64_t tasks = in.batch * feature_tiles<T>(in) * num_pieces(in, in.rows);
     gpu.launch(attend_kernel<T>, layout.shape(tasks), a, layout, softmaxes, out);
-    if (out.parts) {
-      gpu.launch(add_segments_kernel<T>, {ceil_div(out.num_parts(), kMaxThreads), kMaxThreads},
-                 out);
-    }
+    finish_long_rows(gpu, out);
   });
 }
 

@@ -42,6 +42,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("Rescale", call<Rescale>);
   module.def("AttentionForward", call<AttentionForward>);
   module.def("AttentionBackward", call<AttentionBackward>);
+  module.def("Aggregate", call<Aggregate>);
   module.def("CountEdges", call<CountEdges>);
   module.def("WeighEdges", call<WeighEdges>);
   module.def("ExpandForward", call<ExpandForward>);

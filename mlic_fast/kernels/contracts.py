@@ -30,6 +30,7 @@ class Loss(NamedTuple):
     logits: Tensor  # [rows, labels] real
     targets: Tensor  # [rows, labels], see TARGET_DTYPES
     weight: Tensor | None  # [labels] float32
+    pos_weight: Tensor | None  # [labels] float32, on the positive's term alone
     rows: int
     labels: int
     gamma_pos: float
@@ -94,6 +95,30 @@ class AttentionBackward(NamedTuple):
     grad_source: Tensor  # out: like `source_score`
     grad_target: Tensor  # out: like `target_score`
     grad_bias: Tensor | None  # out: like `edge_bias`
+
+
+class Aggregate(NamedTuple):
+    """``out[b, i] = Σ weight[b, edge] · x[b, index]`` over row i of ``csr``: both passes of the op.
+
+    Backward walks the columns, with the gradient as ``x`` and the op's input as ``own``.
+    """
+
+    x: Tensor  # [batch, nodes, features] real
+    weight: Tensor  # [batch or 1, edges] float32, indexed by `Csr.edge`
+    own: Tensor | None  # like `x`; only with `dots`
+    csr: Csr
+    batch: int
+    nodes: int
+    features: int
+    edges: int
+    weight_step: int  # from one sample's weights to the next: `edges`, or 0 if they are shared
+    out: Tensor  # out: like `x`
+    dots: Tensor | None  # out: [batch, edges] float32, own[b, i] · x[b, index] at `Csr.edge`
+
+    @property
+    def heads(self) -> int:
+        """It walks its rows as attention with one head does."""
+        return 1
 
 
 class Reweight(NamedTuple):
@@ -243,6 +268,7 @@ Call = (
     | Rescale
     | AttentionForward
     | AttentionBackward
+    | Aggregate
     | CountEdges
     | WeighEdges
     | ExpandForward

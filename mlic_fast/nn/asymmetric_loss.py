@@ -15,6 +15,7 @@ class AsymmetricLoss(nn.Module):
     """:func:`mlic_fast.ops.asymmetric_loss` as a module, called with ``(logits, targets)``."""
 
     weight: Tensor | None
+    pos_weight: Tensor | None
 
     def __init__(
         self,
@@ -23,21 +24,23 @@ class AsymmetricLoss(nn.Module):
         gamma_neg: float = 4.0,
         clip: float = 0.05,
         weight: Tensor | None = None,
+        pos_weight: Tensor | None = None,
         reduction: str = "batchmean",
         detach_focus: bool = False,
     ) -> None:
         super().__init__()
         check_options(gamma_pos, gamma_neg, clip, reduction, detach_focus)
-        if weight is not None:
-            check_tensor("weight", weight, REALS, constant=True)
-            if not weight.is_meta:
-                check_weight(weight)
+        for name, factors in (("weight", weight), ("pos_weight", pos_weight)):
+            if factors is not None:
+                check_tensor(name, factors, REALS, constant=True)
+                if not factors.is_meta:
+                    check_weight(name, factors)
+            self.register_buffer(name, factors)
         self.gamma_pos = gamma_pos
         self.gamma_neg = gamma_neg
         self.clip = clip
         self.reduction = reduction
         self.detach_focus = detach_focus
-        self.register_buffer("weight", weight)
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
         return ops.asymmetric_loss(
@@ -47,6 +50,7 @@ class AsymmetricLoss(nn.Module):
             gamma_neg=self.gamma_neg,
             clip=self.clip,
             weight=self.weight,
+            pos_weight=self.pos_weight,
             reduction=self.reduction,
             detach_focus=self.detach_focus,
         )

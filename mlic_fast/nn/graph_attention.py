@@ -1,5 +1,7 @@
 """A graph attention layer on the fused op."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -52,15 +54,23 @@ class GraphAttention(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, graph: Graph, edge_bias: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        graph: Graph,
+        edge_bias: Tensor | None = None,
+        *,
+        return_attention: bool = False,
+    ) -> Any:
+        """With ``return_attention``, a pair: the output, and each edge's share [..., E, heads]."""
         check_features("x", x, self.in_features, min_dims=2)
         weight = self.weight.unflatten(0, (self.heads, -1))  # [H, out_features, in_features]
         # a·(Wx) = (aW)·x: the scores, and their gradients, never pass over [N, H, F].
         attention = torch.stack([self.source_attention, self.target_attention], dim=1)
         scores = F.linear(x, (attention @ weight).flatten(0, 1)).unflatten(-1, (self.heads, 2))
 
-        def attend(values: Tensor, concat: bool) -> Tensor:
-            return ops.graph_attention(
+        def attend(values: Tensor, concat: bool) -> tuple[Tensor, Tensor | None]:
+            found = ops.graph_attention(
                 values,
                 scores[..., 0],
                 scores[..., 1],
@@ -69,16 +79,20 @@ class GraphAttention(nn.Module):
                 negative_slope=self.negative_slope,
                 dropout=self.dropout if self.training else 0.0,
                 concat=concat,
+                return_attention=return_attention,
             )
+            return found if return_attention else (found, None)
 
         # A weighted sum commutes with the projection, so the narrower vectors cross the edges.
         if self.concat or self.out_features <= self.in_features:
             values = F.linear(x, self.weight).unflatten(-1, (self.heads, self.out_features))
-            out = attend(values, self.concat)
+            out, shares = attend(values, self.concat)
         else:
             shared = x.to(scores.dtype).unsqueeze(-2).expand(*x.shape[:-1], self.heads, -1)
-            out = F.linear(attend(shared, True), weight.transpose(0, 1).flatten(1)) / self.heads
-        return out if self.bias is None else out + self.bias.to(out.dtype)
+            summed, shares = attend(shared, True)
+            out = F.linear(summed, weight.transpose(0, 1).flatten(1)) / self.heads
+        out = out if self.bias is None else out + self.bias.to(out.dtype)
+        return (out, shares) if return_attention else out
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, heads={self.heads}, concat={self.concat}"

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mlic_fast import ops
 from mlic_fast._checks import check_count, check_features
-from mlic_fast.graph import Graph
+from mlic_fast.graph import Graph, check_graph
 
 
 class GraphConv(nn.Module):
@@ -26,14 +27,20 @@ class GraphConv(nn.Module):
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
 
-    def forward(self, x: Tensor, graph: Graph) -> Tensor:
+    def forward(self, x: Tensor, graph: Graph, edge_weight: Tensor | None = None) -> Tensor:
+        """``edge_weight``, [E] or [B, E], replaces the graph's weights and takes a gradient."""
         check_features("x", x, self.in_features, min_dims=2)
-        if not isinstance(graph, Graph):
-            raise TypeError(f"graph must be a mlic_fast.Graph, got {type(graph).__name__}")
+        check_graph(graph, "x", x)
+
+        def mixed(nodes: Tensor) -> Tensor:
+            return (
+                graph @ nodes if edge_weight is None else ops.aggregate(nodes, graph, edge_weight)
+            )
+
         # The sparse product goes on the narrower side.
         if self.in_features <= self.out_features:
-            return F.linear(graph @ x, self.weight, self.bias)
-        out = graph @ F.linear(x, self.weight)
+            return F.linear(mixed(x), self.weight, self.bias)
+        out = mixed(F.linear(x, self.weight))
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def extra_repr(self) -> str:

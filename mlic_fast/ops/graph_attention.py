@@ -1,26 +1,56 @@
 """Graph attention that stores two numbers per node and head, and recomputes the rest."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from mlic_fast import reference
-from mlic_fast._checks import check_tensor
+from mlic_fast._checks import check_flag, check_tensor
 from mlic_fast.graph import Csr, Graph
 from mlic_fast.kernels import REFERENCE, choose
 from mlic_fast.kernels.contracts import Attention, AttentionBackward, AttentionForward
 from mlic_fast.kernels.thresholds import DENSE
+from mlic_fast.ops._csr import check_csr, for_backward
 from mlic_fast.ops._operator import Operator, Outputs, Plan
+from mlic_fast.ops.aggregate import aggregate
 from mlic_fast.ops.dense_attention import MAX_DENSE_SCORES, dense_attention
 from mlic_fast.reference.graph_attention import (
     check_options,
     check_tensors,
     draw_seed,
     drop_threshold,
+    edge_shares,
+    merged_heads,
 )
 
 
+@overload
+def graph_attention(
+    values: Tensor,
+    source_score: Tensor,
+    target_score: Tensor,
+    graph: Graph,
+    *,
+    edge_bias: Tensor | None = ...,
+    negative_slope: float = ...,
+    dropout: float = ...,
+    concat: bool = ...,
+    return_attention: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def graph_attention(
+    values: Tensor,
+    source_score: Tensor,
+    target_score: Tensor,
+    graph: Graph,
+    *,
+    edge_bias: Tensor | None = ...,
+    negative_slope: float = ...,
+    dropout: float = ...,
+    concat: bool = ...,
+    return_attention: bool,
+) -> Any: ...
 def graph_attention(
     values: Tensor,
     source_score: Tensor,
@@ -31,7 +61,8 @@ def graph_attention(
     negative_slope: float = 0.2,
     dropout: float = 0.0,
     concat: bool = False,
-) -> Tensor:
+    return_attention: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """For each node and head, the softmax-weighted sum of the values that the node receives.
 
     The edge j -> i scores ``leaky_relu(target_score[i] + source_score[j]) + edge_bias``. The
@@ -40,14 +71,23 @@ def graph_attention(
     Args:
         values: [N, H, F], or [B, N, H, F] over one shared graph.
         source_score, target_score: [N, H] or [B, N, H]; float32 or the dtype of ``values``.
-        edge_bias: [E], in the order of ``graph.edge_index``. ``-inf`` removes an edge.
+        edge_bias: [E] or [B, E], in the order of ``graph.edge_index``. ``-inf`` removes an edge.
         dropout: the chance to drop an edge's share after the softmax, in [0, 1).
+        return_attention: also return each edge's share, after dropout. It takes a gradient.
 
     Returns:
-        The mean over heads, [..., N, F], or with ``concat`` [..., N, H * F].
+        The mean over heads, [..., N, F], or with ``concat`` [..., N, H * F]. With
+        ``return_attention``, a pair of that and the shares [..., E, H], in float32 or wider.
     """
     check_tensors(values, source_score, target_score, graph, edge_bias)
     check_options(negative_slope, dropout, concat)
+    check_flag("return_attention", return_attention)
+    if return_attention or (edge_bias is not None and edge_bias.dim() == 2):
+        wide = torch.promote_types(values.dtype, torch.float32)
+        scores = source_score.to(wide), target_score.to(wide)
+        shares = edge_shares(*scores, graph, edge_bias, negative_slope, dropout)
+        out = merged_heads(_weighted(values.to(wide), graph, shares), concat).to(values.dtype)
+        return (out, shares) if return_attention else out
     nodes, edges = max(graph.num_nodes, 1), graph.num_edges
     density = edges / nodes**2 if source_score.numel() * nodes <= MAX_DENSE_SCORES else 0
     backend = choose("graph_attention", values, values.numel() // nodes * edges, density)
@@ -80,6 +120,13 @@ def graph_attention(
     )
 
 
+def _weighted(values: Tensor, graph: Graph, shares: Tensor) -> Tensor:
+    """[..., N, H, F], for shares that are stored. Each head is a sample of `aggregate`."""
+    by_head = values.transpose(-3, -2)
+    out = aggregate(by_head.flatten(0, -3), graph, shares.mT.flatten(0, -2))
+    return out.view(by_head.shape).transpose(-3, -2)
+
+
 def _inputs(*arguments: Any) -> Attention:
     """What both passes read, from the forward op's arguments."""
     values, source, target, bias, seed, rows, columns, slope, dropout, concat, _backend = arguments
@@ -108,9 +155,7 @@ def _check(*arguments: Any) -> None:
     if call.seed is not None:
         check_tensor("seed", call.seed, integers, (), device)
     for csr in (call.rows, call.columns):
-        shapes = ((call.nodes + 1,), (call.edges,), (call.edges,), (csr.segments.numel() // 2, 2))
-        for name, part, shape in zip(Csr._fields, csr, shapes, strict=True):
-            check_tensor(f"the graph's {name}", part, integers, shape, device)
+        check_csr(csr, call.nodes, call.edges, device)
 
 
 def _plan(*arguments: Any) -> Plan:
@@ -124,11 +169,7 @@ def _plan(*arguments: Any) -> Plan:
 def _save(ctx: Any, arguments: tuple[Any, ...], outputs: Outputs) -> None:
     values, source, target, bias, seed, rows, columns, *ctx.options = arguments
     _out, peak, inverse_sum = outputs
-    graph = (*rows, *columns)
-    # Autograd notices an edit to what it saves. DDP rewrites buffers before every forward pass, and
-    # a tensor of inference mode cannot be saved, so there the backward pass gets a copy.
-    if graph[0].is_inference() or (distributed.is_available() and distributed.is_initialized()):
-        graph = tuple(part.clone() for part in graph)
+    graph = for_backward(*rows, *columns)
     ctx.save_for_backward(values, source, target, bias, seed, peak, inverse_sum, *graph)
 
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mlic_fast.reference.aggregate import aggregate
 from mlic_fast.reference.asymmetric_loss import asymmetric_loss
 from mlic_fast.reference.graph_attention import graph_attention
 from mlic_fast.reference.interaction import interaction_features, interaction_linear
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from mlic_fast.reference.twins import twin
 
 __all__ = [
+    "aggregate",
     "asymmetric_loss",
     "cooccurrence",
     "graph_attention",

@@ -25,21 +25,24 @@ def check_options(
     check_flag("detach_focus", detach_focus)
 
 
-def check_tensors(logits: Tensor, targets: Tensor, weight: Tensor | None) -> None:
+def check_tensors(
+    logits: Tensor, targets: Tensor, weight: Tensor | None, pos_weight: Tensor | None
+) -> None:
     check_tensor("logits", logits)
     shape, device = logits.shape, logits.device
     if not shape:
         raise ValueError("logits must have shape [..., C], got a scalar")
     check_tensor("targets", targets, REALS, shape, device, constant=True)
-    if weight is not None:
-        check_tensor("weight", weight, REALS, shape[-1:], device, constant=True)
-        if _can_be_read(weight) and type(weight) is Tensor:
-            check_weight(weight)
+    for name, factors in (("weight", weight), ("pos_weight", pos_weight)):
+        if factors is not None:
+            check_tensor(name, factors, REALS, shape[-1:], device, constant=True)
+            if _can_be_read(factors) and type(factors) is Tensor:
+                check_weight(name, factors)
 
 
-def check_weight(weight: Tensor) -> None:
-    if (weight < 0).any():
-        raise ValueError("weight must not be negative, which would reward a label's mistakes")
+def check_weight(name: str, factors: Tensor) -> None:
+    if (factors < 0).any():
+        raise ValueError(f"{name} must not be negative, which would reward a label's mistakes")
 
 
 def _can_be_read(tensor: Tensor) -> bool:
@@ -55,11 +58,12 @@ def asymmetric_loss(
     gamma_neg: float = 4.0,
     clip: float = 0.05,
     weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
     reduction: str = "batchmean",
     detach_focus: bool = False,
 ) -> Tensor:
     """See :func:`mlic_fast.ops.asymmetric_loss`."""
-    check_tensors(logits, targets, weight)
+    check_tensors(logits, targets, weight, pos_weight)
     check_options(gamma_pos, gamma_neg, clip, reduction, detach_focus)
     dtype = torch.promote_types(logits.dtype, torch.float32)
     x, y = logits.to(dtype), targets.to(dtype)
@@ -69,7 +73,8 @@ def asymmetric_loss(
         raise ValueError(BAD_TARGET)
 
     # A positive is a negative of the opposite logit, with no clip.
-    loss = _term(torch.where(known, y, 0), -x, gamma_pos, 0.0, detach_focus)
+    positive = y if pos_weight is None else y * pos_weight.to(dtype)
+    loss = _term(torch.where(known, positive, 0), -x, gamma_pos, 0.0, detach_focus)
     loss = loss + _term(torch.where(known, 1 - y, 0), x, gamma_neg, clip, detach_focus)
     loss = loss * torch.where(invalid, math.nan, 1.0)
     if weight is not None:

@@ -84,9 +84,10 @@ def asymmetric_loss(draw):
     if kind != torch.bool:
         targets = draw.sprinkle(targets, [mf.UNKNOWN], draw.choice([0, 0, 0.1, 0.99]))
     targets = draw.tensor(targets, kind)
-    if draw.chance(0.4):
-        weight = draw.sprinkle(torch.rand(shape[-1]), [0, 1], 0.2)
-        options["weight"] = draw.tensor(weight, draw.choice(FLOATS))
+    for name in ("weight", "pos_weight"):
+        if draw.chance(0.4):
+            weight = draw.sprinkle(torch.rand(shape[-1]), [0, 1], 0.2)
+            options[name] = draw.tensor(weight, draw.choice(FLOATS))
 
     def call(ops, x):
         return ops.asymmetric_loss(x, targets, **options)
@@ -128,6 +129,16 @@ def graph_attention(draw):
     dot = unit * size * math.sqrt(shape[-1])
     edge = dot * math.sqrt(heads * math.prod(batch))
     check(draw, call, inputs, [unit * size, unit * senders, dot * senders, dot, edge])
+
+
+def aggregate(draw):
+    graph, dtype, batch = draw.graph(), draw.choice(FLOATS), draw.size(4)
+    features = draw.size(min(max(2, 200_000 // max(graph.num_edges, 1)), 300))
+    x = torch.randn(*[batch] * draw.chance(0.5), graph.num_nodes, features)
+    weight = torch.randn(*[batch] * draw.chance(0.5), graph.num_edges)
+    inputs = [draw.tensor(x, dtype), draw.tensor(weight, draw.choice([dtype, torch.float32]))]
+    terms = [4e-6 * math.sqrt(n * (batch + 1)) for n in (*[graph.num_nodes] * 2, features)]
+    check(draw, lambda ops, x, weight: ops.aggregate(x, graph, weight), inputs, terms)
 
 
 def interaction_features(draw):
@@ -220,6 +231,7 @@ def label_graph(draw):
 @pytest.mark.parametrize(
     "case",
     [
+        aggregate,
         asymmetric_loss,
         graph_attention,
         interaction_features,

@@ -14,6 +14,31 @@ def test_graph_conv_equals_the_dense_product(sizes):
     torch.testing.assert_close(layer(x, mf.Graph.from_dense(matrix)), expected)
 
 
+@pytest.mark.parametrize("sizes", [(3, 8), (8, 3)])
+def test_graph_conv_learns_the_weights_that_it_is_given(sizes):
+    graph, layer, x = random_graph(6), mf.nn.GraphConv(*sizes), torch.randn(6, sizes[0])
+    matrix, (source, target) = torch.rand(2, 6, 6, requires_grad=True), graph.edge_index
+    outs = (
+        layer(x, graph, matrix[:, target, source]),
+        (matrix * graph.to_dense()) @ x @ layer.weight.T,
+    )
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y.sum(), matrix)] for y in outs))
+
+
+@pytest.mark.parametrize("width", [3, 7])
+def test_attention_returns_the_shares_of_pyg(width):
+    geometric = pytest.importorskip("torch_geometric.nn")
+    graph, x, layer = random_graph(9), torch.randn(9, 4), mf.nn.GraphAttention(4, width, heads=2)
+    peer = geometric.GATConv(4, width, heads=2, concat=False, add_self_loops=False)
+    peer.lin.weight.data = layer.weight
+    peer.att_src.data, peer.att_dst.data = (
+        layer.source_attention[None],
+        layer.target_attention[None],
+    )
+    out, (_, shares) = peer(x, graph.edge_index, return_attention_weights=True)
+    torch.testing.assert_close(layer(x, graph, return_attention=True), (out, shares))
+
+
 def test_attention_drops_edges_only_in_training():
     graph, x = random_graph(20, 0.8), torch.randn(20, 4)
     layer = mf.nn.GraphAttention(4, 3, heads=2, dropout=0.5)
@@ -69,6 +94,7 @@ def test_layers_name_a_wrong_size(name):
 
 def test_asymmetric_loss_passes_on_its_options():
     options = {"gamma_pos": 1, "gamma_neg": 2, "clip": 0.1, "weight": torch.rand(5)}
+    options["pos_weight"] = torch.rand(5)
     logits, targets = torch.randn(3, 5), torch.rand(3, 5).round()
     expected = mf.reference.asymmetric_loss(logits, targets, reduction="sum", **options)
     loss = mf.AsymmetricLoss(reduction="sum", **options)

@@ -70,6 +70,10 @@ def example(op, device, dtype=torch.float32, rows=5):
     def normal(*shape):
         return torch.randn(shape).to(device, dtype)
 
+    if op == "aggregate":
+        graph = random_graph(rows, 0.6).to(device)
+        inputs = [normal(2, rows, 10), normal(graph.num_edges)]
+        return (lambda ops, x, weight: ops.aggregate(x, graph, weight)), inputs
     if op == "asymmetric_loss":
         targets = (torch.rand(rows, 19) < 0.3).float().to(device)
         return (lambda ops, x: ops.asymmetric_loss(x, targets)), [normal(rows, 19)]
@@ -91,6 +95,7 @@ def example(op, device, dtype=torch.float32, rows=5):
 
 
 OPS = [
+    "aggregate",
     "asymmetric_loss",
     "graph_attention",
     "interaction_features",

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import mlic_fast as mf
 from tests.ops.common import assert_matches, cases, results, wide
@@ -54,6 +55,27 @@ def test_options(backend, options, soft, reduction):
     check(logits, targets, weight=backend(torch.rand(45)), reduction=reduction, **options)
 
 
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_pos_weight_is_that_of_torchs_cross_entropy(backend, soft, reduction):
+    logits, targets = backend(4 * torch.randn(6, 45)), backend(make_targets((6, 45), soft).abs())
+    weight, pos_weight = backend(torch.rand(45)), backend(9 * torch.rand(45))
+    options = {"pos_weight": pos_weight, "reduction": reduction}
+    targets = targets.clamp(max=1)
+    check(logits, targets, **options)
+    ours = mf.ops.asymmetric_loss(logits, targets, gamma_neg=0, clip=0, weight=weight, **options)
+    theirs = F.binary_cross_entropy_with_logits(logits, targets, weight, **options)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_pos_weight_of_zero_silences_even_an_infinite_cost(backend):
+    logits, targets = backend(torch.tensor([-math.inf, 0])), backend(torch.ones(2))
+    loss = mf.ops.asymmetric_loss(logits, targets, pos_weight=backend(torch.tensor([0, 3])))
+    assert loss.item() == pytest.approx(3 * math.log(2))
+    with pytest.raises(ValueError, match="pos_weight must not be negative"):
+        mf.AsymmetricLoss(pos_weight=-torch.ones(2))
+
+
 @wide
 @pytest.mark.parametrize("options", EVERY_OPTION)
 @pytest.mark.parametrize("reduction", ["none", "mean"])
@@ -62,8 +84,8 @@ def test_targets_that_are_nearly_all_negative(backend, options, reduction):
     targets.view(-1)[[0, 300, 700, 1100, -1]] = torch.tensor([1, mf.UNKNOWN, 0.5, 1, 1])
     logits.view(-1)[[600, 1400]] = torch.tensor([200.0, -200.0])
     targets[2, :200] = 1
-    weight = backend(torch.rand(1501))
-    check(backend(logits), backend(targets), weight=weight, reduction=reduction, **options)
+    weights = {name: backend(torch.rand(1501)) for name in ("weight", "pos_weight")}
+    check(backend(logits), backend(targets), reduction=reduction, **weights, **options)
 
 
 @wide

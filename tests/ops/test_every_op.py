@@ -167,7 +167,7 @@ def test_function_transforms(op):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_thread_counts(op, threads):
-    call, inputs = example(op, "cpu", rows=700 if op == "graph_attention" else 4000)
+    call, inputs = example(op, "cpu", rows=700 if op in ("aggregate", "graph_attention") else 4000)
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

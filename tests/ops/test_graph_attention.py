@@ -98,6 +98,36 @@ def test_dropout_has_the_mask_of_the_reference(backend, shape):
     assert_matches(attend(graph, dropout=0.4), make_inputs(backend, graph, shape))
 
 
+@pytest.mark.parametrize("shape", [(9, 3, 5), pytest.param((2, 9, 2, 20), marks=wide)])
+@pytest.mark.parametrize("options", [{}, {"concat": True, "dropout": 0.3}])
+def test_the_returned_attention_is_that_of_the_output_and_takes_a_gradient(backend, shape, options):
+    graph = backend(random_graph(9, 0.6))
+    inputs, both = (
+        make_inputs(backend, graph, shape),
+        attend(graph, return_attention=True, **options),
+    )
+    assert_matches(lambda *given: torch.cat([part.flatten() for part in both(*given)]), inputs)
+    torch.manual_seed(1)
+    out, shares = both(mf.ops, *inputs)
+    torch.manual_seed(1)
+    torch.testing.assert_close(out, attend(graph, **options)(mf.ops, *inputs))
+    assert shares.shape == (*shape[:-3], graph.num_edges, shape[-2])
+    if not options:
+        sums = torch.zeros_like(inputs[1]).index_add(-2, graph.edge_index[1], shares)
+        torch.testing.assert_close(sums[..., :-1, :], torch.ones_like(sums[..., :-1, :]))
+
+
+def test_a_bias_for_each_sample(backend):
+    graph = backend(random_graph(9, 0.6))
+    inputs = [
+        *make_inputs(backend, graph, (3, 9, 2, 5))[:3],
+        backend(torch.randn(3, graph.num_edges)),
+    ]
+    assert_matches(attend(graph), inputs)
+    one_by_one = [attend(graph)(mf.ops, *sample) for sample in zip(*inputs, strict=True)]
+    torch.testing.assert_close(attend(graph)(mf.ops, *inputs), torch.stack(one_by_one))
+
+
 def test_dropout_draws_a_new_mask_each_call(backend):
     graph = backend(random_graph(9, 0.6))
     inputs, call = make_inputs(backend, graph, (9, 2, 4)), attend(graph, dropout=0.5)
@@ -156,6 +186,8 @@ def test_a_graph_that_was_written_to_is_refused_on_the_cpu(side, part, value):
         ({"target_score": torch.zeros(4, 2).double()}, TypeError, "target_score"),
         ({"graph": torch.eye(4)}, TypeError, "graph"),
         ({"edge_bias": torch.zeros(5)}, ValueError, "edge_bias"),
+        ({"edge_bias": torch.zeros(2, 4)}, ValueError, "edge_bias"),
+        ({"return_attention": 1}, TypeError, "return_attention"),
         ({"dropout": 1.0}, ValueError, "dropout"),
         ({"negative_slope": math.inf}, ValueError, "negative_slope"),
     ],

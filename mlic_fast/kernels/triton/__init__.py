@@ -18,6 +18,7 @@ OLDEST_CARD = (7, 5)
 
 # Each file's LAUNCHERS maps the contracts that it serves to functions.
 _OPS = (
+    "aggregate",
     "asymmetric_loss",
     "graph_attention",
     "interaction",

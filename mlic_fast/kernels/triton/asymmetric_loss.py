@@ -86,6 +86,7 @@ def _loss(
     logits: tl.tensor,
     targets: tl.tensor,
     weight: tl.tensor,
+    pos_weight: tl.tensor,
     upstream_all: tl.tensor,
     upstream_each: tl.tensor,
     elements: tl.tensor,
@@ -125,6 +126,10 @@ def _loss(
             known,
         )
         slope = tl.where(positive, -slope, slope)
+        if present(pos_weight):
+            gain = tl.load(pos_weight + divide_span(first, labels, TILE)[1], positive, 1.0)
+            loss = tl.where(gain == 0, 0.0, loss * gain)
+            slope = tl.where(gain == 0, 0.0, slope * gain)
 
         # A hard target has that one term. Only a tile with any other target needs the second.
         mixed = known & (y != 0) & (y != 1)
@@ -205,6 +210,7 @@ def loss(call: Loss) -> None:
         call.logits,
         call.targets.view(torch.uint8) if call.targets.dtype == torch.bool else call.targets,
         or_null(call.weight),
+        or_null(call.pos_weight),
         or_null(None if call.upstream_step else call.upstream),
         or_null(call.upstream if call.upstream_step else None),
         or_null(call.elements),

@@ -12,10 +12,11 @@ import triton.language as tl
 
 from mlic_fast.graph import Csr
 from mlic_fast.kernels.contracts import Attention, AttentionBackward, AttentionForward
-from mlic_fast.kernels.triton.launch import cdiv, is_aligned, kernel, or_null, scratch
+from mlic_fast.kernels.triton.launch import cdiv, kernel, or_null, scratch
 from mlic_fast.kernels.triton.pieces import (
     EDGES,
     LANES,
+    chunk_of,
     claim,
     count_programs,
     gather,
@@ -29,8 +30,6 @@ from mlic_fast.kernels.triton.pieces import (
 )
 from mlic_fast.kernels.triton.primitives import exp, narrow, present, widen
 from mlic_fast.kernels.triton.reduction import add_parts
-
-_MAX_NODE_SIZE = 2**28  # heads · features is an int32 stride, and so is heads · 4
 
 
 @triton.jit
@@ -311,13 +310,6 @@ def _backward_columns(
     tl.store(grad_target + at, (1 - slope) * cross, is_node)
 
 
-def _chunk(call: Attention, *gathered: torch.Tensor) -> int:
-    """Features to a tile. Without 16-byte loads each value needs an address, so half as many."""
-    if call.heads * call.features > _MAX_NODE_SIZE:
-        raise ValueError(f"the triton back end takes at most {_MAX_NODE_SIZE} values per node")
-    return 64 if is_aligned(call.features) and all(map(is_aligned, gathered)) else 32
-
-
 def _walk(call: Attention, csr: Csr) -> tuple[Any, ...]:
     """The arguments that all three kernels take after their first."""
     return (
@@ -334,7 +326,7 @@ def _per_piece(call: Attention, csr: Csr, *width: int) -> torch.Tensor:
 
 def forward(call: AttentionForward) -> None:
     inputs, rows = call.inputs, call.inputs.rows
-    chunk = _chunk(inputs, inputs.values)
+    chunk = chunk_of(inputs, inputs.values)
     averaged = not inputs.concat and inputs.heads > 1
     per_head = scratch(inputs.values, *inputs.values.shape) if averaged else None
     whole = (call.out, or_null(per_head), call.peak, call.inverse_sum)
@@ -361,13 +353,13 @@ def backward(call: AttentionBackward) -> None:
     _backward_rows.launch(
         count_programs(inputs, rows.segments.shape[0] + nodes, 1),
         *(values, *_walk(inputs, rows), *saved, grad_shares, *row_sums, *partial),
-        FEATURES=_chunk(inputs, values, call.grad_out) // 2,  # it sums a whole tile of products
+        FEATURES=chunk_of(inputs, values, call.grad_out) // 2,  # it sums a whole tile of products
     )
     merge_sums(inputs, rows, partial, row_sums)
 
     grad_scores = None if call.grad_bias is None else scratch(values, batch * heads, edges)
     partial = (_per_piece(inputs, columns, inputs.features), _per_piece(inputs, columns))
-    chunk = _chunk(inputs, call.grad_out)
+    chunk = chunk_of(inputs, call.grad_out)
     _backward_columns.launch(
         count_programs(inputs, columns.segments.shape[0] + nodes, cdiv(inputs.features, chunk)),
         *(call.grad_values, *_walk(inputs, columns), *saved, grad_shares, *row_sums),

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mlic_fast import graph
 from mlic_fast.graph import Csr
-from mlic_fast.kernels.contracts import Attention
-from mlic_fast.kernels.triton.launch import Kernel, cdiv, kernel
+from mlic_fast.kernels.contracts import Aggregate, Attention
+from mlic_fast.kernels.triton.launch import Kernel, cdiv, is_aligned, kernel
 from mlic_fast.kernels.triton.primitives import (
     divide_span,
     exp,
@@ -28,9 +28,17 @@ LANES = tl.constexpr(8)
 EDGES = tl.constexpr(16)
 PIECES = tl.constexpr(8)  # of a long row, which a merge reads at a time
 MERGE_FEATURES = tl.constexpr(32)
+_MAX_NODE_SIZE = 2**28  # heads · features is an int32 stride, and so is heads · 4
 
 
-def count_programs(call: Attention, items: int, chunks: int) -> int:
+def chunk_of(call: Attention | Aggregate, *gathered: Tensor) -> int:
+    """Features to a tile. Without 16-byte loads each value needs an address, so half as many."""
+    if call.heads * call.features > _MAX_NODE_SIZE:
+        raise ValueError(f"the triton back end takes at most {_MAX_NODE_SIZE} values per node")
+    return 64 if is_aligned(call.features) and all(map(is_aligned, gathered)) else 32
+
+
+def count_programs(call: Attention | Aggregate, items: int, chunks: int) -> int:
     """The grid that ``claim`` takes apart."""
     return call.batch * cdiv(items * call.heads, LANES.value) * chunks
 
@@ -204,11 +212,11 @@ def _merge_sums(
         step = done + tl.arange(0, PIECES)[:, None]
         live = step < count
         piece = strided(leader, step, heads)
-        scalar += tl.sum(tl.load(piece_scalars + piece, live, 0.0), 0)
+        scalar += tl.sum(tl.load(piece_scalars + piece, live & present(scalars), 0.0), 0)
         part = gather(piece_vectors, leader, step, heads, live, feature, features)
         vector += tl.sum(part, 0)
     at = (sample * nodes + node) * heads + head
-    tl.store(scalars + at, scalar, (count > 0) & (chunk == 0))
+    tl.store(scalars + at, scalar, (count > 0) & (chunk == 0) & present(scalars))
     wanted = (count > 0)[:, None] & (feature < features)
     tl.store(vectors + at[:, None] * features + feature, narrow(vector, vectors), wanted)
 
@@ -219,15 +227,15 @@ def merge_softmax(call: Attention, partial: tuple[Tensor, ...], whole: tuple[Ten
 
 
 def merge_sums(
-    call: Attention, csr: Csr, partial: tuple[Tensor, ...], whole: tuple[Tensor, ...]
+    call: Attention | Aggregate, csr: Csr, partial: tuple[Tensor, ...], whole: tuple[Tensor, ...]
 ) -> None:
-    """Add up each long row's pieces of a vector and a scalar per head."""
+    """Add up each long row's pieces of a vector per head, and of a scalar if there is one."""
     _merge(_merge_sums, call, csr, partial, whole)
 
 
 def _merge(
     merger: Kernel,
-    call: Attention,
+    call: Attention | Aggregate,
     csr: Csr,
     partial: tuple[Tensor, ...],
     whole: tuple[Tensor, ...],

@@ -56,6 +56,12 @@ def attention(shape, dtype, offset=0, bias=False, **options):
     differentiate(mf.ops.graph_attention(values, *scores, graph, edge_bias=edge_bias, **options))
 
 
+def weighted_sum(shape, dtype, offset=0):
+    graph = hub_graph(shape[-2])
+    x, weight = zeros(*shape, dtype=dtype, offset=offset), zeros(graph.num_edges, offset=offset)
+    differentiate(mf.ops.aggregate(x, graph, weight))
+
+
 def expansion(shape, dtype, offset=0):
     differentiate(mf.ops.interaction_features(zeros(*shape, dtype=dtype, offset=offset)))
 
@@ -86,6 +92,7 @@ def one_of_each():
     """One form of each kernel."""
     loss((64, 80), torch.float32)
     attention((SEGMENT + 1, 8, 64), torch.bfloat16)
+    weighted_sum((3, 16), torch.float32)
     expansion((2, 16), torch.float16)
     linear((32, 32, 20), torch.float32)
     peaks((2, 65, 16, 80), torch.bfloat16)
@@ -115,6 +122,8 @@ def every_form():
         for shape in [(1, 1, 1), (16, 16, 16), (3, 33, 33), (2, SEGMENT + 1, 2, 64)]:
             attention(shape, dtype, offset)
             attention(shape, dtype, offset, bias=True, concat=True, dropout=0.5)
+        for shape in [(1, 1), (16, 16), (3, 133), (2, SEGMENT + 1, 128)]:
+            weighted_sum(shape, dtype, offset)
         for shape in [(1, 1), (16, 32), (3, 7)]:
             expansion(shape, dtype, offset)
         for sizes, precision in itertools.product(

@@ -24,6 +24,7 @@ FORMS = {
     "_loss": (4 + 5 + 5) * 2,  # aligned or not
     "_add_sums": 1,
     "_rescale": 2 * 2,  # float16 recomputes its gradient instead
+    "_aggregate": 3 * 2,
     "_attend": 3 * 2,
     "_backward_rows": 3 * 2,
     "_backward_columns": 3 * 2,

@@ -31,7 +31,7 @@ def indices(size, contents=None):
 def loss(rows, labels):
     logits, grad = meta(rows, labels), meta(rows, labels)
     options = (rows, labels, 0.0, 4.0, 0.05, False, 1.0)
-    inputs = (logits, meta(rows, labels, dtype=torch.int8), meta(labels), *options)
+    inputs = (logits, meta(rows, labels, dtype=torch.int8), meta(labels), meta(labels), *options)
     return [
         contracts.Loss(*inputs, total=meta(), mean_factor=meta(), grad=grad),
         contracts.Loss(*inputs, upstream=meta(rows, labels), upstream_step=1, grad=grad),
@@ -66,6 +66,13 @@ def attention(batch, nodes, heads, features, degree):
             inputs, *statistics, out, vectors[1], *scalars[4:], meta(edges)
         ),
     ]
+
+
+def weighted_sum(batch, nodes, features, degree):
+    csr, edges = attention(1, nodes, 1, 1, degree)[0].inputs.rows, nodes * degree
+    x, own, out = (meta(batch, nodes, features) for _ in range(3))
+    sizes = batch, nodes, features, edges, edges
+    return [contracts.Aggregate(x, meta(batch, edges), own, csr, *sizes, out, meta(batch, edges))]
 
 
 def expansion(rows, features):
@@ -147,6 +154,7 @@ def run_ends(calls, monkeypatch):
             (2**17, 256, 8, 64, 256),
             "piece_sums per_head piece_values vectors grad_scores",
         ),
+        (weighted_sum, (2**20, 600, 72, 8), "x weight own out dots"),
         (expansion, (2**16 + 1, 513), "out grad_out"),
         (expansion, (2, 100_000), "out grad_out"),
         (linear, (2**27 + 1, 33, 40), "x out grad_out parts"),
@@ -185,6 +193,7 @@ def test_what_a_grid_cannot_hold_is_refused(monkeypatch):
         (lambda: sweep.loss((32, 80), torch.float32), 1, 1),
         (lambda: sweep.loss((128, 300), torch.float32), 2, 1),
         (lambda: sweep.attention((80, 8, 80), torch.float32, bias=True, dropout=0.1), 2, 3),
+        (lambda: sweep.weighted_sum((80, 256), torch.float32), 1, 2),
         (lambda: sweep.expansion((32, 128), torch.float32), 1, 1),
         (lambda: sweep.linear((32, 128, 1024), torch.float32), 2, 3),
         (lambda: sweep.peaks((32, 256, 384, 20), torch.float32), 2, 3),

@@ -56,10 +56,12 @@ def test_loss(run_end):
     rows = PAST // 83
     total, mean_factor, grad = torch.zeros(()), torch.zeros(()), lazy(rows, 83)
     inputs = lazy(rows, 83, end=x), lazy(rows, 83, dtype=torch.int8, end=y), weight
-    call = contracts.Loss(*inputs, rows, 83, 0.0, 4.0, 0.05, False, 1.0)
+    call = contracts.Loss(*inputs, weight, rows, 83, 0.0, 4.0, 0.05, False, 1.0)
     run_end(call._replace(grad=grad), blocks=2)
     _, expected = results(
-        lambda x: mf.reference.asymmetric_loss(x, y, weight=weight, reduction="sum"),
+        lambda x: mf.reference.asymmetric_loss(
+            x, y, weight=weight, pos_weight=weight, reduction="sum"
+        ),
         [x],
         torch.tensor(1.0),
     )
@@ -69,11 +71,25 @@ def test_loss(run_end):
     assert_ends_with(grad, 1.5 * expected)
 
     # On a real card's grid, the last block strides over the whole tensor and counts as it goes.
-    call = call._replace(weight=None, mean=True, total=total, mean_factor=mean_factor)
+    call = call._replace(
+        weight=None, pos_weight=None, mean=True, total=total, mean_factor=mean_factor
+    )
     run_end(call, blocks=1, multiprocessors=132)
     one = mf.reference.asymmetric_loss(torch.zeros(1), torch.zeros(1))
     assert 1 / mean_factor.item() == pytest.approx(rows * 83 / (24 * 132), rel=0.01)
     assert total.item() == pytest.approx(one.item(), rel=1e-3)
+
+
+def test_aggregate(run_end):
+    graph, samples = random_graph(6, 0.7), PAST // (6 * 5)
+    x, weight, upstream = torch.randn(6, 5), torch.randn(graph.num_edges), torch.randn(6, 5)
+    _, *grads = results(lambda x, w: mf.reference.aggregate(x, graph, w), [x, weight], upstream)
+    inputs = (lazy(samples, *each.shape, end=each) for each in (upstream, weight, x))
+    outputs = lazy(samples, 6, 5), lazy(samples, graph.num_edges)
+    sizes = samples, 6, 5, graph.num_edges, graph.num_edges
+    run_end(contracts.Aggregate(*inputs, graph.columns, *sizes, *outputs), blocks=4)
+    for got, expected in zip(outputs, grads, strict=True):
+        assert_ends_with(got, expected)
 
 
 def test_expansion(run_end):
