@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import io
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -76,7 +77,7 @@ class RunWriter:
         """
         # The description moves last, as its name sorts last, so it never lacks its weights.
         with self._staging(files.WEIGHTS) as staging:
-            (staging / files.WEIGHTS).write_bytes(_serialised(state_dict))
+            _write_weights(state_dict, staging / files.WEIGHTS)
             for name, content in (others or {}).items():
                 (staging / name).write_bytes(content)
             if evaluation is not None:
@@ -176,7 +177,18 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _serialised(tensors: Mapping[str, Tensor]) -> bytes:
+def _write_weights(tensors: Mapping[str, Tensor], file: Path) -> None:
+    """Straight from the model's memory, as a copy would be the peak of a whole run's."""
     # safetensors takes neither channels-last tensors nor ones that share memory.
-    plain = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-    return safetensors.torch.save(plain)
+    plain = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in plain.values())
+    for name, tensor in plain.items():
+        if users[tensor.untyped_storage().data_ptr()] > 1:
+            plain[name] = tensor.clone()
+    file.touch()
+    mode = file.stat().st_mode  # safetensors makes a file that only its owner can read
+    try:
+        safetensors.torch.save_file(plain, file)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+    file.chmod(mode)
