@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import combinations
 from typing import Any
@@ -13,10 +13,12 @@ from torch import Tensor
 
 from mlic_fast import metrics
 from mlic_fast._progress import Track, untracked
+from mlic_fast.analysis.methods import Method, methods_of
 from mlic_fast.analysis.thresholds import overlap_warnings, thresholds_used, training_counts
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import listing, name_key
 from mlic_fast.inference import Run
+from mlic_fast.inference.features import FeatureSource, paired_features
 from mlic_fast.metrics.matrices import Rows, checked_pair
 from mlic_fast.metrics.tallying import UNSCORED, Tally, tally
 
@@ -67,11 +69,13 @@ def compare_runs(
     threshold: float | None = None,
     batch_size: int = 32,
     feature_cache: str | os.PathLike[str] | None = None,
+    features: FeatureSource | None = None,
     track: Track = untracked,
 ) -> dict[str, Any]:
-    """Score ``runs`` on the labels that they share, and test every pair of them.
+    """Score ``runs`` on the labels that they share, and test every pair of methods.
 
-    Each run decides at its own thresholds, unless a ``threshold`` is given for all. The result
+    Runs that differ only in their seed are one method. Each run decides at its own thresholds,
+    unless a ``threshold`` is given for all. ``features`` take the place of the images. The result
     is what ``mlic-fast compare --json`` prints; ``docs/metrics.md`` lists its keys.
     """
     if len(runs) < 2:
@@ -86,18 +90,22 @@ def compare_runs(
     aligned = data.aligned(names)
     notes += aligned.notes[len(data.notes) :]
     runs[0].decision_rule(threshold)  # refused before any image is read
+    paths, given = data.paths if features is None else None, None
+    if features is not None:
+        numbered, opened = paired_features(data, features, "features")
+        given = opened.of(numbered)
 
     rows, paired = [], []
     for run, own in zip(runs, columns, strict=True):
         cache = feature_cache if feature_cache and run.engine.outline().can_freeze else None
         logits = run.lazy_logits(
-            data.paths, batch_size=batch_size, feature_cache=cache, track=track
+            paths, features=given, batch_size=batch_size, feature_cache=cache, track=track
         )
         cuts = metrics.Cuts(run.cuts[own]) if threshold is None else threshold
         counted = tally(*checked_pair("logits", _columns(logits, own), aligned.lazy_targets), cuts)
         scores = counted.figures(training_counts(run, counted, own))
         scores = {key: value for key, value in scores.items() if key not in UNSCORED}
-        notes += overlap_warnings(run, run.trained_on(data.paths))
+        notes += overlap_warnings(run, run.trained_on(data.paths, features=given))
         used = thresholds_used(run, threshold)
         rows.append(
             {
@@ -109,15 +117,30 @@ def compare_runs(
         )
         paired.append(_paired(counted))
 
-    pairs = list(combinations(range(len(runs)), 2))
-    tests = []
-    for measure in MEASURES:
-        results = [paired_t_test(paired[a][measure], paired[b][measure]) for a, b in pairs]
-        adjusted = _holm([result.p for result in results])
-        for (a, b), result, p in zip(pairs, results, adjusted, strict=True):
-            between = {"measure": measure, "first": rows[a]["run"], "second": rows[b]["run"]}
-            tests.append(between | asdict(result) | {"p_holm": p})
-    return {"images": len(data), "labels": len(names), "runs": rows, "tests": tests, "notes": notes}
+    methods = methods_of(runs)
+    rivals = (
+        methods if len(methods) > 1 else [Method(row["run"], [i]) for i, row in enumerate(rows)]
+    )
+    return {
+        "images": len(data),
+        "labels": len(names),
+        "runs": rows,
+        "methods": [method.summary(rows) for method in methods],
+        "tests": [test for measure in MEASURES for test in _tests(rivals, paired, measure)],
+        "notes": notes,
+    }
+
+
+def _tests(
+    rivals: Sequence[Method], paired: Sequence[dict[str, Tensor]], measure: str
+) -> Iterator[dict[str, Any]]:
+    """An item's score is its mean over a method's seeds."""
+    means = [torch.stack([paired[run][measure] for run in each.runs]).mean(0) for each in rivals]
+    results = [paired_t_test(*pair) for pair in combinations(means, 2)]
+    adjusted = _holm([result.p for result in results])
+    for (first, second), result, p in zip(combinations(rivals, 2), results, adjusted, strict=True):
+        between = {"measure": measure, "first": first.name, "second": second.name}
+        yield between | asdict(result) | {"p_holm": p}
 
 
 def _shared_columns(runs: Sequence[Run]) -> list[list[int]]:

@@ -8,11 +8,18 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from mlic_fast.cli import console
+from mlic_fast.cli import console, method_tables
 from mlic_fast.cli.labelled import Judging
-from mlic_fast.cli.options import AsJson, BatchSize, EngineName, FeatureCache, Threshold
+from mlic_fast.cli.options import (
+    AsJson,
+    BatchSize,
+    EngineName,
+    FeatureCache,
+    FeatureFile,
+    Threshold,
+)
 
-_RUN_COLUMNS = ("run", "model", "thresholds", "mAP", "P@5", "CF1", "OF1", "accuracy")
+_RUN_COLUMNS = ("run", "model", "thresholds", *method_tables.FIGURES)
 _ITEMS = {"accuracy": "image", "AP": "label"}
 
 
@@ -21,20 +28,25 @@ def compare(
     data: Annotated[Path, Option(help="Labelled images that none of the runs trained on.")],
     threshold: Threshold = None,
     as_json: AsJson = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print the methods' table as CSV.")] = False,
+    as_latex: Annotated[bool, Option("--latex", help="Print it as LaTeX, in percent.")] = False,
     batch_size: BatchSize = 32,
     feature_cache: FeatureCache = None,
+    features: FeatureFile = None,
     engine: EngineName = "auto",
     *,
     source: Judging,
 ) -> None:
-    """Test whether runs differ, by paired t-tests on per-image accuracy and per-label AP."""
+    """Give each method's mean and deviation over its seeds, and test whether methods differ."""
     if len(folders) < 2:
         raise ValueError("compare needs at least two runs; evaluate scores one")
+    if as_json + as_csv + as_latex > 1:
+        raise ValueError("give only one of --json, --csv and --latex")
     from mlic_fast.analysis import compare_runs
     from mlic_fast.cli.opening import open_run
 
-    runs = [open_run(folder, engine=engine) for folder in folders]
-    for run in runs:
+    runs = [open_run(folder, engine=engine, on_features=features is not None) for folder in folders]
+    for run in runs if features is None else ():
         run.check_takes_images()
     job = partial(
         compare_runs,
@@ -42,14 +54,18 @@ def compare(
         threshold=threshold,
         batch_size=batch_size,
         feature_cache=feature_cache,
+        features=features,
         track=console.track,
     )
-    result = source.do_unseen(job, source.read(data, runs[0]), *runs)
+    result = source.do_unseen(job, source.read(data, runs[0], features), *runs, features=features)
     console.note(*result["notes"])
     if len({row["thresholds"] for row in result["runs"]}) > 1:
         console.note("Only some runs have tuned thresholds; --threshold 0.5 treats all alike.")
     if as_json:
         console.print_json(result)
+    elif as_csv or as_latex:
+        written = method_tables.as_csv if as_csv else method_tables.as_latex
+        console.result(written(result["methods"]))
     else:
         _print_tables(result)
 
@@ -63,7 +79,11 @@ def _print_tables(result: Mapping[str, Any]) -> None:
         ([row[key] for key in _RUN_COLUMNS] for row in rows),
         title=f"{counted(result['images'], 'image')}, {counted(result['labels'], 'label')}",
     )
-    several = len(rows) > 2
+    if len(result["methods"]) < len(rows):
+        console.result()
+        header, *lines = method_tables.as_cells(result["methods"])
+        console.table(header, lines, title="Mean ± standard deviation over each method's seeds")
+    several = len(result["tests"]) > len(_ITEMS)
     for measure, item in _ITEMS.items():
         tests = [test for test in result["tests"] if test["measure"] == measure]
         console.result()

@@ -81,13 +81,21 @@ class Judging(Labelled):
         )
         return data.subset(~seen)
 
-    def do_unseen(self, job: Callable[["LabelSet"], T], data: "LabelSet", *runs: "Run") -> T:
+    def do_unseen(
+        self,
+        job: Callable[["LabelSet"], T],
+        data: "LabelSet",
+        *runs: "Run",
+        features: Path | None = None,
+    ) -> T:
         """`do`, on the images that are `unseen` by these runs."""
+        from mlic_fast.inference.features import open_features
 
         def on_unseen(kept: "LabelSet") -> T:
-            return job(self.unseen(kept, *(run._trained_mask(kept.paths, None) for run in runs)))
+            rows = None if features is None else open_features(features).of(kept)
+            return job(self.unseen(kept, *(run._trained_mask(kept.paths, rows) for run in runs)))
 
-        return self.do(on_unseen, data)
+        return self.do(on_unseen, data, features)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,10 +32,13 @@ class Features:
         rows = self._rows[index]
         values = self._array[rows]
         if isinstance(values, np.ndarray):
+            # torch widens float16 several times as fast as numpy does.
+            kind = np.float16 if values.dtype == np.float16 else np.float32
             with np.errstate(over="ignore"):
-                values = torch.from_numpy(np.ascontiguousarray(values, np.float32))
+                values = torch.from_numpy(np.ascontiguousarray(values, kind))
         values = values.detach().to("cpu", torch.float32)
-        if not (finite := values.isfinite().flatten(1).all(1)).all():
+        # A finite sum is the quick proof. One that is not may only have overflowed.
+        if not (values.sum().isfinite() or (finite := values.isfinite().flatten(1).all(1)).all()):
             raise ValueError(
                 f"{self.name}: row {rows[~finite.numpy()][0]} (counted from 0) holds NaN, "
                 "infinity or a number too large for float32"
@@ -137,3 +140,12 @@ def _mapped(path: Path) -> np.ndarray:
                 "numpy.concatenate, and call numpy.save once"
             )
     return array
+
+
+def paired_features(data: LabelSet, source: FeatureSource, name: str) -> tuple[LabelSet, Features]:
+    """A file has a row for each of the whole label file's. An array may have one per image."""
+    features = open_features(source, name)
+    if not isinstance(source, str | os.PathLike) and len(features) == len(data):
+        data = data.renumbered()
+    features.of(data)
+    return data, features

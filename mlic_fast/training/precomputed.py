@@ -1,10 +1,9 @@
 """Pairing precomputed features with the images of each set of a run."""
 
-import os
 from dataclasses import dataclass
 
 from mlic_fast.data import LabelSet
-from mlic_fast.inference.features import Features, FeatureSource, open_features
+from mlic_fast.inference.features import Features, paired_features
 from mlic_fast.training.own import Own
 from mlic_fast.training.splits import Splits
 
@@ -32,10 +31,12 @@ def with_features(
     """The sets, numbered as their features are, and those features if any were given."""
     if own.features is None:
         return data, validation, None
-    data, features = _paired(data, own.features, "features")
+    data, features = paired_features(data, own.features, "features")
     others = None
     if validation is not None and own.validation_features is not None:
-        validation, others = _paired(validation, own.validation_features, "validation_features")
+        validation, others = paired_features(
+            validation, own.validation_features, "validation_features"
+        )
         if others.row_shape != features.row_shape:
             raise ValueError(
                 f"{others.name} has rows of shape {list(others.row_shape)}, and {features.name} "
@@ -50,12 +51,3 @@ def with_features(
                 "same label file: give its own as validation_features= (--val-features)"
             ) from error
     return data, validation, Precomputed(features, others)
-
-
-def _paired(data: LabelSet, source: FeatureSource, name: str) -> tuple[LabelSet, Features]:
-    """A file has a row for each of the whole label file's. An array may have one per image."""
-    features = open_features(source, name)
-    if not isinstance(source, str | os.PathLike) and len(features) == len(data):
-        data = data.renumbered()
-    features.of(data)
-    return data, features

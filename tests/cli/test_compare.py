@@ -1,8 +1,18 @@
+import csv
+import io
+import itertools
 import json
 import shutil
+import statistics
+from functools import partial
 
+import numpy as np
 import pytest
 import safetensors.torch
+
+from tests.training.sets import learnable, on_features
+
+METHODS = {"=slow_": 1e-4, "50%&": 1e-1}
 
 
 @pytest.fixture
@@ -42,3 +52,62 @@ def test_one_run_or_a_bad_threshold_is_refused(cli, trained_run, squares):
     assert outcome.code == 2 and "at least two runs" in outcome.err
     outcome = cli("compare", trained_run, trained_run, "--data", squares, "--threshold", 50)
     assert outcome.code == 2 and "threshold is a probability" in outcome.err
+
+
+@pytest.fixture(scope="module")
+def seeds(tmp_path_factory):
+    """A folder with features, their labels, and two seeds each of a slow and a quick method."""
+    folder, (data, features) = tmp_path_factory.mktemp("seeds"), learnable(160, strength=1.5)
+    np.save(folder / "features.npy", features)
+    rows = [
+        f"{p},{','.join(map(str, row))}"
+        for p, row in zip(data.paths, data.targets.tolist(), strict=True)
+    ]
+    (folder / "labels.csv").write_text("\n".join(["image,a,b,c,d", *rows]))
+    for name, seed in itertools.product(METHODS, (0, 1)):
+        settings = {"seed": seed, "lr": METHODS[name], "closed_form": False, "val_fraction": 0.2}
+        on_features(
+            data.subset(range(100)),
+            features[:100],
+            folder / f"{name}{seed}",
+            min_steps=0,
+            **settings,
+        )
+    return folder
+
+
+@pytest.fixture
+def compared(cli, seeds, monkeypatch):
+    monkeypatch.chdir(seeds)
+    runs = [f"./{name}{seed}" for seed in (0, 1) for name in METHODS]
+    return partial(cli, "compare", *runs, "--data", "labels.csv", "--features", "features.npy")
+
+
+def test_seeds_are_one_method_with_a_mean_and_a_deviation(compared):
+    result = json.loads(compared("--json").out)
+    assert 60 <= result["images"] < 80  # those that no run trained on
+    for method, name, own in zip(result["methods"], METHODS, (0, 1), strict=True):
+        scores = [row["mAP"] for row in result["runs"][own::2]]
+        assert (method["method"], method["runs"]) == (f"{name}*", [f"{name}0", f"{name}1"])
+        assert method["mean"]["mAP"] == pytest.approx(statistics.mean(scores))
+        assert method["deviation"]["mAP"] == pytest.approx(statistics.stdev(scores))
+    first, second = (method["mean"]["mAP"] for method in result["methods"])
+    _, precision = result["tests"]
+    assert precision["difference"] == pytest.approx(first - second)
+    assert f"{first:.3f} ± " in compared().out
+
+
+def test_the_table_for_a_spreadsheet_and_for_a_paper_keeps_names_as_text(compared):
+    method = json.loads(compared("--json").out)["methods"][0]
+    mean, deviation = (method[part]["mAP"] for part in ("mean", "deviation"))
+    row, _ = csv.DictReader(io.StringIO(compared("--csv").out))
+    assert (row["method"], row["seeds"]) == ("'=slow_*", "2")
+    assert [float(row["mAP mean"]), float(row["mAP deviation"])] == pytest.approx(
+        [mean, deviation], abs=1e-6
+    )
+    lines = compared("--latex").out.splitlines()
+    assert lines[4].startswith(
+        rf"=slow\_{{*}} & linear & 2 & {100 * mean:.2f} $\pm$ {100 * deviation:.2f} &"
+    )
+    assert lines[5].startswith(r"50\%\&{*} &") and lines[-1] == r"\end{tabular}"
+    assert compared("--csv", "--latex").code == 2
