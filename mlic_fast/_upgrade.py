@@ -23,9 +23,9 @@ def model_config(config: Mapping[str, Any]) -> dict[str, Any]:
     if name not in ("ml_gcn", "ml_m_gat"):
         return dict(config)
     if options.get("neighbours"):
-        heads = 0 if name == "ml_gcn" else options.get("heads", 8)
+        heads = {} if name == "ml_gcn" else {"_heads": options.get("heads", 8)}
         kept = {k: options[k] for k in ("neighbours", "p", *_POOLING_OPTIONS) if k in options}
-        return {**config, "name": "neighbours", "options": kept | {"heads": heads}}
+        return {**config, "name": "neighbours", "options": kept | heads}
     dropped = ("neighbours",) if name == "ml_gcn" else ("neighbours", "p")
     return {**config, "options": {k: v for k, v in options.items() if k not in dropped}}
 
@@ -56,6 +56,7 @@ _UNSAID = {
     **dict.fromkeys(("half_maps", "head_first", "closed_form", "reduced_decoding"), False),
     **{"onnx": False, "int8": False, "fused": False, "loss_options": {}, "cache_gb": 0.0},
     **{"max_batch_size": 0, "tune_stages": 0, "min_count": 0, "folds": 0, "bias_lr_scale": 1.0},
+    "backbone_first": False,
 }
 _DROPPED = ("edition", "stable_split", "half_scoring")
 

@@ -14,7 +14,6 @@ TABLES = {
         Variant("neighbours", RESNET, seeds=3),
         Variant("neighbours", RESNET | {"p": 0.0}, seeds=3),
         Variant("neighbours", RESNET | {"embeddings": "MiniLM"}, seeds=3),
-        Variant("neighbours", RESNET | {"heads": 8}, seeds=3),
         Variant("linear", RESNET, seeds=3),
         Variant("neighbours", RESNET | {"closed_form": False}),
         Variant("neighbours", RESNET | {"pooling": "peaks"}),

@@ -16,7 +16,7 @@ Threshold = Annotated[
 ]
 TopK = Annotated[
     int | None,
-    Option(min=1, help="Each image's K most probable labels; with --threshold, those above it."),
+    Option(min=1, help="Each image's K best labels; with --threshold, those above it."),
 ]
 FeatureCache = Annotated[
     Path | None, Option(help="A folder that keeps the backbone's features between commands.")

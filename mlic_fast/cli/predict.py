@@ -128,7 +128,8 @@ def predict(
         feature_cache=feature_cache,
         only=only or None,
         exclude=exclude or (),
-        **rule,
+        threshold=rule["threshold"],
+        top_k=top_k,
     )
     # A stream checks its arguments when it starts, which must be before a header is printed.
     predictions: Predictions = itertools.chain(list(itertools.islice(stream, 1)), stream)

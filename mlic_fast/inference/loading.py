@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mlic_fast import __version__, _upgrade
-from mlic_fast._checks import check_count
+from mlic_fast._checks import check_amount, check_count
 from mlic_fast._json import plain
 from mlic_fast._progress import Note
 from mlic_fast.data import Preprocessing
@@ -142,9 +142,11 @@ def restore_run(
             summary=dict(description["summary"]),
             feature_shape=tuple(description["feature_shape"]) if "in_features" in config else None,
             autocast=autocast,
+            rare_weight=description.get("rare_weight", 0.0),
             **stored_decisions(description),
         )
         run.decision_rule()
+        check_amount("rare_weight", run.rare_weight)
         if "label_counts" in description:
             run.label_counts = torch.from_numpy(np.array(description["label_counts"], np.int64))
             band_of(run.label_counts, len(run.labels))

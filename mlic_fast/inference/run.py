@@ -37,7 +37,7 @@ from mlic_fast.inference.scoring import (
 )
 from mlic_fast.inference.store import Store
 from mlic_fast.metrics.calibration import Calibration, calibrated
-from mlic_fast.metrics.decisions import Cuts, as_cuts, as_thresholds, decider
+from mlic_fast.metrics.decisions import Cuts, as_cuts, as_thresholds, decider, rare_bonus
 from mlic_fast.metrics.matrices import whole
 from mlic_fast.models import Model
 from mlic_fast.runs import folder as files
@@ -79,6 +79,8 @@ class Run:
             here has passed through it, and the outputs of ``model`` itself have not.
         threshold_goals: For each label that ``thresholds`` has set, the goal and its confidence,
             or the ``threshold`` that was given by hand.
+        rare_weight: Where labels compete for the ``top_k`` places, each logit is lowered by this
+            times the log of its label's count. You may change it.
     """
 
     folder: Path
@@ -94,6 +96,7 @@ class Run:
     calibration: Calibration | None = None
     threshold_goals: dict[str, dict[str, float]] = field(default_factory=dict)
     _cuts: Tensor | None = None
+    rare_weight: float = 0.0
 
     def __repr__(self) -> str:
         name = self.engine.config["name"]
@@ -343,7 +346,10 @@ class Run:
         if isinstance(threshold, EllipsisType):
             threshold = Cuts(self.cuts) if top_k is None else None
         decider(len(self.labels), threshold, top_k)
-        return {"threshold": threshold, "top_k": top_k}
+        bonus = rare_bonus(self.rare_weight, self.label_counts) if top_k else None
+        return {"threshold": threshold, "top_k": top_k} | (
+            {} if bonus is None else {"bonus": bonus}
+        )
 
     def extractor(
         self,

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from mlic_fast._checks import check_flag
-from mlic_fast.metrics.decisions import Cuts, Threshold, decider
+from mlic_fast.metrics.decisions import Bonus, Cuts, Threshold, decider
 from mlic_fast.metrics.matrices import (
     LazyMatrix,
     Matrix,
@@ -78,6 +78,7 @@ def decide(
     *,
     threshold: Threshold = 0.5,
     top_k: int | None = None,
+    bonus: Bonus = None,
     probabilities: bool | None = None,
 ) -> Tensor:
     """The predicted labels, [N, C] bool.
@@ -86,7 +87,7 @@ def decide(
     it is among the image's ``top_k``, where ties go to the lower index. ``None`` turns a rule off.
     """
     logits = _as_logits(logits, probabilities)
-    rule = decider(logits.shape[1], threshold, top_k)
+    rule = decider(logits.shape[1], threshold, top_k, bonus)
     parts = [rule(checked_block("logits", block, first)) for first, block in blocks(logits)]
     return torch.from_numpy(np.concatenate(parts))
 
@@ -97,6 +98,7 @@ def per_label(
     *,
     threshold: Threshold = 0.5,
     top_k: int | None = None,
+    bonus: Bonus = None,
     probabilities: bool | None = None,
 ) -> dict[str, Tensor]:
     """Each label's figures, all [C], for the decisions of :func:`decide`.
@@ -106,7 +108,9 @@ def per_label(
     ``known``, ``positives``, ``predicted`` and ``true_positives`` count images.
     """
     logits = _as_logits(logits, probabilities)
-    return tally(*checked_pair("logits", logits, targets), threshold, top_k).per_label()
+    return tally(
+        *checked_pair("logits", logits, targets), threshold, top_k, bonus=bonus
+    ).per_label()
 
 
 def evaluate(
@@ -115,6 +119,7 @@ def evaluate(
     *,
     threshold: Threshold = 0.5,
     top_k: int | None = None,
+    bonus: Bonus = None,
     counts: Tensor | np.ndarray | None = None,
     probabilities: bool | None = None,
 ) -> dict[str, Any]:
@@ -131,7 +136,9 @@ def evaluate(
     ``mAP_middling`` (11 to 100) and ``mAP_rare`` (up to 10).
     """
     logits = _as_logits(logits, probabilities)
-    figures = tally(*checked_pair("logits", logits, targets), threshold, top_k).figures(counts)
+    figures = tally(
+        *checked_pair("logits", logits, targets), threshold, top_k, bonus=bonus
+    ).figures(counts)
     if not figures["labels_without_negatives"]:  # callers may take all other values for numbers
         del figures["labels_without_negatives"]
     return figures

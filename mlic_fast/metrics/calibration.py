@@ -44,7 +44,7 @@ class Calibration:
         return cls(*(torch.full([labels], value, dtype=torch.float64) for value in (1, 0)))
 
     def __call__(self, logits: Tensor) -> Tensor:
-        return logits * self.scale.to(logits) + self.shift.to(logits)
+        return (logits * self.scale.to(logits)).add_(self.shift.to(logits))
 
 
 def read_calibration(stored: Any, labels: int) -> Calibration:

@@ -21,19 +21,23 @@ class Cuts:
 
 
 Threshold = float | Sequence[float] | Tensor | np.ndarray | Cuts | None
+Bonus = Tensor | np.ndarray | None
+"""[C]: what is added to each label's logit where labels compete for an image's top places."""
 
 
 def decider(
-    labels: int, threshold: Threshold, top_k: int | None
+    labels: int, threshold: Threshold, top_k: int | None, bonus: Bonus = None
 ) -> Callable[[np.ndarray], np.ndarray]:
     """The checked rule, as a function from logits [n, C] to decisions [n, C]."""
     if top_k is not None:
         check_count("top_k", top_k, 1)
     cuts = None if threshold is None else as_cuts(threshold, labels).numpy()
+    added = checked_bonus(bonus, labels)
 
     def decide(logits: np.ndarray) -> np.ndarray:
         keep = np.ones(logits.shape, bool) if cuts is None else logits > cuts.astype(logits.dtype)
         if top_k is not None and top_k < labels:
+            logits = logits if added is None else logits + added
             last = np.partition(logits, -top_k)[:, -top_k, None]
             among = logits >= last
             for row in np.flatnonzero((surplus := among.sum(1) - top_k) > 0):
@@ -42,6 +46,20 @@ def decider(
         return keep
 
     return decide
+
+
+def checked_bonus(bonus: Bonus, labels: int) -> np.ndarray | None:
+    if bonus is None:
+        return None
+    values = torch.as_tensor(bonus, dtype=torch.float32, device="cpu").detach()
+    if values.shape != (labels,) or not values.isfinite().all():
+        raise ValueError(f"bonus must hold a finite number for each of {labels} labels")
+    return values.numpy()
+
+
+def rare_bonus(weight: float, counts: Tensor | None) -> Tensor | None:
+    """The `Bonus` of labels that have these ``counts`` [C] of training images."""
+    return -weight * counts.clamp(min=1).log() if weight and counts is not None else None
 
 
 def leaders(logits: np.ndarray, count: int, left_out: np.ndarray | None = None) -> np.ndarray:

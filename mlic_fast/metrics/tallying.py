@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlic_fast._labels import UNKNOWN
-from mlic_fast.metrics.decisions import Threshold, decider, leaders
+from mlic_fast.metrics.decisions import Bonus, Threshold, checked_bonus, decider, leaders
 from mlic_fast.metrics.matrices import Rows, block_pairs
 from mlic_fast.metrics.ranking import Positives, Ranking, first_highest
 
@@ -33,9 +33,9 @@ class Tally:
         image_accuracy: [N], the share of each image's known labels that are decided rightly.
         mistaken: [N, 2], the labels of each image's surest false alarm and miss, or -1.
         mistaken_logits: [N, 2], their logits.
-        best: [N, TOP], each image's best labels in order, or -1 past the last label.
+        best: [N, TOP], each image's best labels in order, with any bonus, or -1 past the last label.
         best_targets: [N, TOP], their targets.
-        best_known_targets: [N, TOP], the same for the best labels whose target is known.
+        best_known_targets: [N, TOP], the same for the most probable known labels.
     """
 
     ranking: Ranking
@@ -151,13 +151,15 @@ def tally(
     threshold: Threshold = 0.5,
     top_k: int | None = None,
     *,
+    bonus: Bonus = None,
     ranking: Ranking | None = None,
 ) -> Tally:
     """Count in two passes over the logits, or in one if their ``ranking`` is given."""
     if threshold is None and top_k is None:
         raise ValueError("threshold and top_k are both None, which would predict every label")
     images, labels = logits.shape
-    decide, positives = decider(labels, threshold, top_k), Positives(logits.shape)
+    decide, positives = decider(labels, threshold, top_k, bonus), Positives(logits.shape)
+    added = checked_bonus(bonus, labels)
     predicted, hits = np.zeros(labels, np.int64), np.zeros(labels, np.int64)
     accuracy, best = np.full(images, np.nan), np.full((images, TOP), -1)
     mistaken, mistaken_logits = np.full((images, 2), -1), np.zeros((images, 2))
@@ -181,9 +183,10 @@ def tally(
             mistaken[first + worst // labels, kind] = worst % labels
             mistaken_logits[first + worst // labels, kind] = block.ravel()[worst]
 
-        best[rows] = leaders(block, TOP)
+        best[rows] = leaders(block if added is None else block + added, TOP)
         best_targets[rows] = _targets_at(truth, best[rows])
-        among_known = leaders(block, TOP, unknown) if len(unknown) else best[rows]
+        is_same = added is None and not len(unknown)
+        among_known = best[rows] if is_same else leaders(block, TOP, unknown)
         best_known[rows] = _targets_at(truth, among_known)
 
     ranking = positives.ranked(logits, targets) if ranking is None else ranking

@@ -5,7 +5,6 @@ Qiu and Feng's dual feature attention.
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from mlic_fast.models._dropout import QuickDropout, dropped
 from mlic_fast.models._summary import as_tokens
 from mlic_fast.models._wrappers import NO_SHORTCUT, ShortcutOptions
 from mlic_fast.models.backbones import create_backbone
@@ -42,13 +42,16 @@ def sine_positions(height: int, width: int, dim: int, like: Tensor) -> Tensor:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-    """With dropout, torch keeps all [B, heads, T, T] scores on a CPU.
+    """With dropout, a CPU keeps all [B, heads, T, T] scores.
 
     So many are computed a block of queries at a time, and again in the backward pass.
     """
-    attend = partial(F.scaled_dot_product_attention, key=key, value=value, dropout_p=dropout)
     if not (dropout and query.is_cpu):
-        return attend(query)
+        return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout)
+
+    def attend(part: Tensor) -> Tensor:
+        return dropped((part * part.shape[-1] ** -0.5 @ key.mT).softmax(-1), dropout) @ value
+
     rows = max(_MOST_SCORES // max(key.shape[:3].numel(), 1), 1)
     if rows >= query.shape[2]:
         return attend(query)
@@ -68,7 +71,7 @@ class EncoderLayer(nn.Module):
         self.output = nn.Linear(dim, dim)
         self.attention_norm = nn.LayerNorm(dim)
         self.feed_forward = nn.Sequential(
-            nn.Linear(dim, dim), nn.ReLU(), nn.Dropout(dropout), nn.Linear(dim, dim)
+            nn.Linear(dim, dim), nn.ReLU(), QuickDropout(dropout), nn.Linear(dim, dim)
         )
         self.feed_forward_norm = nn.LayerNorm(dim)
 
@@ -80,9 +83,9 @@ class EncoderLayer(nn.Module):
         pairs = self.key_value(tokens).unflatten(2, (2, self.heads, -1))
         key, value = pairs.permute(2, 0, 3, 1, 4).unbind()
         attended = _attend(query, key, value, dropout)
-        x = x + F.dropout(self.output(attended.transpose(1, 2).flatten(2)), dropout)
+        x = x + dropped(self.output(attended.transpose(1, 2).flatten(2)), dropout)
         x = self.attention_norm(x)
-        return self.feed_forward_norm(x + F.dropout(self.feed_forward(x), dropout))
+        return self.feed_forward_norm(x + dropped(self.feed_forward(x), dropout))
 
 
 class DualAttentionHead(Head):
@@ -104,8 +107,9 @@ class DualAttentionHead(Head):
         self.image_layers = nn.Sequential(
             *(EncoderLayer(dim, heads, dropout) for _ in range(image_layers))
         )
-        self.label_tokens = nn.Parameter(torch.randn(labels, dim))
-        self.joint_norm = nn.LayerNorm(dim)
+        if joint_layers:
+            self.label_tokens = nn.Parameter(torch.randn(labels, dim))
+            self.joint_norm = nn.LayerNorm(dim)
         self.joint_layers = nn.ModuleList(
             EncoderLayer(dim, heads, dropout) for _ in range(joint_layers)
         )
@@ -119,6 +123,8 @@ class DualAttentionHead(Head):
         image = self.image_layers(image + sine_positions(height, width, image.shape[2], image))
         if embed:
             return image.mean(1)
+        if not self.joint_layers:  # no label token would see the image
+            return F.linear(image.mean(1), self.weight, self.bias)
 
         # L = the label tokens of encoder(LayerNorm([F, label tokens]))
         labels = self.label_tokens.expand(image.shape[0], -1, -1)
@@ -153,7 +159,7 @@ class DFA(Model):
         *,
         dim: OptionalSize = None,
         image_layers: Count = 3,
-        joint_layers: Size = 3,
+        joint_layers: Count = 3,
         heads: Size = 4,
         dropout: Dropout = 0.1,
         stage: int = -1,

@@ -62,9 +62,20 @@ class GAT(Classifier):
         self.projection = nn.Linear(embeddings.shape[1], label_dim)
         self.attention = GraphAttention(label_dim, labels, heads=heads, bias=False)
         self.classifier = nn.Linear(labels, labels)
-        if residual:  # start close to a linear model, and let the graph correct it
-            nn.init.eye_(self.classifier.weight)
-            nn.init.zeros_(self.classifier.bias)
+        # Start close to a linear model. The paper does not say how its layers start.
+        nn.init.eye_(self.classifier.weight)
+        nn.init.zeros_(self.classifier.bias)
+        if not residual:
+            self._start_at_the_shares()
+
+    @torch.no_grad()
+    def _start_at_the_shares(self) -> None:
+        """Let label j's value be the j-th unit vector in every head, so Z holds the shares α.
+
+        With random values Z is small and nearly singular, and few gradients pass through it.
+        """
+        values = torch.linalg.pinv(self.projection(self.embeddings), rtol=1e-2).T
+        self.attention.weight.copy_(values.repeat(self.attention.heads, 1))
 
     def forward(self, x: Tensor) -> Tensor:
         """The logits [B, C] of pooled images [B, D]. The numbers are the paper's equations."""

@@ -20,12 +20,12 @@ STAGES = ((32,), (64, 64), (128, 128))
 STAGE_COUNTS = {1: 1, 3: 2, 5: 3}
 
 
-def _network(stages: int) -> nn.Sequential:
+def _network(stages: int, first_pool: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     channels = 3
-    for widths in STAGES[:stages]:
-        if layers:
-            layers += [nn.MaxPool2d(2), nn.Dropout(0.25)]
+    for stage, widths in enumerate(STAGES[:stages]):
+        if stage:
+            layers += [nn.MaxPool2d(first_pool if stage == 1 else 2), nn.Dropout(0.25)]
         for width in widths:
             convolution = nn.Conv2d(channels, width, 3, padding=1)
             layers += [convolution, nn.ReLU(inplace=True), nn.BatchNorm2d(width)]
@@ -34,17 +34,27 @@ def _network(stages: int) -> nn.Sequential:
 
 
 class Interactions(Classifier):
-    """logits = fc(dropout(ReLU(W·[x, x_i·x_j for i ≤ j] + b))), for an image's maxima x."""
+    """logits = fc(dropout(ReLU(W·[x, x_i·x_j for i ≤ j] + b))), for an image's maxima x.
+
+    With ``batch_norm``, that comes between the ReLU and the dropout, as in the network's blocks.
+    """
 
     form = "mlcnn_if"
     is_affine = False
 
     def __init__(
-        self, labels: int, channels: int, hidden: int, interactions: bool, normalize: bool
+        self,
+        labels: int,
+        channels: int,
+        hidden: int,
+        interactions: bool,
+        normalize: bool,
+        batch_norm: bool,
     ) -> None:
         super().__init__()
         self.interactions, self.normalize = interactions, normalize
         self.hidden = (InteractionLinear if interactions else nn.Linear)(channels, hidden)
+        self.norm = nn.BatchNorm1d(hidden) if batch_norm else nn.Identity()
         self.dropout = nn.Dropout(0.5)
         self.classifier = nn.Linear(hidden, labels)
 
@@ -55,7 +65,7 @@ class Interactions(Classifier):
             x = F.layer_norm(x, x.shape[-1:])
         # h = ReLU(W·[x, x_i·x_j for i ≤ j] + b). The fused layer never stores the products.
         h = self.hidden(x).relu()
-        return self.classifier(self.dropout(h))  # logits = fc(h)
+        return self.classifier(self.dropout(self.norm(h)))  # logits = fc(h)
 
     def start_biases(self, values: Tensor) -> None:
         self.classifier.bias.copy_(values)
@@ -77,6 +87,8 @@ class MLCNNIF(Model):
         blocks: int = 5,
         hidden: Size = 1024,
         normalize: Flag = False,
+        first_pool: Size = 2,
+        batch_norm: Flag = False,
     ) -> None:
         super().__init__(spec)
         if type(blocks) is not int or blocks not in STAGE_COUNTS:
@@ -85,9 +97,11 @@ class MLCNNIF(Model):
             self.backbone, (channels,) = create_backbone(spec.backbone, spec.pretrained)
         else:
             stages = STAGE_COUNTS[blocks]
-            self.min_image_size = 2 ** (stages - 1)
-            self.backbone, channels = _network(stages), STAGES[stages - 1][-1]
-        classifier = Interactions(len(spec.labels), channels, hidden, interactions, normalize)
+            self.min_image_size = (1, first_pool, 2 * first_pool)[stages - 1]
+            self.backbone, channels = _network(stages, first_pool), STAGES[stages - 1][-1]
+        classifier = Interactions(
+            len(spec.labels), channels, hidden, interactions, normalize, batch_norm
+        )
         self.head = Readout(classifier, channels, Reading("max"))
 
     @classmethod

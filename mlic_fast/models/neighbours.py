@@ -36,9 +36,8 @@ class Neighbours(Classifier):
 
     ``link`` makes such a graph of any pair counts, and A is that of ``counts``.
 
-    With ``heads``, attention takes the place of A, and the graph's weights are its prior. The
-    values are the classifiers themselves, of which each head takes an equal slice. So their width
-    does not grow with the number of labels.
+    Only stored runs have ``heads``, as those gain nothing. Attention then takes the place of A,
+    with the graph's weights as its prior, over the classifiers cut into a slice for each head.
     """
 
     form = "neighbours"
@@ -87,14 +86,14 @@ class NeighboursModel(GraphModel):
         *,
         neighbours: Size = 32,
         p: Share = 0.2,
-        heads: Count = 0,
+        _heads: Count = 0,
         reading: Reading = AVERAGED,
     ) -> None:
         super().__init__(spec)
         link = partial(neighbour_graph, vectors=given_vectors(spec), neighbours=neighbours, p=p)
         counts = pair_counts(spec)
         self.backbone, (width,) = reading.backbone(spec)
-        self.head = Readout(Neighbours(link, counts, width, heads), width, reading)
+        self.head = Readout(Neighbours(link, counts, width, _heads), width, reading)
 
 
 def neighbour_graph(counts: Tensor, vectors: Tensor | None, neighbours: int, p: float) -> Graph:

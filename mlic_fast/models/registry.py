@@ -58,7 +58,13 @@ def list_models() -> list[str]:
 
 def model_options(name: str) -> dict[str, Any]:
     """A model's options, with their defaults."""
-    return {option.name: option.default for option in _options(_model_class(name))}
+    options = _options(_model_class(name))
+    return {option.name: option.default for option in options if not is_retired(option.name)}
+
+
+def is_retired(option: str) -> bool:
+    """Whether only stored runs have this option. It is not listed, and a new config lacks it."""
+    return option.startswith("_")
 
 
 def _keywords(model_class: type[Model]) -> list[inspect.Parameter]:
@@ -243,7 +249,7 @@ def assemble_model(
 ) -> Model:
     """`create_model` without its warning, for callers that go on to load a graph."""
     model_class, defaults = _model_class(name), model_options(name)
-    if unknown := sorted(options.keys() - defaults.keys()):
+    if unknown := sorted(options.keys() - {p.name for p in _options(model_class)}):
         others = [other for other in list_models() if unknown[0] in model_options(other)]
         raise ValueError(
             f"{name} has no option {', '.join(map(repr, unknown))}; "
@@ -260,6 +266,7 @@ def assemble_model(
         else options[p.name]
         for p in _keywords(model_class)
     }
+    options = {key: value for key, value in options.items() if value or not is_retired(key)}
     spec = Spec(names, source, pretrained, cooccurrence, embeddings, options)
     model = model_class(spec, **arguments)
 

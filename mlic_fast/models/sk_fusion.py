@@ -17,11 +17,13 @@ from mlic_fast.models import backbones
 from mlic_fast.models._pooling import grid_windows
 from mlic_fast.models._precomputed import Precomputed
 from mlic_fast.models._wrappers import NO_SHORTCUT, Packed, ShortcutOptions
-from mlic_fast.models.base import Dropout, Features, Head, Model, Size, Spec, hidden_widths
+from mlic_fast.models.base import Dropout, Features, Flag, Head, Model, Size, Spec, hidden_widths
 from mlic_fast.models.registry import register
 
 TAPS = 3
 GRIDS = (1, 2, 4)
+PLAIN_GRID = 7
+"""The side of the map that VGG16's own classifier reads."""
 
 
 def grid_max_pool(feature_map: Tensor, grid: int) -> Tensor:
@@ -30,6 +32,8 @@ def grid_max_pool(feature_map: Tensor, grid: int) -> Tensor:
 
 
 class FusionHead(Head):
+    """Without ``fusion`` it is the paper's baseline, VGG16's own classifier over the last map."""
+
     form = "sk_fusion"
 
     def __init__(
@@ -40,8 +44,20 @@ class FusionHead(Head):
         reduction_dim: int,
         hidden: Sequence[int],
         dropout: float,
+        fusion: bool,
     ) -> None:
         super().__init__()
+        self.fusion = fusion
+        if fusion:
+            self._add_fusion(channels, width, reduction_dim)
+        flat = width * sum(grid**2 for grid in GRIDS) if fusion else channels[-1] * PLAIN_GRID**2
+        widths = [flat, *hidden]
+        self.hidden = nn.Sequential()
+        for sizes in pairwise(widths):
+            self.hidden.extend([nn.Linear(*sizes), nn.ReLU(), nn.Dropout(dropout)])
+        self.classifier = nn.Linear(widths[-1], labels)
+
+    def _add_fusion(self, channels: Sequence[int], width: int, reduction_dim: int) -> None:
         self.projections = nn.ModuleList(nn.Conv2d(count, width, 1) for count in channels)
         self.fusions: Any = nn.ModuleList(nn.Module() for _ in GRIDS)
         for fusion in self.fusions:
@@ -49,17 +65,15 @@ class FusionHead(Head):
             fusion.select = nn.Linear(reduction_dim, TAPS * width)  # the taps' layers, side by side
         # A unit vector's entries are about width^-½, too small for the layers that follow.
         self.scales = nn.Parameter(torch.full((len(GRIDS),), math.sqrt(width)))
-        widths = [width * sum(grid**2 for grid in GRIDS), *hidden]
-        self.hidden = nn.Sequential()
-        for sizes in pairwise(widths):
-            self.hidden.extend([nn.Linear(*sizes), nn.ReLU(), nn.Dropout(dropout)])
-        self.classifier = nn.Linear(widths[-1], labels)
 
     def forward(self, maps: Sequence[Tensor], *, embed: bool = False) -> Tensor:
         """The logits [B, C] of three maps or, with ``embed``, the last hidden layer.
 
         The numbers are the paper's equations.
         """
+        if not self.fusion:
+            hidden = self.hidden(grid_max_pool(maps[-1], PLAIN_GRID).flatten(1))
+            return hidden if embed else self.classifier(hidden)
         taps = [_unit(project(tap)) for project, tap in zip(self.projections, maps, strict=True)]
         parts = []
         for index, (grid, fusion) in enumerate(zip(GRIDS, self.fusions, strict=True)):
@@ -84,9 +98,15 @@ class FusionHead(Head):
         return self.classifier.weight
 
     def adapt(self, features: Tensor) -> Tensor:
-        if min(features.shape[2:]) < max(GRIDS):
-            raise ValueError(f"each map must be at least 4 × 4, got {list(features.shape)}")
+        if min(features.shape[2:]) < (side := _least_side(self.fusion)):
+            raise ValueError(
+                f"each map must be at least {side} × {side}, got {list(features.shape)}"
+            )
         return features
+
+
+def _least_side(fusion: bool) -> int:
+    return max(GRIDS) if fusion else PLAIN_GRID
 
 
 def _unit(tap: Tensor) -> Tensor:
@@ -94,21 +114,23 @@ def _unit(tap: Tensor) -> Tensor:
     return F.normalize(tap.to(torch.promote_types(tap.dtype, torch.float32))).to(tap.dtype)
 
 
-def _smallest_image(backbone: nn.Module) -> int:
-    """The least side at which every tap fills the finest grid. Padding makes it vary by family."""
+def _smallest_image(backbone: nn.Module, side: int) -> int:
+    """The least side at which every tap has this ``side``. Padding makes it vary by family."""
 
     def fits(size: int) -> bool:
         try:
             maps = backbones.trial_maps(backbone, size)[-TAPS:]
         except backbones.SIZE_ERRORS:
             return False
-        return all(min(tap.shape[2:]) >= max(GRIDS) for tap in maps)
+        return all(min(tap.shape[2:]) >= side for tap in maps)
 
     enough = backbones.data_config(backbone)["image_size"]
     while not fits(enough):  # a backbone's own size may be too small for this head
         enough *= 2
         if enough > 1024:
-            raise ValueError(f"sk_fusion needs {TAPS} maps of at least 4 × 4 from its backbone")
+            raise ValueError(
+                f"sk_fusion needs {TAPS} maps of at least {side} × {side} from its backbone"
+            )
     return bisect_left(range(enough), True, lo=1, key=fits)
 
 
@@ -125,6 +147,7 @@ class SKFusion(Model):
         width: Size = 512,
         hidden: int | Sequence[int] = (4096, 4096),
         dropout: Dropout = 0.5,
+        fusion: Flag = True,
         shortcut: ShortcutOptions = NO_SHORTCUT,
     ) -> None:
         super().__init__(spec)
@@ -134,8 +157,8 @@ class SKFusion(Model):
         stages = (2, 3, 4) if is_vgg else (-3, -2, -1)
         self.backbone, channels = backbones.create_backbone(spec.backbone, spec.pretrained, stages)
         if not isinstance(self.backbone, Precomputed):
-            self.min_image_size = _smallest_image(self.backbone)
-        head = FusionHead(len(spec.labels), channels, width, reduction_dim, widths, dropout)
+            self.min_image_size = _smallest_image(self.backbone, _least_side(fusion))
+        head = FusionHead(len(spec.labels), channels, width, reduction_dim, widths, dropout, fusion)
         self.head = Packed(shortcut.around(head, len(spec.labels), channels[-1]), channels)
 
     @classmethod

@@ -106,11 +106,11 @@ def has_logits_at_hand(evaluation: Evaluation) -> bool:
     return vars(evaluation).get("counted") is None
 
 
-def tally_of(evaluation: Evaluation, cuts: Tensor) -> Tally:
+def tally_of(evaluation: Evaluation, cuts: Tensor, bonus: Tensor | None = None) -> Tally:
     counted = vars(evaluation).get("counted")
     if counted and torch.equal(counted[0], as_thresholds(cuts)):
         return counted[1]
-    return tally(*checked_pair("logits", *matrices_of(evaluation)), Cuts(cuts))
+    return tally(*checked_pair("logits", *matrices_of(evaluation)), Cuts(cuts), bonus=bonus)
 
 
 def write_evaluation(folder: Path, evaluation: Evaluation, features: Inputs | None = None) -> None:

@@ -36,11 +36,15 @@ Scored = tuple[Rows, LabelSet, Ranking | None]
 
 @dataclass(frozen=True)
 class Decisions:
-    """``cuts`` [C] are for the model's own logits. The ``reliability`` is before and after."""
+    """``cuts`` [C] are for the model's own logits. The ``reliability`` is before and after.
+
+    The ``bonus`` [C] is for the calibrated logits.
+    """
 
     cuts: Tensor
     calibration: Calibration | None = None
     reliability: dict[str, Any] = field(default_factory=dict)
+    bonus: Tensor | None = None
 
     @property
     def thresholds(self) -> Tensor:
@@ -67,7 +71,9 @@ class Decisions:
             )
             ranking = dataclasses.replace(ranking, scores=scores.numpy(), below=below.numpy())
         logits, targets = calibrated(logits, self.calibration), held_if_small(data.lazy_targets)
-        return tally(logits, targets, Cuts(self._calibrated_cuts), ranking=ranking)
+        return tally(
+            logits, targets, Cuts(self._calibrated_cuts), bonus=self.bonus, ranking=ranking
+        )
 
 
 def decided(

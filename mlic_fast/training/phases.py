@@ -17,7 +17,7 @@ from mlic_fast.inference.engines.in_torch import TorchExtractor
 from mlic_fast.inference.features import Extracted, Features
 from mlic_fast.inference.scoring import feature_logits, image_logits
 from mlic_fast.metrics.matrices import Rows
-from mlic_fast.models import Model
+from mlic_fast.models import Model, create_model
 from mlic_fast.models.backbones import copied
 from mlic_fast.training.batches import Batches, FeatureBatches, ImageBatches, PixelBatches, placed
 from mlic_fast.training.cache_budget import fit_to_budget, sample_in_budget
@@ -92,7 +92,7 @@ def fixed_features(plan: Plan, job: Job, stand_in: StandIn, *, resumed: bool) ->
 def phases_of(
     plan: Plan, features: Extracted | None, job: Job, stand_in: StandIn, *, resumed: bool
 ) -> list[Phase]:
-    """A checkpoint is always of the last phase, so a run that is ``resumed`` has only that."""
+    """A run that is ``resumed`` in the last of these phases has only that one."""
     model, recipe, splits, own = plan.model, plan.recipe, plan.splits, plan.own
 
     def fixed(data: LabelSet) -> Features:
@@ -121,6 +121,15 @@ def phases_of(
     recipe = head_recipe(recipe.as_dict(), len(epoch_rows(splits.train, recipe)), len(model.labels))
     first = replace(last, model=model, recipe=recipe, splits=splits, source=fixed, images=None)
     return [first, last]
+
+
+def backbone_phase(plan: Plan, job: Job) -> Phase:
+    """Trains the model's backbone, in place, under a linear classifier that is then dropped."""
+    torch.manual_seed(plan.recipe.seed)
+    model = create_model("linear", plan.model.labels, backbone=plan.model.backbone)
+    hardware.place(model, hardware.default_device())
+    scorer = in_torch(replace(plan, model=model), job, None)
+    return Phase(model, plan.recipe, plan.splits, scorer, image_batches(plan, job), plan.loss)
 
 
 def _for_the_head(plan: Plan, note: Note) -> tuple[Model, Splits]:

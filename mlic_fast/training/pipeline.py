@@ -4,6 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,10 @@ from mlic_fast.training.choices import choices_of
 from mlic_fast.training.fit import Fit
 from mlic_fast.training.forecast import Forecast
 from mlic_fast.training.job import Job
-from mlic_fast.training.keeping import Keeper
+from mlic_fast.training.keeping import FIRST_STAGE, Keeper
 from mlic_fast.training.losses import Loss
 from mlic_fast.training.own import Own
-from mlic_fast.training.phases import fixed_features, phases_of
+from mlic_fast.training.phases import backbone_phase, fixed_features, phases_of
 from mlic_fast.training.plan import UNGROUPED, Plan, make_plan
 from mlic_fast.training.publishing import Publisher
 from mlic_fast.training.recipe import Recipe
@@ -130,7 +131,7 @@ def train(
         else:
             note(plan.announcement(processes.count))
             checkpoint = begun.record if begun and "trainer" in begun.record else None
-            resumed = checkpoint is not None
+            resumed = checkpoint is not None and not checkpoint.get(FIRST_STAGE)
             stand_in = first_stand_in(plan, folder, job, resumed=resumed)
             forecast.expect(stages_of(plan, job, stand_in, checkpoint))
             plan.known()  # a broken image is found before the long work
@@ -142,10 +143,18 @@ def train(
             best, brief = None, dataclasses.replace(job, compile=False, cuda_graphs=False)
             while first:
                 best = Fit(first.pop(0), brief, best).run(job.track)
-            fit, facts = Fit(last, job, best), own.summary() | {"notes": notes}
+            facts = own.summary() | {"notes": notes}
             stand_in = stand_in if plan.recipe.freeze_backbone else None
             publisher = Publisher(plan, writer, processes, identity, facts, stand_in, started)
-            keeper = Keeper(fit, publisher, job, checkpoint_every)
+            keep = partial(Keeper, publisher=publisher, job=job, checkpoint_every=checkpoint_every)
+            if plan.recipe.backbone_first and not resumed:
+                note("Training the backbone first, under a linear classifier.")
+                keeper = keep(Fit(backbone_phase(plan, job), job), first_stage=True)
+                keeper.begin(checkpoint)
+                signals.deferred, checkpoint = True, None
+                keeper.run()
+                note(f"Training {plan.recipe.model} on that backbone.")
+            keeper = keep(Fit(last, job, best))
             keeper.begin(checkpoint)
             del begun, checkpoint, best  # each holds a copy of the weights
             signals.deferred = True

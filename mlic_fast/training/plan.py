@@ -288,11 +288,15 @@ def _as_used(
         note(f"Balancing makes each epoch {counted(images, 'image')}.")
     if extracts_once and own.earlier is None:
         fit_to_budget(model, size, splits, recipe, note)
+    tunes_afresh = model.can_freeze and not frozen and own.earlier is None
+    backbone_first = recipe.backbone_first and tunes_afresh
+    head_first = recipe.head_first and not (frozen or backbone_first)
     return dataclasses.replace(
         recipe,
         backbone=model.config["backbone"] or "",
         options=model.config["options"],
-        head_first=recipe.head_first and not frozen and _head_fits_alone(model, size),
+        head_first=head_first and _head_fits_alone(model, size),
+        backbone_first=backbone_first,
         image_size=size if model.in_features is None else None,
         augment="none" if frozen or own.transform is not None else recipe.augment,
         int8=recipe.int8 and on_cpu,

@@ -12,6 +12,8 @@ from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.fused import Fused
 from mlic_fast.inference.processes import Processes
 from mlic_fast.inference.scoring import image_logits
+from mlic_fast.metrics.calibration import calibrated
+from mlic_fast.metrics.decisions import rare_bonus
 from mlic_fast.metrics.intervals import map_interval
 from mlic_fast.metrics.matrices import Rows
 from mlic_fast.metrics.tallying import Tally
@@ -24,6 +26,7 @@ from mlic_fast.training.fit import Fit
 from mlic_fast.training.job import Job
 from mlic_fast.training.phases import extractor_of
 from mlic_fast.training.plan import Plan
+from mlic_fast.training.rare_labels import rare_weight
 from mlic_fast.training.scores import Scores, on_folds, on_test, on_training_sample, on_validation
 from mlic_fast.training.selection import Candidate, measured
 from mlic_fast.training.stand_ins import StandIn, engine_of, fused_backbone
@@ -86,6 +89,15 @@ class Publisher:
         plan, scores = self.plan, next(filter(None, candidates), None)
         held_out = [each for each in candidates if each and each.held_out]
         decisions, carried = self._decisions(held_out)
+        if finished and held_out and decisions.calibration is not None:
+            largest, counts = (
+                max(held_out, key=lambda each: len(each.data)),
+                carried["label_counts"],
+            )
+            logits = calibrated(largest.logits, decisions.calibration)
+            if weight := rare_weight(logits, largest.data.lazy_targets, counts):
+                decisions = dataclasses.replace(decisions, bonus=rare_bonus(weight, counts))
+                carried["rare_weight"] = weight
         summary = self._summary(best, held_out, finished=finished)
         evaluation = None
         if scores is not None:

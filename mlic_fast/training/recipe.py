@@ -44,6 +44,7 @@ class Recipe:
     pretrained: bool = True
     freeze_backbone: bool = False
     head_first: bool = False
+    backbone_first: bool = False
     tune_stages: Count = 0
     closed_form: bool = False
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from mlic_fast.inference.whole_network import WholeNetwork
 from mlic_fast.models import list_models, model_options
+from mlic_fast.models.registry import is_retired
 from mlic_fast.training import losses
 from mlic_fast.training.recipe import LOSS_FIELDS, SETTINGS, Choices, Recipe, checked
 from mlic_fast.training.sampling import lengthened
@@ -261,7 +262,7 @@ def _options_of(model: str) -> dict[str, Any]:
 def _check_options(options: Mapping[str, Any], model: str, loss: str, models: list[str]) -> None:
     """Refuse an option that none of ``models`` has."""
     for key in options:
-        if not any(key in _options_of(name) for name in models):
+        if not (is_retired(key) or any(key in _options_of(name) for name in models)):
             others = [name for name in list_models() if key in model_options(name)]
             if others:
                 hint = " or ".join(f"--model {name}" for name in others)

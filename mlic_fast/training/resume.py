@@ -10,7 +10,7 @@ from mlic_fast._progress import Note
 from mlic_fast.models import list_models, model_options
 from mlic_fast.runs import folder as files
 from mlic_fast.runs.checkpoints import newest_checkpoint
-from mlic_fast.training.recipe import Choices
+from mlic_fast.training.recipe import Choices, Recipe
 
 _SPLITTING = {"seed", "val_fraction", "test_fraction"}
 
@@ -79,8 +79,8 @@ class Begun:
 
 
 def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The recipe as one flat table. An option that it lacks had the model's default."""
-    recipe = dict(record["recipe"])
+    """The recipe as one flat table. A setting or an option that it lacks had its default."""
+    recipe = Recipe().as_dict() | record["recipe"]
     options = plain(model_options(recipe["model"])) if recipe["model"] in list_models() else {}
     own = {f"your own {name}": text for name, text in record.get("own", {}).items()}
     return options | recipe.pop("options") | recipe | own

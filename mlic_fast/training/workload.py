@@ -18,6 +18,7 @@ from mlic_fast.training.batches import Batches, FeatureBatches
 from mlic_fast.training.cache_budget import blank_features
 from mlic_fast.training.forecast import Stage
 from mlic_fast.training.job import Job
+from mlic_fast.training.keeping import FIRST_STAGE
 from mlic_fast.training.loop import Trainer
 from mlic_fast.training.phases import extractor_of, image_batches, in_torch
 from mlic_fast.training.plan import Plan
@@ -38,6 +39,8 @@ def stages_of(
     rows, per_epoch = len(epoch_rows(train, recipe)), Steps(train, recipe).per_epoch
     at = checkpoint["trainer"] if checkpoint else {"epoch": 1, "step": 0}
     epochs = recipe.epochs - at["epoch"] + 1 - at["step"] / per_epoch
+    if recipe.backbone_first and (checkpoint is None or checkpoint.get(FIRST_STAGE)):
+        epochs += recipe.epochs
     scoring, learning = cache(partial(_scoring, plan)), cache(partial(_learning, plan, recipe))
     share, validation = 1 / job.processes.count, len(splits.validation or ())
     given = sum(map(len, plan.splitter.given.named().values()))

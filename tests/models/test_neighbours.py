@@ -57,7 +57,7 @@ def test_a_share_of_zero_or_labels_that_never_meet_give_no_edges():
     [
         ({"neighbours": 0}, "neighbours"),
         ({"p": 1.5}, "p must"),
-        ({"heads": -1}, "heads"),
+        ({"heads": 8}, "no option 'heads'"),
         ({"hidden": 8}, "no option 'hidden'"),
         ({"cooccurrence": -torch.ones(5, 5)}, "counts"),
         ({"cooccurrence": 1 - torch.eye(5)}, "diagonal"),
@@ -78,7 +78,7 @@ def test_the_papers_models_point_to_it(name, option):
 
 def test_attention_starts_as_the_convolution():
     heads = [
-        mf.create_head("neighbours", 30, 16, cooccurrence=pair_counts(), neighbours=4, heads=count)
+        mf.create_head("neighbours", 30, 16, cooccurrence=pair_counts(), neighbours=4, _heads=count)
         for count in (0, 8)
     ]
     (graph,) = (part.adjacency.graph for part in heads[0].modules() if isinstance(part, Neighbours))
@@ -94,7 +94,7 @@ def test_attention_passes_the_limit_of_the_papers_form_with_nothing_of_its_size(
     counts = pair_counts(20, 5000)
     with pytest.raises(ValueError, match=r"at most 4,096 labels.*neighbours"):
         mf.create_head("ml_m_gat", 5000, 16, cooccurrence=counts)
-    head = mf.create_head("neighbours", 5000, 16, cooccurrence=counts, neighbours=8, heads=8)
+    head = mf.create_head("neighbours", 5000, 16, cooccurrence=counts, neighbours=8, _heads=8)
     head(torch.randn(2, 16)).sum().backward()
     assert head.wrapped.weight.grad.any()
     assert max(tensor.numel() for tensor in head.state_dict().values()) <= 2 * 9 * 5000
@@ -103,7 +103,7 @@ def test_attention_passes_the_limit_of_the_papers_form_with_nothing_of_its_size(
 @pytest.mark.slow
 def test_attention_compiles_and_runs_under_autocast():
     torch.compiler.reset()
-    model, images = perturbed(small_model("neighbours", heads=8)).eval(), make_images("neighbours")
+    model, images = perturbed(small_model("neighbours", _heads=8)).eval(), make_images("neighbours")
     expected = model(images)
     with torch.autocast("cpu", torch.bfloat16):
         logits, found = gradients(model, images)

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,9 +11,17 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import mlic_fast as mf
+from mlic_fast.models._dropout import dropped
 from mlic_fast.models.dfa import EncoderLayer, sine_positions
 from mlic_fast.models.sk_fusion import grid_max_pool
-from tests.models.common import TARGETS, make_images, perturbed, small_model
+from tests.models.common import (
+    TARGETS,
+    assert_same_gradients,
+    gradients,
+    make_images,
+    perturbed,
+    small_model,
+)
 
 
 def millions(module):
@@ -69,9 +78,32 @@ def test_ml_m_gat_has_conditional_probabilities_on_its_edges():
     assert_close(small_model("ml_m_gat").label_graph.to_dense(), torch.tensor(expected))
 
 
-def test_ml_m_gat_starts_its_classifier_as_the_identity_only_in_the_residual_form():
-    assert torch.equal(small_model("ml_m_gat").head.wrapped.classifier.weight, torch.eye(5))
-    assert small_model("ml_m_gat", residual=False).head.wrapped.classifier.weight.all()
+def test_ml_m_gats_own_form_starts_by_mixing_the_scores_with_its_attention():
+    gat = small_model("ml_m_gat", residual=False, edge_prior=True).head.wrapped
+    graph, x = gat.adjacency.graph, torch.randn(3, 96)
+    nodes, (source, target) = gat.projection(gat.embeddings), graph.edge_index
+    _, shares = gat.attention(nodes, graph, graph.weight.log(), return_attention=True)
+    z = torch.zeros(5, 5).index_put((target, source), shares.mean(1))
+    assert_close(gat(x), gat.scores(gat.hidden(x)) @ z.T, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("dfa", {"joint_layers": 0}),
+        ("dfa", {"joint_layers": 0, "image_layers": 0}),
+        ("mlcnn_if", {"first_pool": 3, "batch_norm": True, "blocks": 5}),
+        ("sk_fusion", {"fusion": False}),
+    ],
+)
+def test_an_ablation_is_its_twin_and_has_no_unused_weight(name, options):
+    model, images = perturbed(small_model(name, **options)).eval(), torch.randn(2, 3, 200, 230)
+    (logits, found), (expected, wanted) = (
+        gradients(each, images) for each in (model, mf.reference.twin(model))
+    )
+    assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    assert_same_gradients(found, wanted, 1e-3)
+    assert not torch.equal(logits[0], logits[1])
 
 
 def test_dfa_layer_equals_torchs_encoder_layer():
@@ -85,6 +117,15 @@ def test_dfa_layer_equals_torchs_encoder_layer():
     tokens = torch.randn(2, 9, 16)
     assert_close(ours(tokens), theirs(tokens))
     assert_close(ours(tokens, 6), theirs(tokens)[:, 6:])
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_dfas_dropout_drops_its_share_of_every_place_and_keeps_the_mean(share):
+    torch.manual_seed(0)
+    out = dropped(torch.ones(40_001, 4), share)
+    assert_close((out == 0).float().mean(0), torch.full([4], share), atol=0.01, rtol=0)
+    assert out.unique().tolist() == pytest.approx([0, 1 / (1 - share)], rel=1e-3)
+    assert torch.corrcoef(out.T).fill_diagonal_(0).abs().max() < 0.02
 
 
 def test_dfa_positions():
@@ -106,6 +147,11 @@ def test_mlcnn_if_has_the_papers_size():
     assert millions(model) == 8.9
     assert model.forward_features(torch.zeros(1, 3, 96, 96)).shape == (1, 128, 24, 24)
     assert model.data_config["image_size"] == 96 and not model.can_freeze
+    paper = mf.create_model(
+        "mlcnn_if", 20, **mf.training.load_recipe("paper", model="mlcnn_if").options
+    )
+    assert paper.forward_features(torch.zeros(1, 3, 96, 96)).shape == (1, 128, 16, 16)
+    assert millions(paper) == 8.9 and isinstance(paper.head.wrapped.norm, nn.BatchNorm1d)
 
 
 @pytest.mark.parametrize(("blocks", "channels"), [(1, [32]), (3, [32, 64, 64])])
@@ -121,6 +167,14 @@ def test_sk_fusion_has_the_papers_size_and_taps():
     assert [tap.shape[1:] for tap in taps] == [(256, 16, 16), (512, 8, 8), (512, 4, 4)]
     with pytest.raises(ValueError, match="smallest image size that works is 64"):
         model(torch.zeros(1, 3, 63, 200))
+
+
+def test_sk_fusion_without_its_fusion_is_vgg16():
+    with torch.device("meta"):
+        vgg = timm.create_model("vgg16", num_classes=291)
+    assert millions(mf.create_model("sk_fusion", 291, pretrained=False, fusion=False)) == millions(
+        vgg
+    )
 
 
 def test_sk_fusion_states_the_smallest_size_of_another_backbone():

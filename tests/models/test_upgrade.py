@@ -25,10 +25,10 @@ KEPT = ["kept.learns", "weight"]
             "ml_gcn",
             {"neighbours": 4, "tau": 0.4, "residual": True, "pooling": "max", "p": 0.1},
             "neighbours",
-            {"neighbours": 4, "pooling": "max", "p": 0.1, "heads": 0},
+            {"neighbours": 4, "pooling": "max", "p": 0.1},
         ),
-        ("ml_m_gat", {"neighbours": 4}, "neighbours", {"neighbours": 4, "heads": 8}),
-        ("ml_m_gat", {"neighbours": 4, "heads": 2}, "neighbours", {"neighbours": 4, "heads": 2}),
+        ("ml_m_gat", {"neighbours": 4}, "neighbours", {"neighbours": 4, "_heads": 8}),
+        ("ml_m_gat", {"neighbours": 4, "heads": 2}, "neighbours", {"neighbours": 4, "_heads": 2}),
         ("mine", {"neighbours": 4}, "mine", {"neighbours": 4}),
     ],
 )
@@ -44,7 +44,7 @@ def test_a_config(name, options, new_name, new_options):
     [
         ("linear", {}, 0, ["weight", "bias"]),
         ("linear", {"standardize": True}, 1, [*ANCHOR, "weight", "bias", *CENTRING]),
-        ("neighbours", {"heads": 2}, 0, ["weight", "bias", "attention", *GRAPH]),
+        ("neighbours", {"_heads": 2}, 0, ["weight", "bias", "attention", *GRAPH]),
         (
             "ml_gcn",
             {"residual": True},

@@ -153,7 +153,6 @@ CALLS = {
             for model in HEADS
         },
         "neighbours": named("neighbours", FROZEN, lr=3e-3, neighbours=2, p=0.01),
-        "neighbours-heads": named("neighbours", FROZEN, lr=3e-3, neighbours=2, p=0.01, heads=2),
         "default-many": Call("neighbours", HEAD, MANY, FEATURES),
         "default-quantized": Call("linear", FROZEN),
         "linear-int8": named("linear", FROZEN, int8=True),

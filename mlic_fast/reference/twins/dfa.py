@@ -16,6 +16,8 @@ class DFATwin(TwinHead):
         tokens = (image + _positions(*image.shape[1:]).to(image)).flatten(1, 2)
         for layer in self.image_layers:
             tokens = self._encode(layer, tokens)
+        if not self.joint_layers:
+            return tokens.mean(1) @ self.weight.T + self.bias
 
         labels = self.label_tokens.repeat(len(tokens), 1, 1)
         tokens = self.joint_norm(torch.cat([tokens, labels], dim=1))

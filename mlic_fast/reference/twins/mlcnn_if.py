@@ -17,4 +17,4 @@ class MLCNNIFTwin(TwinHead):
             i, j = torch.triu_indices(x.shape[1], x.shape[1], device=x.device)
             x = torch.cat([x, x[:, i] * x[:, j]], dim=1)
         x = F.relu(F.linear(x, self.hidden.weight, self.hidden.bias))
-        return self.classifier(self.dropout(x))
+        return self.classifier(self.dropout(self.norm(x)))

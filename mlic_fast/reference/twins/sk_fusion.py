@@ -10,7 +10,11 @@ from mlic_fast.reference.twins.base import TwinHead
 
 
 class SKFusionTwin(TwinHead):
+    options = ("fusion",)
+
     def forward(self, features: Sequence[Tensor]) -> Tensor:
+        if not self.fusion:
+            return self.classifier(self.hidden(_pool(features[-1], 7).flatten(1)))
         taps = [project(tap) for project, tap in zip(self.projections, features, strict=True)]
         taps = [tap / tap.norm(dim=1, keepdim=True).clamp(min=1e-12) for tap in taps]
         parts = []
