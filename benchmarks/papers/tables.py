@@ -1,0 +1,93 @@
+"""The tables of docs/papers.md, from the recorded runs."""
+
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.accuracy.tables import read_rows
+from benchmarks.papers.arms import SEEDS, Arm
+from benchmarks.papers.claims import CLAIMS, Claim, arms_of
+from benchmarks.papers.verdicts import FAILS, HOLDS, UNTOLD, above, all_of, difference
+from benchmarks.publish import ROOT, described, figure, table
+
+RESULTS = Path(__file__).with_name("results.jsonl")
+PAGES = [ROOT / "docs/papers.md"]
+NOT_RUN = "not run"
+_COLUMNS = {
+    "mlcnn_if": ("mAP", "OF1", "accuracy"),
+    "sk_fusion": ("mAP", "P@5 by label", "R@5 by label", "F1@5", "N+"),
+}
+_NEAR = 0.5  # points below a published score that still count as reaching it
+
+
+@dataclass(frozen=True)
+class Results:
+    """The rows of the runs that were made in ``full``, or of those that were not."""
+
+    full: bool = False
+    rows: list[dict[str, Any]] = field(default_factory=lambda: read_rows(RESULTS))
+
+    def of(self, arm: Arm) -> list[dict[str, Any]]:
+        return [row for row in self.rows if row.items() >= arm.key(self.full).items()]
+
+    def scores(self, arm: Arm, metric: str) -> list[float]:
+        """In points, for each seed. There are none until all the seeds have been run."""
+        rows, scale = self.of(arm), 1 if metric == "N+" else 100
+        name, _, epoch = metric.partition(" at epoch ")
+        values = (row[f"{name} by epoch"][int(epoch) - 1] if epoch else row[name] for row in rows)
+        return [scale * value for value in values] if len(rows) >= len(SEEDS) else []
+
+    def shown(self, arm: Arm, metric: str) -> str:
+        scores = self.scores(arm, metric)
+        return f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}" if scores else ""
+
+    def judged(self, claim: Claim) -> tuple[str, str]:
+        """Our figure, and the verdict. Of several pairs of arms, the least favourable is shown."""
+        first, metric = claim.better[0], claim.metric
+        if claim.only_in_full and not (self.full and claim.worse):
+            return "", f"{UNTOLD}: {claim.only_in_full}"
+        if not all(self.scores(arm, metric) for arm in claim.arms):
+            return "", NOT_RUN
+        if not claim.worse:
+            reached = statistics.mean(self.scores(first, metric)) >= claim.level - _NEAR
+            verdict = (HOLDS if reached else FAILS) if self.full else f"{UNTOLD}: another backbone"
+            return self.shown(first, metric), verdict
+        pairs = [
+            (self.scores(better, metric), self.scores(worse, metric))
+            for better in claim.better
+            for worse in claim.worse
+            if better != worse
+        ]
+        gap, doubt = min(difference(*pair) for pair in pairs)
+        return f"{gap:+.1f} ± {doubt:.1f}", all_of([above(*pair, claim.by) for pair in pairs])
+
+    def claims(self, paper: str) -> str:
+        rows = [[claim.text, claim.published, *self.judged(claim)] for claim in CLAIMS[paper]]
+        return table(["Claim", "The paper", "Here", "Verdict"], rows)
+
+    def runs(self, paper: str) -> str:
+        columns, rows = _COLUMNS.get(paper, ("mAP", "CF1", "OF1")), []
+        for arm in arms_of(paper, full=self.full):
+            if self.scores(arm, "mAP"):
+                stalled = ", stalled" * all(row["stalled"] for row in self.of(arm))
+                about = f"`{arm.name}`{stalled}", arm.data, arm.key(self.full)["budget"]
+                rows.append([*about, *(self.shown(arm, column) for column in columns)])
+        return table(["Run", "Set", "Budget", *columns], rows) if rows else "No run is recorded."
+
+    def step(self, paper: str) -> str:
+        row = next((row for row in reversed(self.rows) if row.get("step") == paper), None)
+        if row is None:
+            return "Its step has not been timed."
+        names = {"twin": "its twin", "alexnet": "AlexNet", "vgg16": "VGG16"}
+        others = ", ".join(
+            f"{figure(ms)} for {names[n]}" for n, ms in row["ms"].items() if n in names
+        )
+        ours, where = figure(row["ms"]["ours"]), described(row["machine"])
+        return f"A step takes {ours} ms, against {others}, on {where}."
+
+
+def blocks(results: Results | None = None) -> dict[str, str]:
+    results = results or Results()
+    parts = {"claims": results.claims, "runs": results.runs, "step": results.step}
+    return {f"{paper}_{name}": part(paper) for paper in CLAIMS for name, part in parts.items()}
