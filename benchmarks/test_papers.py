@@ -78,8 +78,10 @@ def test_a_run_on_frozen_features_learns(tmp_path, monkeypatch, arm):
     sets = Sets(tmp_path, tmp_path)
     np.save(sets.vectors(COCO, "glove"), np.eye(3, 8))
     targets = torch.cat([part.targets for part in sets.pair(COCO)])
-    np.save(tmp_path / f"{COCO}.npy", (4.0 * targets - 2)[:, None].expand(-1, 3, -1).half())
+    np.save(
+        tmp_path / f"{COCO}.npy", (4.0 * targets[:, None] - 2 + torch.randn(80, 3, 3) / 2).half()
+    )
     assert features.frozen(sets, COCO, "max")[1].shape == (20, 3)
     short = replace(arm.budget, settings={**arm.budget.settings, "epochs": 20, "batch_size": 4})
     row = Runner(sets).measure(replace(arm, budget=short), 1)
-    assert row["mAP"] > 0.95 and row.items() >= (arm.key(False) | {"seed": 1}).items()
+    assert row["mAP"] > 0.85 and row.items() >= (arm.key(False) | {"seed": 1}).items()

@@ -74,6 +74,11 @@ FIRST_STAGE = TUNED_GCN.but("linear")
 GAT = {data: _own("ml_m_gat", data, AVERAGES) for data in (VOC, COCO)}
 STAGED_GAT = _own("ml_m_gat", VOC, SECOND_STAGE)
 DFA = {data: _own("dfa", data, MAPS) for data in (VOC, COCO)}
+PLAIN_DFA = {
+    data: Arm("dfa", data, replace(AVERAGES, settings=_FROZEN | {"lr": 3e-4}), "linear")
+    for data in DFA
+}
 SHORT_DFA = _own("dfa", VOC, SHORT_MAPS)
 CNN = _own("mlcnn_if", CROPS, WHOLE)
 SK = _own("sk_fusion", WORDS, TAPS)
+LINEAR_SK = Arm("sk_fusion", WORDS, replace(TAPS, settings={**TAPS.settings, "lr": 1e-2}), "linear")

@@ -4,7 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.papers.arms import CNN, DFA, GAT, GCN, SHORT_DFA, SK, STAGED_GAT, TUNED_GCN, Arm
+from benchmarks.papers.arms import (
+    CNN,
+    DFA,
+    GAT,
+    GCN,
+    LINEAR_SK,
+    PLAIN_DFA,
+    SHORT_DFA,
+    SK,
+    STAGED_GAT,
+    TUNED_GCN,
+    Arm,
+)
 from benchmarks.papers.sets import COCO, VOC
 from benchmarks.papers.verdicts import LEAST_GAIN
 
@@ -124,7 +136,7 @@ CLAIMS = {
                 f"It beats the plain network, on {data}",
                 "a gain",
                 [arm],
-                [arm.but("linear", lr=1e-2)],
+                [PLAIN_DFA[data]],
             )
             for data, arm in DFA.items()
         ),
@@ -140,9 +152,7 @@ CLAIMS = {
     ],
     "sk_fusion": [
         Claim("It beats plain VGG16", "a gain", [SK], [_PLAIN_VGG], "F1@5"),
-        Claim(
-            "It beats a linear classifier", "not tried", [SK], [SK.but("linear", lr=1e-2)], "F1@5"
-        ),
+        Claim("It beats a linear classifier", "not tried", [SK], [LINEAR_SK], "F1@5"),
         Claim(
             "The cost-sensitive loss raises recall", "a gain", [SK], [_PLAIN_LOSS], "R@5 by label"
         ),

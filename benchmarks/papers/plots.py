@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.papers.claims import CURVES, Curve, arms_of
+from benchmarks.papers.claims import Curve
 from benchmarks.papers.tables import Results
 
 _AXES = {"tau": "τ", "hidden": "GCN layers", "reduction_dim": "d"}
@@ -15,11 +15,7 @@ _AXES = {"tau": "τ", "hidden": "GCN layers", "reduction_dim": "d"}
 
 def plot(results: Results, paper: str, file: Path) -> None:
     """A panel for each curve that has all its runs. Without one, nothing is written."""
-    done = [c for c in CURVES[paper] if all(results.scores(a, c.metric) for a in c.at(*c.values))]
-    by_epoch: dict[str, list[Any]] = {}
-    for arm in arms_of(paper, full=results.full) if paper == "ml_m_gat" else []:
-        if results.scores(arm, "mAP"):
-            by_epoch.setdefault(f"{arm.data}, {arm.key(results.full)['budget']}", []).append(arm)
+    done, by_epoch = results.curves(paper), results.by_epoch(paper)
     if not (count := len(done) + len(by_epoch)):
         return
     lines = 1 + (count > 3)

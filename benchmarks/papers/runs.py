@@ -17,7 +17,9 @@ import mlic_fast as mf
 from benchmarks.papers import features
 from benchmarks.papers.arms import FIRST_STAGE, Arm
 from benchmarks.papers.sets import Sets
+from mlic_fast._files import staged
 from mlic_fast.training import Recipe, load_recipe
+from mlic_fast.training.loop import Diverged
 
 _TOP = {"CP": "P@5 by label", "CR": "R@5 by label", "CF1": "F1@5", "OF1": "OF1@5", "N+": "N+"}
 _NEIGHBOURS = 5
@@ -30,7 +32,6 @@ def recipe_of(arm: Arm, seed: int, *, full: bool) -> Recipe:
     options = {**paper.options, **({} if full else arm.budget.options)}
     settings = paper.as_dict() | {"model": model, "seed": seed, "test_fraction": 0.0}
     settings["options"] = {k: v for k, v in options.items() if k in mf.models.model_options(model)}
-    settings["backbone_first"] &= model == arm.paper
     if arm.paper != "mlcnn_if":  # that paper alone holds images out
         settings["val_fraction"] = 0.0
     settings |= {} if full else arm.budget.settings
@@ -60,7 +61,11 @@ class Runner:
     def measure(self, arm: Arm, seed: int) -> dict[str, Any]:
         """The row of results, which is of the model's own logits at a threshold of 0.5."""
         test, given = self.sets.pair(arm.data)[1], self._features(arm, seed)
-        run = self._trained(arm, seed, given)
+        try:
+            run = self._trained(arm, seed, given)
+        except Diverged:  # that is a result: it is scored as guessing is
+            figures = _figures(torch.zeros(test.targets.shape), test.targets)
+            return arm.key(self.full) | {"seed": seed} | figures | {"stalled": True}
         run.calibration = None
         row: dict[str, Any] = {"seconds": run.summary["seconds"]}
         row["stalled"] = any("has stalled" in note for note in run.summary["notes"])
@@ -117,7 +122,8 @@ class Runner:
         with FileLock(file.with_suffix(".lock")):
             if not file.exists():
                 run = self._trained(FIRST_STAGE, seed, None)
-                np.savez(file, *(run.embed(part.paths).numpy() for part in pair))
+                with staged(file.parent) as staging:
+                    np.savez(staging / file.name, *(run.embed(part.paths).numpy() for part in pair))
         train, test = np.load(file).values()
         return train, test
 

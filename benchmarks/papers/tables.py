@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.accuracy.tables import read_rows
 from benchmarks.papers.arms import SEEDS, Arm
-from benchmarks.papers.claims import CLAIMS, Claim, arms_of
+from benchmarks.papers.claims import CLAIMS, CURVES, Claim, Curve, arms_of
 from benchmarks.papers.verdicts import FAILS, HOLDS, UNTOLD, above, all_of, difference
 from benchmarks.publish import ROOT, described, figure, table
 
@@ -43,7 +43,7 @@ class Results:
         return f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}" if scores else ""
 
     def judged(self, claim: Claim) -> tuple[str, str]:
-        """Our figure, and the verdict. Of several pairs of arms, the least favourable is shown."""
+        """Our figure, and the verdict. Of several pairs of arms, the one that decides is shown."""
         first, metric = claim.better[0], claim.metric
         if claim.only_in_full and not (self.full and claim.worse):
             return "", f"{UNTOLD}: {claim.only_in_full}"
@@ -59,8 +59,10 @@ class Results:
             for worse in claim.worse
             if better != worse
         ]
-        gap, doubt = min(difference(*pair) for pair in pairs)
-        return f"{gap:+.1f} ± {doubt:.1f}", all_of([above(*pair, claim.by) for pair in pairs])
+        verdict = all_of([above(*pair, claim.by) for pair in pairs])
+        side = 1 if verdict == FAILS else -1
+        gap, doubt = min((difference(*pair) for pair in pairs), key=lambda d: d[0] + side * d[1])
+        return f"{gap:+.2f} ± {doubt:.2f}", verdict
 
     def claims(self, paper: str) -> str:
         rows = [[claim.text, claim.published, *self.judged(claim)] for claim in CLAIMS[paper]]
@@ -74,6 +76,22 @@ class Results:
                 about = f"`{arm.name}`{stalled}", arm.data, arm.key(self.full)["budget"]
                 rows.append([*about, *(self.shown(arm, column) for column in columns)])
         return table(["Run", "Set", "Budget", *columns], rows) if rows else "No run is recorded."
+
+    def curves(self, paper: str) -> list[Curve]:
+        """Those that have all their runs."""
+        return [c for c in CURVES[paper] if all(self.scores(a, c.metric) for a in c.at(*c.values))]
+
+    def by_epoch(self, paper: str) -> dict[str, list[Arm]]:
+        """The arms that were scored after each epoch, by their set and budget."""
+        found: dict[str, list[Arm]] = {}
+        for arm in arms_of(paper, full=self.full):
+            if self.scores(arm, "mAP") and all("mAP by epoch" in row for row in self.of(arm)):
+                found.setdefault(f"{arm.data}, {arm.key(self.full)['budget']}", []).append(arm)
+        return found
+
+    def picture(self, paper: str) -> str:
+        drawn = self.curves(paper) or self.by_epoch(paper)
+        return f"![Its curves]({paper}.png)" if drawn else "No curve has all its runs."
 
     def step(self, paper: str) -> str:
         row = next((row for row in reversed(self.rows) if row.get("step") == paper), None)
@@ -90,4 +108,5 @@ class Results:
 def blocks(results: Results | None = None) -> dict[str, str]:
     results = results or Results()
     parts = {"claims": results.claims, "runs": results.runs, "step": results.step}
+    parts["plot"] = results.picture
     return {f"{paper}_{name}": part(paper) for paper in CLAIMS for name, part in parts.items()}

@@ -10,8 +10,6 @@ import numpy as np
 from mlic_fast.inference import Run
 from mlic_fast.runs.folder import read_description
 
-_PARTS = ("train_images", "validation_images", "test_images")
-
 
 class Method(NamedTuple):
     """``runs`` are places in the list that was compared."""
@@ -52,12 +50,11 @@ def methods_of(runs: Sequence[Run]) -> list[Method]:
 
 def _without_seed(run: Run) -> Any:
     stored, recipe = read_description(run.folder), run.recipe | {"seed": None}
-    digests = dict(stored.get("digests", {}))
-    if recipe["val_fraction"] or recipe["test_fraction"]:  # the seed then cuts the data
+    digests, inputs = dict(stored.get("digests", {})), run.summary.get("inputs")
+    if inputs:  # it stands for the sets, which the seed may have cut
         digests = {k: v for k, v in digests.items() if not k.endswith((" set", " features"))}
-        recipe["epochs"] = stored.get("choices", {}).get("epochs")  # a small part gets more
-    images = sum(run.summary.get(part) or 0 for part in _PARTS)
-    return recipe, digests, images, run.labels, stored.get("own")
+        recipe["epochs"] = stored["choices"].get("epochs")  # a smaller part may get more
+    return recipe, digests, inputs, run.labels, stored.get("own")
 
 
 def _name(folders: list[str], own: list[int]) -> str:

@@ -52,7 +52,10 @@ def _kept(run: Run) -> str:
 
 def _print_held_out(run: Run, scored: Evaluation) -> list[str]:
     """The table and the figures. Returns the verdicts, which come last."""
-    tally, source = tally_of(scored, run.cuts), verdicts.source_of(run, scored)
+    tally, source = (
+        tally_of(scored, run.cuts, run.rare_weight, run.label_counts),
+        verdicts.source_of(run, scored),
+    )
     found = verdicts.judge(run, tally, source)
     console.result()
     _print_table(run, tally, source, verdicts.by_label(found))

@@ -394,7 +394,7 @@ class Run:
         if self.feature_shape is not None:
             raise ValueError(
                 f"{self.folder} was trained on precomputed features, and has no backbone for "
-                "images: give features= (--features, for evaluate and predict)"
+                "images: give features= (--features, for evaluate, predict and compare)"
             )
 
     def _own_pictures(self, count: int) -> list[Path]:

@@ -37,7 +37,8 @@ def decider(
     def decide(logits: np.ndarray) -> np.ndarray:
         keep = np.ones(logits.shape, bool) if cuts is None else logits > cuts.astype(logits.dtype)
         if top_k is not None and top_k < labels:
-            logits = logits if added is None else logits + added
+            if added is not None:  # a label below its threshold must not take another's place
+                logits = np.where(keep, logits + added, -np.inf)
             last = np.partition(logits, -top_k)[:, -top_k, None]
             among = logits >= last
             for row in np.flatnonzero((surplus := among.sum(1) - top_k) > 0):

@@ -33,7 +33,7 @@ class Tally:
         image_accuracy: [N], the share of each image's known labels that are decided rightly.
         mistaken: [N, 2], the labels of each image's surest false alarm and miss, or -1.
         mistaken_logits: [N, 2], their logits.
-        best: [N, TOP], each image's best labels in order, with any bonus, or -1 past the last label.
+        best: [N, TOP], each image's best labels in order, with any bonus, and then -1.
         best_targets: [N, TOP], their targets.
         best_known_targets: [N, TOP], the same for the most probable known labels.
     """

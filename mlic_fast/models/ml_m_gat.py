@@ -74,7 +74,9 @@ class GAT(Classifier):
 
         With random values Z is small and nearly singular, and few gradients pass through it.
         """
-        values = torch.linalg.pinv(self.projection(self.embeddings), rtol=1e-2).T
+        nodes = self.projection(self.embeddings)
+        values = torch.linalg.pinv(nodes, rtol=1e-2).T
+        values /= (values * nodes).sum(1).mean()  # 1, unless the labels outnumber the width
         self.attention.weight.copy_(values.repeat(self.attention.heads, 1))
 
     def forward(self, x: Tensor) -> Tensor:

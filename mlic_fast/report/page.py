@@ -90,7 +90,7 @@ def _content(
     if scored is None:
         content["notices"].append(f"The run folder holds no scores. {_advice(run, 'For them')}")
     else:
-        tally = tally_of(scored, run.cuts, run.decision_rule(top_k=TOP).get("bonus"))
+        tally = tally_of(scored, run.cuts, run.rare_weight, run.label_counts)
         positives, precisions = tally.ranking.positives, tally.per_label()["AP"].numpy()
     order = np.argsort(-positives, kind="stable").tolist()
     if scored is not None:

@@ -15,7 +15,7 @@ from mlic_fast import _upgrade
 from mlic_fast._json import to_json
 from mlic_fast.data.targets import SparseTargets
 from mlic_fast.metrics.calibration import Calibration, calibrated
-from mlic_fast.metrics.decisions import Cuts, as_thresholds
+from mlic_fast.metrics.decisions import Cuts, as_thresholds, rare_bonus
 from mlic_fast.metrics.matrices import LazyMatrix, Rows, checked_pair, row_slices, whole
 from mlic_fast.metrics.tallying import Tally, tally
 from mlic_fast.runs import folder as files
@@ -33,8 +33,8 @@ class Inputs(Protocol):
 
 Rescore = Callable[[list[Path] | np.ndarray], Tensor]
 """From some image files, or some rows of features, to the run's logits for them."""
-Counted = tuple[Tensor, Tally]
-"""Thresholds, and the tally at them, both after the calibration that the run then had."""
+Counted = tuple[Tensor, Tally, float]
+"""Thresholds, the tally at them, and its rare weight, after the calibration that the run had."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,10 +106,14 @@ def has_logits_at_hand(evaluation: Evaluation) -> bool:
     return vars(evaluation).get("counted") is None
 
 
-def tally_of(evaluation: Evaluation, cuts: Tensor, bonus: Tensor | None = None) -> Tally:
+def tally_of(
+    evaluation: Evaluation, cuts: Tensor, rare_weight: float = 0.0, counts: Tensor | None = None
+) -> Tally:
+    """The last two are the run's."""
     counted = vars(evaluation).get("counted")
-    if counted and torch.equal(counted[0], as_thresholds(cuts)):
+    if counted and torch.equal(counted[0], as_thresholds(cuts)) and counted[2] == rare_weight:
         return counted[1]
+    bonus = rare_bonus(rare_weight, counts)
     return tally(*checked_pair("logits", *matrices_of(evaluation)), Cuts(cuts), bonus=bonus)
 
 
@@ -130,6 +134,7 @@ def write_evaluation(folder: Path, evaluation: Evaluation, features: Inputs | No
         arrays["marks"] = marks
     if counted and kept != "logits":
         arrays |= counted[1].arrays() | {"thresholds": counted[0].numpy()}
+        arrays["rare_weight"] = np.array([counted[2]], np.float64)
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     (folder / files.SCORES).write_bytes(safetensors.numpy.save(contiguous))
     record = {"held_out": evaluation.held_out, "kept": kept, "paths": evaluation.paths}
@@ -192,7 +197,8 @@ def _targets_and_tally(
         return targets, None
     if "thresholds" not in tensors or tensors["thresholds"].dtype != torch.float32:
         raise ValueError("it has no thresholds")
-    return targets, (tensors["thresholds"], Tally.from_arrays(arrays, shape))
+    weight = float(np.sum(arrays.get("rare_weight", 0)))
+    return targets, (tensors["thresholds"], Tally.from_arrays(arrays, shape), weight)
 
 
 def _write_rows(path: Path, rows: Inputs) -> None:

@@ -18,7 +18,7 @@ from mlic_fast.metrics.calibration import (
     fitted,
     reliability,
 )
-from mlic_fast.metrics.decisions import Cuts, as_cuts, as_thresholds
+from mlic_fast.metrics.decisions import Cuts, as_cuts, as_thresholds, rare_bonus
 from mlic_fast.metrics.matrices import Rows, held_if_small
 from mlic_fast.metrics.ranking import Ranking, rank
 from mlic_fast.metrics.smoothed import f1_cuts
@@ -38,13 +38,14 @@ Scored = tuple[Rows, LabelSet, Ranking | None]
 class Decisions:
     """``cuts`` [C] are for the model's own logits. The ``reliability`` is before and after.
 
-    The ``bonus`` [C] is for the calibrated logits.
+    The ``rare_weight`` is for the calibrated logits.
     """
 
     cuts: Tensor
     calibration: Calibration | None = None
     reliability: dict[str, Any] = field(default_factory=dict)
-    bonus: Tensor | None = None
+    rare_weight: float = 0.0
+    label_counts: Tensor | None = None
 
     @property
     def thresholds(self) -> Tensor:
@@ -57,7 +58,8 @@ class Decisions:
 
     def described(self) -> dict[str, Any]:
         """Their keys in the run's description."""
-        keys = {**stored_cuts(self.cuts), "thresholds_tuned": bool(self.cuts.any())}
+        keys: dict[str, Any] = {**stored_cuts(self.cuts), "thresholds_tuned": bool(self.cuts.any())}
+        keys |= {"rare_weight": self.rare_weight} if self.rare_weight else {}
         if (fit := self.calibration) is None:
             return keys
         return keys | {"calibration": {"scale": fit.scale, "shift": fit.shift, **self.reliability}}
@@ -71,9 +73,8 @@ class Decisions:
             )
             ranking = dataclasses.replace(ranking, scores=scores.numpy(), below=below.numpy())
         logits, targets = calibrated(logits, self.calibration), held_if_small(data.lazy_targets)
-        return tally(
-            logits, targets, Cuts(self._calibrated_cuts), bonus=self.bonus, ranking=ranking
-        )
+        bonus = rare_bonus(self.rare_weight, self.label_counts)
+        return tally(logits, targets, Cuts(self._calibrated_cuts), bonus=bonus, ranking=ranking)
 
 
 def decided(

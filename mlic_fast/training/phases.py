@@ -124,12 +124,16 @@ def phases_of(
 
 
 def backbone_phase(plan: Plan, job: Job) -> Phase:
-    """Trains the model's backbone, in place, under a linear classifier that is then dropped."""
+    """Trains the model's backbone, in place, under a linear classifier that is then dropped.
+
+    It keeps its last epoch, so that the validation set chooses only once.
+    """
     torch.manual_seed(plan.recipe.seed)
     model = create_model("linear", plan.model.labels, backbone=plan.model.backbone)
     hardware.place(model, hardware.default_device())
     scorer = in_torch(replace(plan, model=model), job, None)
-    return Phase(model, plan.recipe, plan.splits, scorer, image_batches(plan, job), plan.loss)
+    recipe, splits = replace(plan.recipe, patience=0), Splits(plan.splits.train)
+    return Phase(model, recipe, splits, scorer, image_batches(plan, job), plan.loss)
 
 
 def _for_the_head(plan: Plan, note: Note) -> tuple[Model, Splits]:

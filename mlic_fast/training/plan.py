@@ -122,6 +122,20 @@ class Plan:
         others = {"own": self.own.described(), "habits": self.habits}
         return plain(identity | {key: value for key, value in others.items() if value})
 
+    def inputs_digest(self) -> str:
+        """Of the images and labels before a seed splits them, and of the model's shapes."""
+        labels = (
+            part
+            for data in self.splitter.given.named().values()
+            for part in (
+                data.positives.crow_indices(),
+                data.positives.col_indices(),
+                data.unknown_counts,
+            )
+        )
+        shapes = [tuple(weight.shape) for weight in self.model.parameters()]
+        return fingerprint(self.known().marks.tobytes(), labels, repr(shapes))
+
     def announcement(self, processes: int) -> str:
         recipe, train, device = self.recipe, self.splits.train, hardware.default_device().type
         network = recipe.model

@@ -13,7 +13,6 @@ from mlic_fast.inference.engines.fused import Fused
 from mlic_fast.inference.processes import Processes
 from mlic_fast.inference.scoring import image_logits
 from mlic_fast.metrics.calibration import calibrated
-from mlic_fast.metrics.decisions import rare_bonus
 from mlic_fast.metrics.intervals import map_interval
 from mlic_fast.metrics.matrices import Rows
 from mlic_fast.metrics.tallying import Tally
@@ -55,6 +54,7 @@ class Publisher:
 
     def __post_init__(self) -> None:
         self._marks = self.plan.known().marks
+        self._inputs = self.plan.inputs_digest()
         self._fixed_files = self.processes.on_main(self._files_that_never_change)
 
     def publish(self, fit: Fit) -> None:
@@ -95,9 +95,8 @@ class Publisher:
                 carried["label_counts"],
             )
             logits = calibrated(largest.logits, decisions.calibration)
-            if weight := rare_weight(logits, largest.data.lazy_targets, counts):
-                decisions = dataclasses.replace(decisions, bonus=rare_bonus(weight, counts))
-                carried["rare_weight"] = weight
+            weight = rare_weight(logits, largest.data.lazy_targets, counts)
+            decisions = dataclasses.replace(decisions, rare_weight=weight, label_counts=counts)
         summary = self._summary(best, held_out, finished=finished)
         evaluation = None
         if scores is not None:
@@ -141,7 +140,7 @@ class Publisher:
         data, marks = scores.data, self._marks[scores.rows]
         paths = [path.absolute() for path in data.paths]
         # The run's own head could not compute the logits of folds again.
-        tallied = None if scores.folds else (decisions.thresholds, counted)
+        tallied = None if scores.folds else (decisions.thresholds, counted, decisions.rare_weight)
         return lazy_evaluation(
             scores.logits, data.lazy_targets, paths, scores.held_out, tallied, marks
         )
@@ -158,6 +157,7 @@ class Publisher:
             "validation_images": len(splits.validation or ()),
             "validation_given": self.plan.splitter.given.validation is not None,
             "test_images": len(splits.test or ()),
+            "inputs": self._inputs,
             "folds": held_out[0].folds if held_out else 0,
             "decided_on": sum(len(each.data) for each in held_out),
             **dict.fromkeys(("metrics", "intervals", "test_metrics", "test_intervals")),

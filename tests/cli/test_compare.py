@@ -111,3 +111,12 @@ def test_the_table_for_a_spreadsheet_and_for_a_paper_keeps_names_as_text(compare
     )
     assert lines[5].startswith(r"50\%\&{*} &") and lines[-1] == r"\end{tabular}"
     assert compared("--csv", "--latex").code == 2
+
+
+def test_runs_on_other_data_are_other_methods(cli, seeds, tmp_path):
+    (data, features), settings = learnable(100, seed=1), {"closed_form": False, "val_fraction": 0.2}
+    other = on_features(data, features, tmp_path, seed=1, lr=0.1, min_steps=0, **settings)
+    given = "--data", seeds / "labels.csv", "--features", seeds / "features.npy", "--json"
+    assert (
+        len(json.loads(cli("compare", seeds / "50%&0", other.folder, *given).out)["methods"]) == 2
+    )

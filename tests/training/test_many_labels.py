@@ -99,7 +99,9 @@ def test_the_stored_scores_are_the_best_epochs_and_not_the_last(
     recipe = tiny_recipe(freeze_backbone=frozen, epochs=4, closed_form=False, batch_size=8, folds=0)
     run = train(data, tmp_path / "run", recipe, validation=opposite)
     assert run.summary["epoch"] < 4
-    stored = evaluation.tally_of(run.evaluation, run.cuts).figures()
+    stored = evaluation.tally_of(
+        run.evaluation, run.cuts, run.rare_weight, run.label_counts
+    ).figures()
     again = mf.metrics.evaluate(run.evaluation.logits, opposite.lazy_targets)
     assert stored["mAP"] == run.summary["metrics"]["mAP"] == pytest.approx(again["mAP"], abs=0.005)
 

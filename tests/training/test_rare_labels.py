@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import mlic_fast as mf
+from mlic_fast.metrics.tallying import tally
+from mlic_fast.runs.evaluation import lazy_evaluation, tally_of
 from mlic_fast.training import load_recipe, train
 from mlic_fast.training.rare_labels import rare_weight
 from tests.training.common import long_tail
@@ -45,3 +47,18 @@ def test_a_weight_that_would_cost_right_tags_is_not_taken():
     targets[:, :5], counts[:5] = 1, 1000
     targets[0, :5], targets[0, 5:10] = 0, 1
     assert rare_weight(0.1 * (counts > 1).expand(50, -1), targets, counts) == 0
+
+
+def test_a_label_below_the_threshold_takes_no_place():
+    logits, bonus = torch.tensor([[0.8, -0.2, -5]]), torch.tensor([-1.3, -0.1, -0.1])
+    decided = mf.metrics.decide(logits, top_k=1, bonus=bonus)
+    assert decided.tolist() == [[True, False, False]]
+
+
+def test_a_stored_tally_follows_a_changed_weight(trained):
+    run = trained[0]
+    logits, targets = run.evaluation.logits, run.evaluation.targets
+    stale = tally(logits, targets, bonus=-run.label_counts.float())
+    scored = lazy_evaluation(logits, targets, [], True, (run.thresholds, stale, 0.5))
+    assert tally_of(scored, run.cuts, 0.5, run.label_counts) is stale
+    assert tally_of(scored, run.cuts).annotation() == tally(logits, targets).annotation()
