@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.many_labels import accuracy, scale, speed
+from benchmarks.many_labels import accuracy, scale, speed, top_five
 from benchmarks.many_labels.tables import RESULTS, publish, rows_with
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--features", type=Path, required=True, help="a folder with 3 GB free")
     parser.add_argument("--vectors", default=MINI_LM, help="that model, or a .npy of its vectors")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one thread each")
-    names = [*accuracy.TABLES, "speed", "scale"]
+    names = [*accuracy.TABLES, "top_five", "speed", "scale"]
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="these tables")
     given = parser.parse_args()
 
@@ -35,6 +35,11 @@ def main() -> None:
     with ProcessPoolExecutor(given.jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         for run in as_completed([pool.submit(accuracy.measure, *each) for each in missing]):
             _record(run.result())
+    for name in top_five.RUNS if "top_five" in given.only else []:
+        for seed in range(top_five.SEEDS):
+            if not rows_with(table="top_five", of=name, seed=seed):
+                for row in list(top_five.measure(given.labels, given.features, name, seed)):
+                    _record({"table": "top_five"} | row)
     if "speed" in given.only and not rows_with(table="speed"):
         flags = "--backbone", accuracy.RESNET["backbone"]
         _record({"table": "speed"} | speed.timed(given.labels, given.features, *flags))

@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmarks.accuracy.plan import Variant
 from benchmarks.accuracy.tables import read_rows
+from benchmarks.many_labels import top_five
 from benchmarks.many_labels.accuracy import FIGURES, TABLES
 from benchmarks.publish import ROOT, figure, fill, table
 
@@ -35,9 +36,28 @@ def _scale(row: dict[str, Any]) -> list[str]:
     return [f"{row['images']:,} × {row['labels']:,}", *costs, *sizes]
 
 
+def _top_five(name: str, kind: str) -> list[str]:
+    runs, cells = rows_with(table="top_five", of=name, kind=kind), []
+    weights = " to ".join(
+        dict.fromkeys(f"{f(run['weight'] for run in runs):g}" for f in (min, max))
+    )
+    for key in top_five.FIGURES:
+        values = [run[key] * (1 if key == "N+" else 100) for run in runs]
+        cells.append(f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}")
+    return [f"`{name}`", weights + ", as chosen" * (kind == "chosen"), *cells]
+
+
 def blocks() -> dict[str, str]:
     header = ["Run", *(key.replace("mAP_", "mAP, ") for key in FIGURES)]
     return {name: table(header, list(map(_scores, runs))) for name, runs in TABLES.items()} | {
+        "top_five": table(
+            ["Run", "w", "P", "R", "F1", "N+", "OF1"],
+            [
+                _top_five(name, kind)
+                for name in top_five.RUNS
+                for kind in ("none", "chosen", "strong")
+            ],
+        ),
         "speed": table(
             ["The command, s", "Its epochs, s", "mAP on `val`"],
             [

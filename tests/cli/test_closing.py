@@ -83,7 +83,7 @@ def test_many_labels_are_cut_short_and_not_scored_again(closing, tmp_path):
     logits, targets = with_positives(*[2] * 2999, 50)
     run = scored_run(tmp_path, logits, targets)
     lazy = LazyMatrix(logits.shape, lambda _: pytest.fail("scored again"))
-    counted = run.thresholds, tally(logits, targets)
+    counted = run.thresholds, tally(logits, targets), 0.0
     run.evaluation = lazy_evaluation(lazy, lazy, run.evaluation.paths, True, counted)
     lines, text = closing(run)
     assert len(lines) < 50 and lines[4].startswith("tag 2999")

@@ -48,7 +48,7 @@ REFUSED = [
     ("ml_m_gat", {"heads": 0}, "heads"),
     ("dfa", {"labels": 10_001}, "at most 10,000 labels"),
     ("dfa", {"dim": 30}, "dim must be a multiple of heads"),
-    ("dfa", {"joint_layers": 0}, "joint_layers"),
+    ("dfa", {"joint_layers": -1}, "joint_layers"),
     ("dfa", {"stage": "conv4"}, "stage must be an integer"),
     ("mlcnn_if", {"backbone": "resnet18"}, "takes no backbone"),
     ("mlcnn_if", {"blocks": 2}, "1, 3, 5"),
@@ -115,6 +115,8 @@ def test_options_are_listed_with_their_defaults():
         "blocks": 5,
         "hidden": 1024,
         "normalize": False,
+        "first_pool": 2,
+        "batch_norm": False,
     }
 
 

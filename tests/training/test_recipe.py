@@ -11,7 +11,7 @@ PUBLISHED = {
     "ml_gcn": {
         "image_size": 448,
         "augment": "crop_flip",
-        "loss": "bce",
+        "loss": "summed_bce",
         "optimizer": "sgd",
         "lr": 0.01,
         "momentum": 0.9,
@@ -30,7 +30,8 @@ PUBLISHED = {
         "optimizer": "sgd",
         "lr": 0.01,
         "epochs": 100,
-        "options": {"residual": False},
+        "options": {"residual": False, "edge_prior": True},
+        "backbone_first": True,
     },
     "dfa": {
         "image_size": 576,

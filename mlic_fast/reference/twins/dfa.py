@@ -35,7 +35,8 @@ class DFATwin(TwinHead):
             for q, k, v in zip(*(part.chunk(layer.heads, dim=2) for part in parts), strict=True)
         ]
         x = layer.attention_norm(x + drop(layer.output(torch.cat(heads, dim=2))))
-        return layer.feed_forward_norm(x + drop(layer.feed_forward(x)))
+        first, *_, second = layer.feed_forward
+        return layer.feed_forward_norm(x + drop(second(drop(F.relu(first(x))))))
 
 
 def _positions(height: int, width: int, dim: int) -> Tensor:
