@@ -148,6 +148,13 @@ CLAIMS = {
         Claim("Interactions help", "+3", [CNN], [CNN.but(interactions=False)], "OF1"),
         Claim("Five blocks beat three and one", "a gain", [CNN], BLOCKS.others(), "OF1"),
         Claim("It beats AlexNet", "+7.8", [CNN], [CNN.but("alexnet")], "OF1"),
+        Claim(
+            "It trains in fewer seconds than AlexNet",
+            "4 times",
+            [CNN.but("alexnet")],
+            [CNN],
+            "seconds",
+        ),
         Claim("It beats VGG16", "+12.1", [CNN], [CNN.but("vgg16")], "OF1", only_in_full="too long"),
     ],
     "sk_fusion": [

@@ -65,7 +65,7 @@ class Runner:
             run = self._trained(arm, seed, given)
         except Diverged:  # that is a result: it is scored as guessing is
             figures = _figures(torch.zeros(test.targets.shape), test.targets)
-            return arm.key(self.full) | {"seed": seed} | figures | {"stalled": True}
+            return arm.key(self.full) | {"seed": seed} | figures | {"seconds": 0, "stalled": True}
         run.calibration = None
         row: dict[str, Any] = {"seconds": run.summary["seconds"]}
         row["stalled"] = any("has stalled" in note for note in run.summary["notes"])

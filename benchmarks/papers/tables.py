@@ -33,7 +33,7 @@ class Results:
 
     def scores(self, arm: Arm, metric: str) -> list[float]:
         """In points, for each seed. There are none until all the seeds have been run."""
-        rows, scale = self.of(arm), 1 if metric == "N+" else 100
+        rows, scale = self.of(arm), 1 if metric in ("N+", "seconds") else 100
         name, _, epoch = metric.partition(" at epoch ")
         values = (row[f"{name} by epoch"][int(epoch) - 1] if epoch else row[name] for row in rows)
         return [scale * value for value in values] if len(rows) >= len(SEEDS) else []

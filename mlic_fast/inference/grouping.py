@@ -19,7 +19,7 @@ from mlic_fast.models import Head
 from mlic_fast.models._summary import as_tokens
 from mlic_fast.runs import training_images
 
-_AT_ONCE = 64  # images
+_AT_ONCE = 1 << 19  # numbers. Larger pieces would be the peak of a whole run's memory.
 
 
 class Known(NamedTuple):
@@ -70,14 +70,17 @@ def groups_of(
 def _pooled(features: Sequence[Tensor | Features], head: Head) -> LazyMatrix:
     """Each image's mean patch, which no learned weight has touched."""
     starts = np.cumsum([0, *map(len, features)]).tolist()
+    one = features[0][:1]
+    step, width = max(_AT_ONCE // one.numel(), 1), as_tokens(head.summarized(one)).shape[2]
 
     def read(rows: slice) -> Tensor:
-        means = []
+        means = torch.empty(rows.stop - rows.start, width)
         for each, start in zip(features, starts, strict=False):
             first, last = max(rows.start - start, 0), min(rows.stop - start, len(each))
-            for at in range(first, last, _AT_ONCE):
-                patches = as_tokens(head.summarized(each[at : min(at + _AT_ONCE, last)]))
-                means.append(patches.mean(1, dtype=torch.float32))
-        return torch.cat(means)
+            for at in range(first, last, step):
+                patches = as_tokens(head.summarized(each[at : min(at + step, last)]))
+                place = start + at - rows.start
+                means[place : place + len(patches)] = patches.mean(1, dtype=torch.float32)
+        return means
 
-    return LazyMatrix((starts[-1], read(slice(0, 1)).shape[1]), read)
+    return LazyMatrix((starts[-1], width), read)
