@@ -47,8 +47,9 @@ def test_a_published_score_is_never_judged_on_another_backbone():
 
 
 def test_a_curve_is_drawn_only_when_it_has_all_its_runs(tmp_path):
-    deeper = [GCN.but(hidden=[1024] * layers) for layers in (2, 3)]
-    found = [row for arm in (GCN, *deeper) for row in rows(arm, [50, 51, 52])]
+    own = arms.SHORT_GCN[COCO]
+    deeper = [own.but(hidden=[1024] * layers) for layers in (2, 3)]
+    found = [row for arm in (own, *deeper) for row in rows(arm, [50, 51, 52])]
     for count, drawn in ((8, False), (9, True)):
         plot(Results(rows=found[:count]), "ml_gcn", tmp_path / "plot.png")
         assert (tmp_path / "plot.png").exists() == drawn

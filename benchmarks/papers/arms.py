@@ -26,10 +26,13 @@ class Budget:
 _FROZEN = {"freeze_backbone": True, "augment": "none"}
 MAXIMA = Budget("frozen", _FROZEN, features="max")
 AVERAGES = Budget("frozen", _FROZEN, features="avg")
-MAPS = Budget("frozen", _FROZEN | {"lr": 3e-4}, {"dim": 128}, features="map")
-SHORT_MAPS = replace(MAPS, name="frozen, short", settings={**MAPS.settings, "epochs": 10})
+SHORT_MAXIMA = Budget("frozen, short", _FROZEN | {"epochs": 50}, features="max")
+MAPS = Budget("frozen, short", _FROZEN | {"lr": 3e-4, "epochs": 10}, {"dim": 128}, "map")
+FEW_MAPS = replace(
+    MAPS, settings=_FROZEN | {"lr": 1e-3, "epochs": 6, "batch_size": 32, "accumulate": 1}
+)
 TUNED = Budget(
-    "tuned", {"backbone": "resnet18.tv_in1k", "image_size": 224, "epochs": 8, "step_epochs": 6}
+    "tuned", {"backbone": "resnet18.tv_in1k", "image_size": 128, "epochs": 4, "step_epochs": 3}
 )
 SECOND_STAGE = Budget("second stage", _FROZEN, features="tuned")
 TAPS = Budget(
@@ -69,16 +72,16 @@ def _own(paper: str, data: str, budget: Budget) -> Arm:
 
 
 GCN = {data: _own("ml_gcn", data, MAXIMA) for data in (VOC, COCO)}
+SHORT_GCN = {data: _own("ml_gcn", data, SHORT_MAXIMA) for data in GCN}
 TUNED_GCN = _own("ml_gcn", VOC, TUNED)
 FIRST_STAGE = TUNED_GCN.but("linear")
 GAT = {data: _own("ml_m_gat", data, AVERAGES) for data in (VOC, COCO)}
 STAGED_GAT = _own("ml_m_gat", VOC, SECOND_STAGE)
-DFA = {data: _own("dfa", data, MAPS) for data in (VOC, COCO)}
+DFA = {VOC: _own("dfa", VOC, MAPS), COCO: _own("dfa", COCO, FEW_MAPS)}
 PLAIN_DFA = {
     data: Arm("dfa", data, replace(AVERAGES, settings=_FROZEN | {"lr": 3e-4}), "linear")
     for data in DFA
 }
-SHORT_DFA = _own("dfa", VOC, SHORT_MAPS)
 CNN = _own("mlcnn_if", CROPS, WHOLE)
 SK = _own("sk_fusion", WORDS, TAPS)
 LINEAR_SK = Arm("sk_fusion", WORDS, replace(TAPS, settings={**TAPS.settings, "lr": 1e-2}), "linear")

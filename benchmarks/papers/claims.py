@@ -1,7 +1,7 @@
 """What each paper claims, and the runs that test it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.papers.arms import (
@@ -11,7 +11,7 @@ from benchmarks.papers.arms import (
     GCN,
     LINEAR_SK,
     PLAIN_DFA,
-    SHORT_DFA,
+    SHORT_GCN,
     SK,
     STAGED_GAT,
     TUNED_GCN,
@@ -31,6 +31,7 @@ class Claim:
         published: The paper's own figure.
         level: For a claim about one arm, the score that it reaches. Only a full run can test it.
         only_in_full: Why two cores cannot test it, if its arms are too long for them.
+        repeats: Whether a CPU tests it on another set, so that only the full page lists it.
     """
 
     text: str
@@ -41,6 +42,7 @@ class Claim:
     by: float = LEAST_GAIN
     level: float = 0.0
     only_in_full: str = ""
+    repeats: bool = False
 
     @property
     def arms(self) -> list[Arm]:
@@ -69,10 +71,10 @@ def _reaches(arm: Arm, level: float, metric: str = "mAP", where: str = "") -> Cl
 
 
 _DEEPER = [[1024], [1024, 1024], [1024, 1024, 1024]]
-TAU = {data: Curve(arm, "tau", 0.4, (0.0, 0.2, 0.4, 0.6, 0.8)) for data, arm in GCN.items()}
-P = {data: Curve(arm, "p", 0.2, (0.0, 0.2, 0.5, 0.8, 1.0)) for data, arm in GCN.items()}
-DEPTH = {data: Curve(arm, "hidden", [1024], _DEEPER) for data, arm in GCN.items()}
-LAYERS = [Curve(SHORT_DFA, f"{part}_layers", 3, (0, 1, 2, 3, 4)) for part in ("image", "joint")]
+TAU = {data: Curve(arm, "tau", 0.4, (0.0, 0.2, 0.4, 0.6, 0.8)) for data, arm in SHORT_GCN.items()}
+P = {data: Curve(arm, "p", 0.2, (0.0, 0.2, 0.5, 0.8, 1.0)) for data, arm in SHORT_GCN.items()}
+DEPTH = {data: Curve(arm, "hidden", [1024], _DEEPER) for data, arm in SHORT_GCN.items()}
+LAYERS = [Curve(DFA[COCO], f"{part}_layers", 3, (1, 2, 3, 4)) for part in ("image", "joint")]
 BLOCKS = Curve(CNN, "blocks", 5, (1, 3, 5), "OF1")
 REDUCTION = Curve(SK, "reduction_dim", 32, (32, 64, 128), "F1@5")
 
@@ -86,12 +88,10 @@ CURVES = {
 
 
 def _ml_gcn(data: str, level: float) -> list[Claim]:
-    arm, on = GCN[data], f", on {data}"
+    own, arm, on = GCN[data], SHORT_GCN[data], f", on {data}"
     vectors = [arm, arm.but(one_hot=True), arm.but(vectors="random")]
-    return [
-        _reaches(arm, level),
-        Claim(f"It beats the plain network{on}", "a gain", [arm], [arm.but("linear")]),
-        Claim(f"Reweighting beats a binary graph{on}", "a gain", [arm], [arm.but(scheme="binary")]),
+    ablations = [
+        Claim(f"Reweighting beats a binary graph{on}", "a gain", [own], [own.but(scheme="binary")]),
         Claim(f"τ is best at 0.4{on}", "a curve", [arm], TAU[data].others(0.0)),
         Claim(f"p is best at 0.2{on}", "a curve", [arm], P[data].others(1.0)),
         Claim(f"τ = 0 fails{on}", "no convergence", [arm], TAU[data].at(0.0), by=_COLLAPSE),
@@ -101,14 +101,15 @@ def _ml_gcn(data: str, level: float) -> list[Claim]:
             f"The kind of label vector hardly matters{on}", "level", vectors, vectors, by=-_HARDLY
         ),
     ]
-
-
-def _ml_m_gat(arm: Arm, on: str, published: str) -> list[Claim]:
-    bare = arm.but(edge_prior=False)
     return [
-        Claim(f"It beats the plain network, {on}", published, [arm], [arm.but("linear")]),
-        Claim(f"The edge weights help, {on}", "not tried", [arm], [bare]),
+        _reaches(own, level),
+        Claim(f"It beats the plain network{on}", "a gain", [own], [own.but("linear")]),
+        *(replace(claim, repeats=data == VOC) for claim in ablations),
     ]
+
+
+def _ml_m_gat(arm: Arm, on: str, published: str) -> Claim:
+    return Claim(f"It beats the plain network, {on}", published, [arm], [arm.but("linear")])
 
 
 _PLAIN_VGG, _PLAIN_LOSS = SK.but(fusion=False), SK.but(loss="bce")
@@ -124,9 +125,21 @@ CLAIMS = {
         _reaches(GAT[VOC], 94.0),
         _reaches(GAT[COCO], 82.2),
         _reaches(GAT[VOC], 90.0, "mAP at epoch 30"),
-        *_ml_m_gat(GAT[VOC], "on VOC", "+4.1"),
-        *_ml_m_gat(GAT[COCO], "on COCO", "+3.9"),
-        *_ml_m_gat(STAGED_GAT, "on VOC after the first stage", "+4.1"),
+        _ml_m_gat(GAT[VOC], "on VOC", "+4.1"),
+        _ml_m_gat(GAT[COCO], "on COCO", "+3.9"),
+        _ml_m_gat(STAGED_GAT, "on VOC after the first stage", "+4.1"),
+        Claim(
+            "The edge weights help, on VOC after the first stage",
+            "not tried",
+            [STAGED_GAT],
+            [STAGED_GAT.but(edge_prior=False)],
+        ),
+        Claim(
+            "I + Z in place of Z helps, on COCO",
+            "not tried",
+            [GAT[COCO].but(residual=True)],
+            [GAT[COCO]],
+        ),
     ],
     "dfa": [
         _reaches(DFA[VOC], 94.6),
@@ -140,8 +153,8 @@ CLAIMS = {
             )
             for data, arm in DFA.items()
         ),
-        Claim("Three image layers are best", "a curve", [SHORT_DFA], LAYERS[0].others()),
-        Claim("Three joint layers are best", "a curve", [SHORT_DFA], LAYERS[1].others()),
+        Claim("Three image layers are best", "a curve", [DFA[COCO]], LAYERS[0].others()),
+        Claim("Three joint layers are best", "a curve", [DFA[COCO]], LAYERS[1].others()),
     ],
     "mlcnn_if": [
         Claim("F1 on clothes", "95.5", [CNN], metric="OF1", only_in_full="other pictures"),
@@ -175,10 +188,14 @@ CLAIMS = {
 }
 
 
+def claims_of(paper: str, *, full: bool) -> list[Claim]:
+    return [claim for claim in CLAIMS[paper] if full or not claim.repeats]
+
+
 def arms_of(paper: str, *, full: bool) -> list[Arm]:
     """Each run once, in the order of the claims."""
     found: dict[str, Arm] = {}
-    for claim in CLAIMS[paper]:
+    for claim in claims_of(paper, full=full):
         for arm in claim.better if claim.only_in_full and not full else claim.arms:
             found.setdefault(str(arm.key(full)), arm)
     return [*found.values()]

@@ -72,12 +72,14 @@ class Runner:
         if arm.paper == "ml_m_gat":  # the last epoch, as the test set must not choose one
             figures = {key: run.history[-1][key] for key in ("mAP", "CF1", "OF1")}
             row["mAP by epoch"] = [round(record["mAP"], 3) for record in run.history]
+        elif arm.paper == "ml_gcn" and given is None:
+            vectors = run.embed(test.paths)
+            figures = _figures(run.logits(features=vectors), test.targets)
+            figures["retrieval"] = retrieval(vectors, test.targets)
         else:
             paths, rows = (test.paths, None) if given is None else (None, given[1])
             logits = run.logits(paths, features=rows, feature_cache=self._cache(arm, seed, given))
             figures = _figures(logits, test.targets)
-            if arm.paper == "ml_gcn" and given is None:
-                figures["retrieval"] = retrieval(run.embed(paths), test.targets)
         if arm != FIRST_STAGE:
             shutil.rmtree(run.folder)
         rounded = {key: round(value, 5) for key, value in figures.items()}

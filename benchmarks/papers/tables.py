@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.accuracy.tables import read_rows
 from benchmarks.papers.arms import SEEDS, Arm
-from benchmarks.papers.claims import CLAIMS, CURVES, Claim, Curve, arms_of
+from benchmarks.papers.claims import CLAIMS, CURVES, Claim, Curve, arms_of, claims_of
 from benchmarks.papers.verdicts import FAILS, HOLDS, UNTOLD, above, all_of, difference
 from benchmarks.publish import ROOT, described, figure, table
 
@@ -65,7 +65,8 @@ class Results:
         return f"{gap:+.2f} ± {doubt:.2f}", verdict
 
     def claims(self, paper: str) -> str:
-        rows = [[claim.text, claim.published, *self.judged(claim)] for claim in CLAIMS[paper]]
+        claims = claims_of(paper, full=self.full)
+        rows = [[claim.text, claim.published, *self.judged(claim)] for claim in claims]
         return table(["Claim", "The paper", "Here", "Verdict"], rows)
 
     def runs(self, paper: str) -> str:
