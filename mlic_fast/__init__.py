@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from mlic_fast.kernels import use_backend
     from mlic_fast.models import create_head, create_model, list_models
     from mlic_fast.nn import AsymmetricLoss, CostSensitiveLoss
+    from mlic_fast.training import from_names
 
 __version__ = "0.2.0"
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "create_head",
     "create_model",
     "data",
+    "from_names",
     "inference",
     "list_models",
     "load",
@@ -60,6 +62,7 @@ _HOMES = {
     "LabelSet": "data",
     "create_head": "models",
     "create_model": "models",
+    "from_names": "training",
     "list_models": "models",
     "load": "inference",
     "load_image": "data",

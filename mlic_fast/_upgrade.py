@@ -56,7 +56,7 @@ _UNSAID = {
     **dict.fromkeys(("half_maps", "head_first", "closed_form", "reduced_decoding"), False),
     **{"onnx": False, "int8": False, "fused": False, "loss_options": {}, "cache_gb": 0.0},
     **{"max_batch_size": 0, "tune_stages": 0, "min_count": 0, "folds": 0, "bias_lr_scale": 1.0},
-    "backbone_first": False,
+    **{"backbone_first": False, "use_names": False},
 }
 _DROPPED = ("edition", "stable_split", "half_scoring")
 

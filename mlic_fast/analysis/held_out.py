@@ -112,6 +112,7 @@ def why_no_folds(run: Run, trained: np.ndarray) -> str:
     reasons = {
         "its backbone was trained too": not recipe["freeze_backbone"],
         "it began from another run": summary.get("init"),
+        "it began from its labels' names": recipe.get("use_names"),
         "it began from a model that you built": summary.get("built"),
         "it had label vectors": summary.get("embeddings"),
         "it had a loss or a transform of your own": (

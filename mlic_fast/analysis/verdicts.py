@@ -84,6 +84,7 @@ def judge(run: Run, tally: Tally, source: Source) -> list[Verdict]:
     )
     unlearned = (counts == 0) & (known > 0) & (run.label_counts is not None)
     judged = (known > 0) & ~unlearned & (source != "training")
+    named = np.isin(run.labels, run.summary.get("by_name", []))
     rare = judged & (positives < ENOUGH)
     negatives = known - tally.ranking.positives
     common = judged & ~rare & (negatives < ENOUGH)
@@ -96,9 +97,15 @@ def judge(run: Run, tally: Tally, source: Source) -> list[Verdict]:
     where = "" if share else " among those" if source == "given" else " in the validation set"
     kinds = [
         (
+            "by name",
+            "No training image has these labels, so they go by their names. Add examples",
+            unlearned & named,
+            np.full_like(counts, ENOUGH),
+        ),
+        (
             "unlearned",
             "No training image has these labels, so they cannot be learned. Add examples",
-            unlearned,
+            unlearned & ~named,
             lacking.clip(min=ENOUGH) if share else np.full_like(counts, ENOUGH),
         ),
         (

@@ -24,6 +24,7 @@ import typer
 from mlic_fast.cli import console
 
 COMMANDS: list[str] = [
+    "from_names",
     "inspect",
     "train",
     "evaluate",
@@ -114,7 +115,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _name in COMMANDS:
-    app.command(_name)(_wrapped(getattr(import_module(f"{__name__}.{_name}"), _name)))
+    _command = getattr(import_module(f"{__name__}.{_name}"), _name)
+    app.command(_name.replace("_", "-"))(_wrapped(_command))
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -11,6 +11,7 @@ from mlic_fast.data.names import counted
 from mlic_fast.inference import Evaluation, Run
 from mlic_fast.metrics.tallying import Tally
 from mlic_fast.runs.evaluation import tally_of
+from mlic_fast.training.resolving import FEW_IMAGES
 
 _ROWS, _WIDTH, _LONGEST_NAME = 30, 80, 40
 _HEADERS = ("label", "examples", "AP", "threshold", "precision", "recall", "remark")
@@ -35,9 +36,22 @@ def print_closing(run: Run) -> None:
         _say(test)
     if run.recipe["loss"] == "missing_labels":
         advice.insert(0, verdicts.MISSING_LABELS)
+    if _could_use_names(run):
+        advice.append(
+            "If the labels are ordinary words, try --use-names. It starts from what they mean, "
+            "which helps most with few images."
+        )
     if advice:
         console.result()
         _say(*advice)
+
+
+def _could_use_names(run: Run) -> bool:
+    """Whether it is a plain run on a small set of pictures."""
+    summary, recipe = run.summary, run.recipe
+    is_plain = recipe["name"] == "default" and recipe["model"] in ("linear", "neighbours")
+    is_fresh = not (recipe.get("use_names") or summary.get("init") or run.feature_shape)
+    return is_plain and is_fresh and recipe["pretrained"] and summary["train_images"] < FEW_IMAGES
 
 
 def _kept(run: Run) -> str:

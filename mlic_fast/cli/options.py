@@ -9,7 +9,9 @@ from typer import Argument, Option
 if TYPE_CHECKING:
     from mlic_fast.data import LabelSet
 
-RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder that train wrote.")]
+RunFolder = Annotated[
+    Path, Argument(metavar="RUN", help="A folder that train or from-names wrote.")
+]
 BatchSize = Annotated[int, Option(min=1, help="Images per batch, at most.")]
 Threshold = Annotated[
     float | None, Option(help="One probability for all labels, in place of the run's thresholds.")

@@ -88,6 +88,7 @@ def predict(
     from mlic_fast._progress import untracked
     from mlic_fast.cli.opening import joined, open_run
     from mlic_fast.data import find_images
+    from mlic_fast.data.names import listing
     from mlic_fast.data.tags.sidecars import Sidecars
     from mlic_fast.data.tags.table import checked_table
     from mlic_fast.inference.checking import check_same_images
@@ -102,6 +103,9 @@ def predict(
         rule = run.decision_rule(... if threshold is None else threshold, top_k)
         paths = find_images(images or [], note=console.note)
     check_same_images(paths, processes)
+    if named := run.by_name:
+        whose = "These scores" if named == run.labels else f"The scores of {listing(named)}"
+        console.note(f"{whose} come from names alone, and are not measured probabilities.")
     failures = unwritten = 0
 
     def on_error(error: ValueError) -> None:
@@ -144,7 +148,7 @@ def predict(
     elif as_json:
         _print_json(predictions, where)
     elif as_csv:
-        _print_csv(predictions, where)
+        _print_csv(predictions, where, "score" if named == run.labels else "probability")
     else:
         widths = (cell_len(console.literal(path)) for path in paths)
         width = min(max(widths, default=len("image")), _WIDEST_PATH)
@@ -197,8 +201,8 @@ def _print_json(predictions: Predictions, where: bool) -> None:
     print("\n]")
 
 
-def _print_csv(predictions: Predictions, where: bool) -> None:
-    columns = ["label", "probability", *("xy" if where else "")]
+def _print_csv(predictions: Predictions, where: bool, measure: str) -> None:
+    columns = ["label", measure, *("xy" if where else "")]
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["image", *columns])
     for image, labels in predictions:

@@ -118,6 +118,9 @@ def train(
         str,
         Option(help="What a label is for a source that lacks it: unknown or negative."),
     ] = "unknown",
+    use_names: Annotated[
+        bool, Option("--use-names", help="Start from what the labels' names mean, on SigLIP.")
+    ] = False,
     *,
     read: LabelReader,
 ) -> None:
@@ -144,6 +147,7 @@ def train(
         "tune_stages": tune_stages,
         "min_count": min_count,
         "int8": int8 or None,
+        "use_names": use_names or None,
         "loss": "missing_labels" if missing_labels else None,
     }
     chosen = _chosen(flags, settings or [])

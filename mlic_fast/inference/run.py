@@ -128,6 +128,18 @@ class Run:
         return self._cuts.where(as_thresholds(given) == as_thresholds(self._cuts), given)
 
     @property
+    def is_untrained(self) -> bool:
+        """Whether it was made from its labels' names alone."""
+        return not self.summary["train_images"]
+
+    @property
+    def by_name(self) -> list[str]:
+        """The labels whose scores come from their names, and were never measured on an image."""
+        named, fit = set(self.summary.get("by_name", ())), self.calibration
+        moved = [False] * len(self.labels) if fit is None else fit.shift.ne(0).tolist()
+        return [n for n, m in zip(self.labels, moved, strict=True) if n in named and not m]
+
+    @property
     def device(self) -> torch.device:
         return device_of(self.engine.outline())
 

@@ -14,9 +14,18 @@ from mlic_fast.models.base import Head, Model
 from mlic_fast.models.registry import assemble_like
 from mlic_fast.nn import GraphBuffer
 
+Builder = Callable[[Any, Any], Model]
+"""From pair counts and label vectors to an untrained model."""
+
 
 def grown(
-    old: Model, labels: list[str], learns: Tensor, size: int, counts: Any, vectors: Any
+    old: Model,
+    labels: list[str],
+    learns: Tensor,
+    size: int,
+    counts: Any,
+    vectors: Any,
+    bare: Builder | None = None,
 ) -> Model:
     """``old``'s backbone under a head for ``labels``, which begin with its own.
 
@@ -25,10 +34,11 @@ def grown(
         size: An image size that the model takes.
         counts: The pair counts for the new label graph.
         vectors: The label vectors, if there are any.
+        bare: From `bare_like`, if only the head is wanted.
     """
-    module = old.backbone if old.own_backbone else None
-    model = assemble_like(old.config, labels, module, counts, vectors)
-    model.backbone.load_state_dict(old.backbone.state_dict())
+    model = (bare or bare_like(old, None, labels))(counts, vectors)
+    if bare is None:
+        model.backbone.load_state_dict(old.backbone.state_dict())
     if isinstance(model.head, Readout) and model.head.is_matrix:
         model.head = Anchored(model.head, learns)
     elif model.can_freeze and not learns.all():
@@ -56,20 +66,20 @@ def carry_over(old: Head, head: Head) -> None:
             own[name][shared] = tensor[shared]
 
 
-def bare_like(like: Model, size: int | None) -> Callable[[Any, Any], Model]:
-    """From pair counts and label vectors to untrained models whose heads take what ``like``'s does.
+def bare_like(like: Model, size: int | None, labels: list[str]) -> Builder:
+    """For models whose heads take what ``like``'s does, from images of this ``size`` if any.
 
     They have no backbone if they can do without, as building one takes longer than training a head.
     """
     config, module = like.config, like.backbone if like.own_backbone else None
     if size is None or not like.is_built_in:
-        return partial(assemble_like, config, like.labels, module)
+        return partial(assemble_like, config, labels, module)
     config |= {"backbone": None, "in_features": _widths(like, size)}
     if "stage" in config["options"]:  # the features are those of that stage already
         config["options"] = config["options"] | {"stage": -1}
 
     def build(counts: Any, vectors: Any) -> Model:
-        model = assemble_like(config, like.labels, None, counts, vectors)
+        model = assemble_like(config, labels, None, counts, vectors)
         model.head._input_widths = None  # it would widen every map of float16
         return model
 

@@ -34,7 +34,7 @@ def stated_inputs(module: Any) -> dict[str, Any]:
     """How its image processor prepares a picture. A model that was never saved has none."""
     size = getattr(_tower(module).config, "image_size", None)
     found = {"image_size": size} if isinstance(size, int) else {}
-    return found | (_processor_inputs(module.name_or_path) if module.name_or_path else {})
+    return found | (processor_inputs(module.name_or_path) if module.name_or_path else {})
 
 
 def _tower(module: Any) -> Any:
@@ -43,7 +43,7 @@ def _tower(module: Any) -> Any:
 
 
 @cache
-def _processor_inputs(name: str) -> dict[str, Any]:
+def processor_inputs(name: str) -> dict[str, Any]:
     from transformers import AutoImageProcessor
 
     try:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mlic_fast._checks import check_amount
+from mlic_fast.models import _siglip, _windows
 from mlic_fast.models._precomputed import Precomputed
-from mlic_fast.models._published import Published
+from mlic_fast.models._published import Published, loading
 from mlic_fast.models._transformers import is_transformers, last_features, stated_inputs
 
 Source = str | Published | nn.Module
@@ -75,6 +76,8 @@ def create_backbone(
         backbone.added_class_token = class_token
     if stages is None and type(backbone).__module__ == "timm.models.pit":
         backbone.reads_patches = True
+    if stages is None and isinstance(name, Published) and name.windows:
+        backbone.pools_windows = True
     size = data_config(backbone)["image_size"]
     if getattr(backbone, "dynamic_img_size", False):  # any size will do, and a small one is quick
         size = min(size, 64)
@@ -118,7 +121,16 @@ def feature_maps(backbone: Any, images: Tensor) -> list[Tensor]:
     whole = _is_timm(backbone) and hasattr(backbone, "forward_features")
     output = backbone.forward_features(images) if whole else backbone(images)
     outputs = output if isinstance(output, list | tuple) else [output]
-    return [_as_map(backbone, output, images) for output in outputs]
+    maps = [_as_map(backbone, output, images) for output in outputs]
+    if pools_windows(backbone):
+        weights = dict(backbone.attn_pool.named_parameters(_windows.POOL.rstrip(".")))
+        return [_windows.window_map(maps[0], weights, backbone.attn_pool.num_heads)]
+    return maps
+
+
+def pools_windows(backbone: nn.Module) -> bool:
+    """Whether its patches go on through `window_map`."""
+    return getattr(backbone, "pools_windows", False)
 
 
 def reads_patches(backbone: nn.Module) -> bool:
@@ -135,9 +147,14 @@ def covered_share(backbone: nn.Module, size: int) -> float:
     """The side that the map spans, as a share of the image's. Padding makes it more than 1."""
     for layer in backbone.modules():
         if getattr(layer, "dynamic_img_pad", False):
-            patch = cast(Any, layer).patch_size[0]
-            return math.ceil(size / patch) * patch / size
+            return share_of_cells(size, cast(Any, layer).patch_size[0], pools_windows(backbone))
     return 1.0
+
+
+def share_of_cells(size: int, patch: int, windows: bool) -> float:
+    """`covered_share`, for a transformer that pads an image to whole patches or windows."""
+    cell = patch * (_windows.SIDE if windows else 1)
+    return math.ceil(size / cell) * cell / size
 
 
 def trial_maps(backbone: nn.Module, size: int) -> list[Tensor]:
@@ -246,16 +263,21 @@ def _create_timm_model(
     for families, any_size in _ANY_SIZE.items():
         if timm.models.is_model_in_modules(known_as, families):
             options |= any_size
-    if isinstance(source, Published) and not pretrained:  # the description is all that is needed
-        options = {**source.arguments, **options, "pretrained_cfg": source.inputs}
-    try:
-        backbone = timm.create_model(name if pretrained else known_as, pretrained, **options)
-    except (AssertionError, IndexError) as error:
-        raise ValueError(f"backbone {name!r} does not have the stages {stages}") from error
-    except Exception as error:  # a failed download raises the HTTP client's own exceptions
-        hint = " (pretrained=False, or --no-pretrained, needs no download)" if pretrained else ""
-        raise ValueError(f"cannot load backbone {name!r}{hint}: {error}") from error
+    # timm fetches what it has published. For the rest, it is given the description.
+    is_fetched = not isinstance(source, Published) or (pretrained and not source.windows)
+    hint = " (pretrained=False, or --no-pretrained, needs no download)"
+    with loading(name, hint if pretrained and is_fetched else ""):
+        if isinstance(source, Published) and not is_fetched:
+            weights = {"state_dict": _siglip.image_weights(source.location)} if pretrained else {}
+            options = {**source.arguments, **options, "pretrained_cfg": source.inputs | weights}
+        try:
+            backbone: Any = timm.create_model(
+                name if is_fetched else known_as, pretrained, **options
+            )
+        except (AssertionError, IndexError) as error:
+            raise ValueError(f"it does not have the stages {stages}") from error
     for layer in backbone.modules():
+        getattr(layer, "pretrained_cfg", {}).pop("state_dict", None)
         if isinstance(layer, timm.layers.PatchEmbed) and not layer.strict_img_size:
             # With padding, an image's side need not be a multiple of the patch size. timm marks
             # the attribute as final, which only TorchScript enforces.

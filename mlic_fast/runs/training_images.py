@@ -32,7 +32,16 @@ def record(paths: Sequence[Path] | None, marks: np.ndarray, earlier: Path | None
     parts = [before, _of_kind(_NUMBERS if paths is None else _PIXELS, marks)]
     if paths is not None:
         parts += [_contents(paths), _of_kind(_PLACE, np.array(list(map(_place, paths))))]
-    np.save(content := io.BytesIO(), np.unique(np.concatenate(parts), axis=0))
+    return _saved(np.unique(np.concatenate(parts), axis=0))
+
+
+def none() -> bytes:
+    """The same for a run that has seen no image."""
+    return _saved(np.empty((0, 2), np.int64))
+
+
+def _saved(marks: np.ndarray) -> bytes:
+    np.save(content := io.BytesIO(), marks)
     return content.getvalue()
 
 
@@ -48,7 +57,7 @@ def among(
     kinds, mask = set(stored[:, 0].tolist()), np.zeros(len(paths), bool)
     found = [at for at, path in enumerate(paths) if _is_readable(path)]
     mask[found] = np.isin([_place(paths[at]) for at in found], stored[:, 1])
-    if not copies:
+    if not (copies and kinds):
         return mask
     alike = [at for at in found if not mask[at] and file_size(paths[at]) in kinds]
     mask[alike] = np.isin(_contents([paths[at] for at in alike])[:, 1], stored[:, 1])

@@ -9,6 +9,7 @@ from mlic_fast.training.choices import load_recipe
 from mlic_fast.training.losses import list_losses, loss_options, register_loss
 from mlic_fast.training.pipeline import train
 from mlic_fast.training.recipe import Recipe
+from mlic_fast.training.untrained import from_names
 
 __all__ = [
     "Evaluation",
@@ -16,6 +17,7 @@ __all__ = [
     "Recipe",
     "Run",
     "export",
+    "from_names",
     "list_losses",
     "load",
     "load_recipe",

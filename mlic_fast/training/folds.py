@@ -1,7 +1,7 @@
 """Training a head again on parts of a data set, so that it can score the other parts."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from mlic_fast import ops
-from mlic_fast._progress import Track, unnoted
+from mlic_fast._progress import Track
 from mlic_fast.data import LabelSet
 from mlic_fast.inference import hardware
 from mlic_fast.inference.batching import on_features
 from mlic_fast.inference.features import Features
 from mlic_fast.metrics.matrices import LazyMatrix, Rows, held_if_small
 from mlic_fast.models import Head, Model
-from mlic_fast.models._growing import bare_like
+from mlic_fast.models._growing import Builder, bare_like
 from mlic_fast.training.fit import Fit
 from mlic_fast.training.job import Job
 from mlic_fast.training.losses import Loss
@@ -74,17 +74,17 @@ class Again:
 
     def _untrained(self, data: LabelSet) -> Model:
         """Its label graph knows nothing of the images that it is to score."""
-        if self.earlier is not None:
-            return self.earlier.model_for(data, self.recipe, self.vectors, unnoted)
         build = self._build
+        if self.earlier is not None:
+            return self.earlier.model_for(data, self.recipe, self.vectors, build)
         torch.manual_seed(self.recipe.seed)
         model = build(ops.cooccurrence(data.positives), self.vectors)
         hardware.place(model, hardware.device_of(self.like))
         return model
 
     @cached_property
-    def _build(self) -> Callable[[Tensor, Tensor | None], Model]:
-        return bare_like(self.like, self.size)
+    def _build(self) -> Builder:
+        return bare_like(self.like, self.size, self.like.labels)
 
 
 def fold_logits(heads: Sequence[Head], folds: np.ndarray, features: Features, labels: int) -> Rows:

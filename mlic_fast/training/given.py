@@ -91,6 +91,9 @@ def check_learnable(data: LabelSet, own: Own, note: Note, *, strictly: bool) -> 
             "Train on images without it too, and give --absent negative: a source that lacks a "
             "label is then negative for it. For the empty cells of a table, give --blank negative"
         )
-    never = (counts == 0) & ((unknown < len(data)) | is_new)
+    named = own.earlier.by_name(data).numpy() if own.earlier else np.zeros(len(counts), bool)
+    never = (counts == 0) & ((unknown < len(data)) | is_new) & ~named
+    if names := listing([data.names[label] for label in np.flatnonzero(named)]):
+        note(f"These labels need images both with and without them, so they go by name: {names}.")
     if names := listing([data.names[label] for label in np.flatnonzero(never)]):
         note(f"No training image has these labels, so they cannot be learned: {names}.")

@@ -74,7 +74,7 @@ class Own:
 
     @property
     def earlier_folder(self) -> Path | None:
-        return None if self.earlier is None else self.earlier.run.folder
+        return None if self.earlier is None else self.earlier.folder
 
     def facts(self, choices: Choices, begun: Mapping[str, Any] | None) -> Facts:
         """What these parts say of the recipe."""
@@ -128,7 +128,7 @@ class Own:
         if isinstance(source, Tensor | np.ndarray):
             source = f"an array {list(source.shape)}"
         facts: dict[str, Any] = {"embeddings": source}
-        if self.earlier is not None:
+        if self.earlier and self.earlier_folder:
             facts["init"] = self.earlier.run.folder
             facts["init_tuned"] = self.earlier.has_learned_backbone
         facts |= {} if self.model is None else {"built": True}

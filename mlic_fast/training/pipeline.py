@@ -29,11 +29,12 @@ from mlic_fast.training.forecast import Forecast
 from mlic_fast.training.job import Job
 from mlic_fast.training.keeping import FIRST_STAGE, Keeper
 from mlic_fast.training.losses import Loss
+from mlic_fast.training.named_start import NamedStart
 from mlic_fast.training.own import Own
 from mlic_fast.training.phases import backbone_phase, fixed_features, phases_of
 from mlic_fast.training.plan import UNGROUPED, Plan, make_plan
 from mlic_fast.training.publishing import Publisher
-from mlic_fast.training.recipe import Recipe
+from mlic_fast.training.recipe import Choices, Recipe
 from mlic_fast.training.resume import Begun
 from mlic_fast.training.stages import trainable_again
 from mlic_fast.training.stand_ins import first_stand_in
@@ -104,6 +105,8 @@ def train(
     """
     started, folder, processes = time.monotonic(), Path(out), join()
     earlier = None if init is None else WarmStart.of(init, processes)
+    if earlier and earlier.run.is_untrained:
+        earlier = NamedStart(earlier.run, processes)
     own = Own(model, loss, transform, features, validation_features, embeddings, earlier)
     sets, choices = [data] if validation is None else [data, validation], choices_of(recipe)
     _check_arguments(sets, folder, own, feature_cache, checkpoint_every)
@@ -123,6 +126,7 @@ def train(
     with signals, writer, trainable_again(model):
         processes.on_main(writer.open)
         begun = processes.on_main(lambda: Begun.find(folder) if resume else None)
+        own = _with_names(own, data, choices, folder, job, begun)
         plan = make_plan(data, validation, choices, own, job, begun)
         identity = _agreed_identity(plan, job, begun)
         if begun is not None and begun.is_finished:
@@ -163,6 +167,23 @@ def train(
     return restore_run(processes.on_main(lambda: read_run(folder, note=note)), model=model)
 
 
+def _with_names(
+    own: Own, data: LabelSet, choices: Choices, folder: Path, job: Job, begun: Begun | None
+) -> Own:
+    """``own`` with the labels' names to start from, if the recipe asks for that."""
+    if begun is not None and (then := begun.record["choices"]).get("use_names"):
+        values = {key: value for key, value in then.items() if key != "base"}
+        choices = dataclasses.replace(choices, values=values)
+    if not choices.values.get("use_names") or isinstance(own.earlier, NamedStart):
+        return own
+    if own.earlier or own.model is not None or own.features is not None:
+        raise ValueError(
+            "--use-names builds its own model, so it goes with no features, no model of yours and "
+            "no --init from a trained run"
+        )
+    return dataclasses.replace(own, earlier=NamedStart.of_labels(data, choices, folder, job))
+
+
 def _groups(
     plan: Plan, fixed: Extracted | None, job: Job, checkpoint: dict[str, Any] | None
 ) -> np.ndarray:
@@ -197,7 +218,7 @@ def _check_arguments(
     check_number("checkpoint_every", checkpoint_every, 0, math.inf, high_included=True)
     if own.validation_features is not None and (len(sets) < 2 or own.features is None):
         raise ValueError("validation features need a validation set, and features to train on")
-    earlier = own.earlier_folder
+    earlier = own.earlier.run.folder if own.earlier else None
     if earlier is not None and folder.resolve().is_relative_to(earlier.resolve()):
         raise ValueError(f"--init leaves {earlier} as it is: name a new folder outside it")
     if cache is not None and own.features is not None:

@@ -178,7 +178,7 @@ def make_plan(
     if features is None:
         given = readable_sets(given, job)
     known = cache(partial(known_by, given, features, job))
-    past = own.earlier.past(given, known()) if own.earlier else None
+    past = own.earlier.past(given, known()) if own.earlier and own.earlier_folder else None
 
     with processes.together():
         data, vectors, built = own.labelled(given.train, asked.min_count, note)
@@ -219,7 +219,8 @@ def _model(
     features: Features | None,
 ) -> Model:
     if own.earlier is not None:
-        return own.earlier.model_for(data, recipe, vectors, note)
+        own.earlier.announce(data, recipe, note, vectors=vectors is not None)
+        return own.earlier.model_for(data, recipe, vectors)
     return recipe_model(data, recipe, vectors, note, features)
 
 
@@ -259,7 +260,7 @@ def _preprocessing(
     model: Model, recipe: Recipe, own: Own, data: LabelSet, levels: Any, note: Note
 ) -> Preprocessing:
     """``levels`` are those that a resumed run began with."""
-    if own.earlier is not None:  # its classifiers need its own inputs
+    if own.earlier and own.earlier_folder:  # its classifiers need its own inputs
         return own.earlier.run.preprocessing
     if model.in_features is not None:
         return Preprocessing()  # every run stores one, though this run never sees an image

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from mlic_fast.data import LabelSet
@@ -148,7 +149,8 @@ class Publisher:
     def _summary(
         self, best: Candidate, held_out: list[Scores], *, finished: bool
     ) -> dict[str, Any]:
-        splits = self.plan.splits
+        splits, earlier = self.plan.splits, self.plan.own.earlier
+        named = list(compress(splits.train.names, earlier.by_name(splits.train) if earlier else ()))
         return {
             "finished": finished,
             "epoch": best.epoch,
@@ -161,6 +163,7 @@ class Publisher:
             "folds": held_out[0].folds if held_out else 0,
             "decided_on": sum(len(each.data) for each in held_out),
             **dict.fromkeys(("metrics", "intervals", "test_metrics", "test_intervals")),
+            **({"by_name": named} if named else {}),
             **self.facts,
         }
 

@@ -47,6 +47,7 @@ class Recipe:
     backbone_first: bool = False
     tune_stages: Count = 0
     closed_form: bool = False
+    use_names: bool = False
 
     image_size: Size | None = None
     reduced_decoding: bool = False

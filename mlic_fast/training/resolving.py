@@ -21,6 +21,9 @@ BUILT_IN = ("default", "paper")
 MANY_LABELS = 200
 """From this many labels on, the default recipe's ``many_labels`` tables apply."""
 
+NAMES_BACKBONE = "hf-hub:google/siglip2-base-patch16-224"
+"""The default backbone of a run that starts from its labels' names."""
+
 FEW_IMAGES = 500
 """Below this many training images, its ``few_images`` tables apply."""
 
@@ -81,7 +84,10 @@ def resolve(choices: Choices, facts: Facts) -> Recipe:
         inherited.pop("freeze_backbone", None)
     if "loss" in chosen:
         inherited = {k: v for k, v in inherited.items() if k not in ("loss_options", *LOSS_FIELDS)}
-    model, given = _model(choices, facts), inherited | chosen | dict(facts.fixed)
+    given = inherited | chosen | dict(facts.fixed)
+    if given.get("use_names") and not facts.begun and "backbone" not in given:
+        given["backbone"] = inherited["backbone"] = NAMES_BACKBONE
+    model = _model(choices, facts)
     if choices.base == "default" and not facts.begun and "freeze_backbone" not in given:
         is_named = not (facts.built or given.get("tune_stages"))
         given["freeze_backbone"] = inherited["freeze_backbone"] = is_named and _pretrained(
@@ -165,7 +171,7 @@ def head_recipe(recipe: Mapping[str, Any], images: int, labels: int) -> Recipe:
     kept = ("seed", "balance", "mixed_precision", "half_maps", "cache_gb", "onnx", "closed_form")
     model = recipe["model"] if recipe["model"] in list_models() else "linear"
     values = {key: recipe[key] for key in kept} | {"model": model, "freeze_backbone": True}
-    values["folds"] = 0
+    values |= {"folds": 0, "use_names": recipe.get("use_names", False)}
     return resolve(Choices("default", "default", values), Facts(images=images, labels=labels))
 
 
@@ -205,11 +211,12 @@ def _paper(model: str) -> dict[str, Any]:
 def _defaults(model: str, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
     """The default recipe's values for this data, but for any that would clash with a choice."""
     cases = ["vectors"] * facts.vectors + ["many_labels"] * (facts.labels >= MANY_LABELS)
+    named = ["names"] * bool(given.get("use_names"))
+    cases = [] if named else cases
     is_calibrated = facts.scored and given.get("loss") != "missing_labels"
     is_plain = is_calibrated and not (cases or facts.built or given.keys() & _SUITS_FEW_IMAGES)
-    usual = _from_tables(
-        model, given, ["few_images"] * (is_plain and 0 < facts.images < FEW_IMAGES)
-    )
+    few = ["few_images"] * (is_plain and 0 < facts.images < FEW_IMAGES)
+    usual = _from_tables(model, given, few + named)
     if model == WholeNetwork.name or given.get("model") == WholeNetwork.name:
         usual["lr"] = _built_in("default")["all"]["lr"]  # the low rate is for a fitted head
     if facts.built or not cases:

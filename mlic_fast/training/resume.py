@@ -32,6 +32,8 @@ class Begun:
     def find(cls, folder: Path) -> Self | None:
         has_model = (folder / files.DESCRIPTION).exists()
         description = files.read_description(folder) if has_model else None
+        if description is not None and not description["summary"]["train_images"]:
+            raise ValueError(f"{folder} was made from names: give it to --init, with a new --out")
         if description is not None and description["summary"]["finished"]:
             return cls(folder, description)
         checkpoint, damaged = newest_checkpoint(folder)

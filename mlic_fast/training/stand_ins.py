@@ -37,7 +37,7 @@ def fused_backbone(plan: Plan, job: Job) -> Fused | None:
     is_wanted = plan.recipe.fused and engine_named("auto") in ("auto", "fused")
     if not is_wanted or plan.own.model is not None or plan.features or fused.refusal(model):
         return None
-    if earlier and plan.recipe.freeze_backbone and "fused" not in plan.choices:
+    if earlier and earlier.folder and plan.recipe.freeze_backbone and "fused" not in plan.choices:
         record = earlier.fused_record()  # its labels keep their scores only behind the same engine
         return Fused(record, fused.weights_of(model)) if record else None
     paths = plan.splitter.given.train.paths

@@ -11,6 +11,7 @@ from mlic_fast.inference.hardware import device_of, send
 from mlic_fast.models import Head, Summary
 from mlic_fast.models._growing import carry_over
 from mlic_fast.models._summary import as_tokens, log_odds
+from mlic_fast.models._wrappers import Anchored
 from mlic_fast.models.backbones import evaluating
 from mlic_fast.models.neighbours import Neighbours
 from mlic_fast.training.batches import Batches, FeatureBatches
@@ -18,6 +19,7 @@ from mlic_fast.training.closed_form import bias_shifts, ridge_classifiers
 from mlic_fast.training.graph_trial import best_factor
 from mlic_fast.training.phases import Phase
 from mlic_fast.training.sampling import Draw
+from mlic_fast.training.trust import trust_in
 
 # A summary is taken from this many images, or fewer once it has seen this many numbers.
 _MOST_IMAGES, _ENOUGH_NUMBERS = 4096, 2**25
@@ -38,6 +40,21 @@ def initialise(phase: Phase, batches: Batches, note: Note) -> None:
             _solve(head, batches, summary, order[:_BIAS_IMAGES], note)
     if phase.earlier is not None:  # last, so that the start above counts for new labels alone
         carry_over(phase.earlier.head, head)
+    if recipe.use_names and recipe.freeze_backbone and isinstance(head, Anchored):
+        _weigh_names(head, batches, order)
+
+
+def _weigh_names(head: Anchored, batches: Batches, rows: list[int]) -> None:
+    """Scale the classifiers that the names gave, for the labels that learn."""
+    folded, learns = head.fold(), head.anchor_learns > 0
+    with evaluating(folded):
+        logits = torch.cat([folded(x).cpu() for _, x in _features(head, batches, rows, _BATCH)])
+    factors, shifts = (part.to(learns.device) for part in trust_in(logits, batches.data.rows(rows)))
+    (weight, bias), factors = folded.matrix(), factors.where(learns, 1)
+    assert bias is not None
+    weight *= factors[:, None]
+    bias.mul_(factors).add_(shifts.where(learns, 0))
+    head.anchor_at(folded)
 
 
 def _summary(head: Head, batches: Batches, rows: list[int]) -> Summary:

@@ -27,7 +27,7 @@ from mlic_fast.inference.run import Run
 from mlic_fast.inference.whole_network import WholeNetwork
 from mlic_fast.metrics.calibration import Calibration
 from mlic_fast.models import Model
-from mlic_fast.models._growing import grown
+from mlic_fast.models._growing import Builder, grown
 from mlic_fast.runs import folder as files
 from mlic_fast.training.deciding import Decisions
 from mlic_fast.training.losses import list_losses
@@ -57,6 +57,11 @@ class WarmStart:
     @property
     def model(self) -> Model:
         return self.run.engine.model()
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the run's past is recorded, if it has one."""
+        return self.run.folder
 
     @property
     def has_learned_backbone(self) -> bool:
@@ -109,13 +114,17 @@ class WarmStart:
         return self.processes.on_main(lambda: self._past(paths, known))
 
     def model_for(
-        self, train: LabelSet, recipe: Recipe, vectors: Tensor | None, note: Note
+        self, train: LabelSet, recipe: Recipe, vectors: Tensor | None, bare: Builder | None = None
     ) -> Model:
         torch.manual_seed(recipe.seed)
-        old, stays = self.run, self._staying(train)
-        counts = ops.cooccurrence(train.positives)
-        model = grown(self.model, train.names, ~stays, old.preprocessing.size, counts, vectors)
+        counts, size = ops.cooccurrence(train.positives), self.run.preprocessing.size
+        model = grown(self.model, train.names, ~self._staying(train), size, counts, vectors, bare)
         hardware.place(model, hardware.default_device())
+        return model
+
+    def announce(self, train: LabelSet, recipe: Recipe, note: Note, *, vectors: bool) -> None:
+        """Say what is taken over, and what is not. ``vectors`` is whether the labels have any."""
+        old, stays = self.run, self._staying(train) & ~self.by_name(train)
         new = train.names[len(old.labels) :]
         added = f", and adding {listing(new)}" if new else ""
         note(f"Starting from the {counted(len(old.labels), 'label')} of {old.folder}{added}.")
@@ -124,7 +133,7 @@ class WarmStart:
             if not recipe.freeze_backbone and old.feature_shape is None:
                 fate = "and tuning the backbone may harm them; --freeze-backbone would not"
             note(f"The data says nothing of {listing(staying)}, {fate}.")
-        if old.summary.get("embeddings") and vectors is None:
+        if old.summary.get("embeddings") and not vectors:
             note(f"{old.folder} had label vectors; --embeddings gives them to the new graph too.")
         kept = self._goals(train, recipe)
         if lapsed := [name for name in old.threshold_goals if name not in kept]:
@@ -134,7 +143,12 @@ class WarmStart:
             )
         if (old.folder / files.INT8).exists() and not recipe.int8:
             note("The int8 backbone is not taken over; quantize measures one for the new run.")
-        return model
+
+    def by_name(self, train: LabelSet) -> Tensor:
+        """[C]: the labels that still go by their names, lacking positives or negatives."""
+        named = set(self.run.summary.get("by_name", ()))
+        one_sided = (train.counts == 0) | (train.counts + train.unknown_counts == len(train))
+        return torch.tensor([name in named for name in train.names]) & one_sided
 
     def carried(self, train: LabelSet, recipe: Recipe) -> dict[str, Any]:
         """What the new run's description takes over."""
@@ -163,7 +177,7 @@ class WarmStart:
 
     def _staying(self, train: LabelSet) -> Tensor:
         is_old = torch.arange(len(train.names)) < len(self.run.labels)
-        return is_old & (train.unknown_counts == len(train))
+        return (is_old & (train.unknown_counts == len(train))) | self.by_name(train)
 
     def _goals(self, train: LabelSet, recipe: Recipe) -> dict[str, Any]:
         """A promise holds only for a label whose scores cannot change."""

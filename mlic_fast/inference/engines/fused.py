@@ -14,7 +14,8 @@ from mlic_fast.data import Preprocessing
 from mlic_fast.inference.pictures import Picture, network_input
 from mlic_fast.kernels import BACKENDS, transformer
 from mlic_fast.models import Model
-from mlic_fast.models.backbones import added_class_token
+from mlic_fast.models._windows import POOL, window_map
+from mlic_fast.models.backbones import added_class_token, pools_windows
 from mlic_fast.nn import FusedViT, _timm_vit
 
 CHECKED_PICTURES = 4
@@ -26,7 +27,7 @@ class Fused:
 
     Attributes:
         record: JSON values: the network's form, the products that are ``wide``, and the ``error``
-            that the check found on so many ``pictures``.
+            that the check found on so many ``pictures``. It has ``windows`` for a SigLIP.
         weights: The backbone's state dict.
         is_stored: Whether the record is from a run's folder, whose scores then came from it.
     """
@@ -43,6 +44,7 @@ class Fused:
         inputs = [torch.from_numpy(network_input(picture, steps)) for picture in pictures]
         network = FusedViT(model.backbone, torch.cat(inputs) if inputs else None)
         facts = {"patch": network._sizes.patch, "class_token": added_class_token(model.backbone)}
+        facts |= {"windows": True} if pools_windows(model.backbone) else {}
         fused = cls(network._record | facts | {"pictures": len(pictures)}, weights_of(model))
         fused.network = network
         return fused
@@ -57,6 +59,7 @@ class Fused:
         for side in form.grid:
             check_count("grid", side, 1)
         fits = record["patch"] == sizes.patch and down * across <= positions
+        fits &= ("windows" in record) == (f"{POOL}latent" in weights)
         if not (fits and set(record["wide"]) <= set(_timm_vit.product_names(sizes))):
             raise ValueError("its record of the fused backbone does not fit the weights")
         return cls(dict(record), weights, is_stored=True)
@@ -71,6 +74,16 @@ class Fused:
     def mapper(self, threads: int) -> Callable[[np.ndarray], np.ndarray]:
         """The function from one preprocessed image [1, 3, S, S] to its map [1, h, w, D]."""
         return partial(_map, self.network, self.record["class_token"], threads)
+
+    def finished(self, patches: Tensor) -> Tensor:
+        """The backbone's map, from what `mapper` gave as [B, D, h, w].
+
+        Each image is pooled alone, as torch's products round by the size of a batch.
+        """
+        if "windows" not in self.record:
+            return patches
+        heads = self.record["form"]["heads"]
+        return torch.cat([window_map(one, self.weights, heads) for one in patches.split(1)])
 
 
 def refusal(model: Model) -> str:

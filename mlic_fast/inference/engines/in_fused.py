@@ -12,7 +12,7 @@ from mlic_fast.inference.batching import Function, OnError, Rows
 from mlic_fast.inference.engines.extractor import Extractor, Stage, threads_apart
 from mlic_fast.inference.engines.fused import Fused
 from mlic_fast.inference.pictures import Picture, network_input
-from mlic_fast.models.backbones import evaluating
+from mlic_fast.models.backbones import evaluating, share_of_cells
 
 _MOST_PIXELS = 16 * 224 * 224  # of the images in a batch, whose maps all wait in memory
 
@@ -34,8 +34,8 @@ class FusedExtractor(Extractor):
 
     @property
     def covered_share(self) -> float:
-        size, patch = self.preprocessing.size, self.fused.record["patch"]
-        return -(-size // patch) * patch / size
+        record = self.fused.record
+        return share_of_cells(self.preprocessing.size, record["patch"], "windows" in record)
 
     def outputs(
         self,
@@ -52,8 +52,9 @@ class FusedExtractor(Extractor):
         map_of = self.fused.mapper(each)  # built here, and not by each thread at once
 
         def finish(maps: Sequence[np.ndarray]) -> Tensor:
+            patches = torch.from_numpy(np.concatenate(maps)).permute(0, 3, 1, 2)
             with evaluating(self.head):
-                return function(torch.from_numpy(np.concatenate(maps)).permute(0, 3, 1, 2)).float()
+                return function(self.fused.finished(patches)).float()
 
         size = min(self.batch_size, max(_MOST_PIXELS // steps.size**2, 1))
         return Stage(lambda picture: map_of(network_input(picture, steps)), finish, threads, size)

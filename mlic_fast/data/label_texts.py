@@ -1,0 +1,69 @@
+"""Label names that come with no images, and the words that describe each."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from mlic_fast.data.images import StrPath
+from mlic_fast.data.names import Vocabulary, listing, name_key, tidy
+from mlic_fast.data.readers.common import read_lines
+from mlic_fast.data.readers.name_files import YAML, numbered
+from mlic_fast.data.readers.table.text import fields
+
+Names = Iterable[str] | Mapping[str, str | Iterable[str]] | StrPath
+
+_HEADERS = ("name", "names", "label", "labels", "class", "tag")
+_LONGEST = 1000  # characters of a name or a description
+
+
+def label_texts(names: Names, encoding: str = "utf-8-sig") -> dict[str, list[str]]:
+    """Each label's texts, in the order given. A label with no description has its own name.
+
+    ``names`` is a list of names, a dict from each name to its texts, or a file.
+    """
+    pairs: Iterable[tuple[str, str | Iterable[str]]]
+    if isinstance(names, str | os.PathLike):
+        pairs = _in_file(Path(names), encoding)
+    else:
+        pairs = names.items() if isinstance(names, Mapping) else ((name, ()) for name in names)
+    vocabulary, found = Vocabulary(), dict[str, list[str]]()
+    for name, given in pairs:
+        texts = [given] if isinstance(given, str) else list(given or ())
+        if not all(isinstance(text, str) for text in (name, *texts)):
+            raise TypeError(f"names and their descriptions must be strings, got {name!r}")
+        if max(map(len, (name, *texts))) > _LONGEST:
+            raise ValueError(f"{listing([name])} has a text of over {_LONGEST:,} characters")
+        label = vocabulary.require(name, "the list of names")
+        own = found.setdefault(name := vocabulary.names[label], [])
+        own += [text for text in [*filter(None, map(tidy, texts))] or [name] if text not in own]
+    if not found:
+        raise ValueError("give at least one name")
+    return found
+
+
+def _in_file(file: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
+    """Lines of ``name`` or ``name: text | text``. A table has the name and texts in its cells."""
+    suffix = file.suffix.lower()
+    if not file.is_file():
+        raise ValueError(f"{file} is not a file of names. In Python, names go in a list")
+    if suffix in (".json", ".jsonl", ".xls", ".xlsx", ".ods", ".docx", ".rtf"):
+        raise ValueError(f"{file}: names come in a text, CSV or YAML file, and not in {suffix}")
+    try:
+        if suffix in YAML:
+            yield from ((name, []) for name in numbered(file, encoding).values())
+            return
+        lines = [line for _, line in read_lines(file, encoding)]
+        if any("\0" in line for line in lines):
+            raise UnicodeError
+    except UnicodeError:
+        raise ValueError(f"{file} is not {encoding} text; --encoding names another") from None
+    is_table = suffix in (".csv", ".tsv")
+    for row, line in enumerate(lines):
+        if is_table:
+            separator = re.search(r"[\t,;]", re.sub('"[^"]*"', "", line))
+            name, *cells = fields(line, separator[0] if separator else ",")
+        else:
+            name, *cells = re.split(r":(?=\s|$)|\t", line, maxsplit=1)
+        if any((name, *cells)) and not (is_table and row == 0 and name_key(name) in _HEADERS):
+            yield name, [text for cell in cells for text in cell.split("|")]
