@@ -10,6 +10,7 @@ from benchmarks.imperfect import tables as imperfect
 from benchmarks.jobs import tables as jobs
 from benchmarks.many_labels import tables as many_labels
 from benchmarks.merge import merge
+from benchmarks.names import tables as names
 from benchmarks.papers import tables as papers
 from benchmarks.resolution import tables as resolution
 from benchmarks.results import write
@@ -60,7 +61,7 @@ def test_the_accuracy_tables_are_those_of_the_runs():
     for page in tables.PAGES:
         text = page.read_text()
         assert publish.fill(text, tables.blocks()) == text
-    for own in (jobs, imperfect, papers, resolution, small_sets):
+    for own in (jobs, imperfect, names, papers, resolution, small_sets):
         for page in own.PAGES:
             assert publish.fill(page.read_text(), own.blocks()) == page.read_text()
     text = many_labels.PAGE.read_text()

@@ -15,6 +15,7 @@ from PIL import Image
 import mlic_fast as mf
 from mlic_fast.models import backbones
 from tests.fixtures import make_squares
+from tests.names.common import save_siglip
 from tests.test_docs import PAGES, ROOT
 
 QUICK = ("README.md", "ops.md", "migrating.md", "tutorial.md")
@@ -49,16 +50,20 @@ def make_voc(folder, data):
 
 
 @pytest.fixture
-def small_training(monkeypatch):
+def small_training(monkeypatch, tmp_path_factory):
     """A named backbone that would be downloaded is a tiny random one, and a run is one epoch."""
     create, load_recipe = backbones._create_timm_model, mf.training.load_recipe
 
     def tiny(name, pretrained, stages):
+        if getattr(name, "windows", False):
+            return create(name, pretrained, stages)
         return create(name if name == "resnet18" else "test_resnet", False, stages)
 
     def short(*source, **settings):
         return load_recipe(*source, **settings | {"epochs": 1, "image_size": 104})
 
+    siglip = save_siglip(tmp_path_factory.mktemp("siglip"))
+    monkeypatch.setattr("mlic_fast.training.resolving.NAMES_BACKBONE", siglip)
     monkeypatch.setattr(backbones, "_create_timm_model", tiny)
     monkeypatch.setattr(mf.training, "load_recipe", short)
     monkeypatch.setattr("mlic_fast.training.sources.load_recipe", short)  # for the commands

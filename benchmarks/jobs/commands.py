@@ -25,7 +25,7 @@ class Commands:
 
     def ours(self, *arguments: object, cache: str = "graphs") -> tuple[float, str]:
         """The seconds, and the standard output. ``cache`` names the folder of converted graphs."""
-        return self._timed(["-m", "mlic_fast.cli", *arguments], self.work / cache)
+        return self.timed(["-m", "mlic_fast.cli", *arguments], self.work / cache)
 
     def our_predictions(self, run: Path, data: mf.LabelSet, *flags: object) -> tuple[float, Tensor]:
         seconds, out = self.ours("predict", run, *data.paths, "--json", "--threshold", 0, *flags)
@@ -37,7 +37,7 @@ class Commands:
         listed, out = self.work / "list.json", self.work / f"{job}.pt"
         rows = zip(map(str, data.paths), data.targets.tolist(), strict=True)
         listed.write_text(json.dumps(list(rows)))
-        seconds, _ = self._timed([_PEER, job, backbone, listed, out, *flags], self.work)
+        seconds, _ = self.timed([_PEER, job, backbone, listed, out, *flags], self.work)
         return seconds, torch.load(out)
 
     def fastest_peer(self, backbone: str, data: mf.LabelSet, *flags: object) -> list[object]:
@@ -54,7 +54,7 @@ class Commands:
         )
         return path
 
-    def _timed(self, arguments: list[object], cache: Path) -> tuple[float, str]:
+    def timed(self, arguments: list[object], cache: Path) -> tuple[float, str]:
         # The weights have been downloaded, and neither side should wait for the network.
         chosen = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "MLIC_FAST_CACHE": str(cache)}
         environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}

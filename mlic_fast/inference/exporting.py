@@ -203,6 +203,7 @@ def _description(run: Run) -> dict[str, Any]:
         "thresholds": as_thresholds(run.cuts),
         **({"threshold_goals": run.threshold_goals} if run.threshold_goals else {}),
         **({} if run.calibration is None else {"calibrated": True}),
+        **({"by_name": run.by_name} if run.by_name else {}),
     }
 
 

@@ -54,7 +54,8 @@ def _evidence(run: Run, image: Image.Image, label: int) -> Tensor:
     if not run.uses_fused or run.engine.fused is None or run.engine.change(run.preprocessing):
         return heat_map(model, torch.from_numpy(pixels[0]), label)
     patches = torch.from_numpy(run.engine.fused.mapper(torch.get_num_threads())(pixels))
-    return heat_of(model, patches.permute(0, 3, 1, 2), pixels.shape[2:], label)
+    maps = run.engine.fused.finished(patches.permute(0, 3, 1, 2))
+    return heat_of(model, maps, pixels.shape[2:], label)
 
 
 def thumbnail(run: Run, path: Path) -> str | None:

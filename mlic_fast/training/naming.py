@@ -25,10 +25,10 @@ _AS_MANY_LABELS = 5
 _SCALE, _CUT = 25.0, 0.28
 
 
-def classifiers(
+def meanings(
     location: str, texts: Mapping[str, Sequence[str]], track: Track
 ) -> tuple[Tensor, Tensor]:
-    """The weights [C, D] and the biases [C], for the windows of the SigLIP at ``location``.
+    """By the SigLIP at ``location``, the labels' vectors [C, D] and the common words' mean [D].
 
     A label's vector is the mean of those of its ``texts``.
     """
@@ -37,8 +37,12 @@ def classifiers(
     distinct = {sentence: row for row, sentence in enumerate(dict.fromkeys(sentences))}
     vectors = text_vectors(location, list(distinct), track)[[distinct[s] for s in sentences]]
     *own, common = vectors.split([len(group) for group in groups])
-    labels = F.normalize(torch.stack([each.mean(0) for each in own]))
-    centre = (labels.sum(0) + _AS_MANY_LABELS * common.mean(0)) / (len(labels) + _AS_MANY_LABELS)
+    return F.normalize(torch.stack([each.mean(0) for each in own])), common.mean(0)
+
+
+def classifiers(labels: Tensor, common: Tensor) -> tuple[Tensor, Tensor]:
+    """From `meanings` to the weights [C, D] and the biases [C] that score a picture's windows."""
+    centre = (labels.sum(0) + _AS_MANY_LABELS * common) / (len(labels) + _AS_MANY_LABELS)
     return _SCALE * F.normalize(labels - centre), torch.full([len(labels)], -_SCALE * _CUT)
 
 

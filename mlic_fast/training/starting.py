@@ -19,7 +19,7 @@ from mlic_fast.training.closed_form import bias_shifts, ridge_classifiers
 from mlic_fast.training.graph_trial import best_factor
 from mlic_fast.training.phases import Phase
 from mlic_fast.training.sampling import Draw
-from mlic_fast.training.trust import trust_in
+from mlic_fast.training.trust import freedom, trust_in
 
 # A summary is taken from this many images, or fewer once it has seen this many numbers.
 _MOST_IMAGES, _ENOUGH_NUMBERS = 4096, 2**25
@@ -45,7 +45,7 @@ def initialise(phase: Phase, batches: Batches, note: Note) -> None:
 
 
 def _weigh_names(head: Anchored, batches: Batches, rows: list[int]) -> None:
-    """Scale the classifiers that the names gave, for the labels that learn."""
+    """For the labels that learn, scale what the names gave, and how far learning may move it."""
     folded, learns = head.fold(), head.anchor_learns > 0
     with evaluating(folded):
         logits = torch.cat([folded(x).cpu() for _, x in _features(head, batches, rows, _BATCH)])
@@ -54,6 +54,7 @@ def _weigh_names(head: Anchored, batches: Batches, rows: list[int]) -> None:
     assert bias is not None
     weight *= factors[:, None]
     bias.mul_(factors).add_(shifts.where(learns, 0))
+    head.anchor_learns *= freedom(factors, batches.data.counts.to(factors))
     head.anchor_at(folded)
 
 

@@ -9,6 +9,7 @@ from mlic_fast._labels import UNKNOWN
 _FACTORS = torch.tensor([0.0, 0.25, 0.5, 0.75, 1.0, 1.25], dtype=torch.float64)
 _PRIOR = torch.tensor([0.5, 0.1, 0.1, 0.3, 1.0, 0.3], dtype=torch.float64)  # counted as labels
 _HALVINGS, _ROUNDS = 24, 20
+_WORTH = 20  # a good name counts as so many examples, as chosen on VOC 2007 val
 
 
 def trust_in(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,3 +42,8 @@ def trust_in(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         shares = _PRIOR + weights.sum(0)
     factors = weights @ _FACTORS
     return factors.float(), shift_for(factors * x).float()
+
+
+def freedom(factors: Tensor, examples: Tensor) -> Tensor:
+    """[C]: the share of its usual steps that each label takes. Few examples harm a good name."""
+    return 1 - factors.clamp(max=1) * _WORTH / (_WORTH + examples.clamp(min=1))

@@ -69,19 +69,19 @@ def untrained_run(
     folder: Path, texts: Mapping[str, Sequence[str]], recipe: Recipe, track: Track
 ) -> Stored:
     """What ``folder`` would hold for these labels, on the recipe's backbone."""
-    if recipe.model != "linear" or recipe.options.get("pooling") != "peaks":
-        raise ValueError("names start only the default model: linear, with pooling=peaks")
     source = Published.fetch(recipe.backbone) if recipe.backbone.startswith(PREFIXES) else None
     if source is None or not (source.windows and recipe.pretrained):
         raise ValueError(
             "names need a pretrained SigLIP with its text tower, as hf-hub:NAME or "
             f"local-dir:FOLDER, and not {recipe.backbone!r}"
         )
+    if recipe.model != "linear" or recipe.options.get("pooling") != "peaks":
+        raise ValueError("names start only the default model: linear, with pooling=peaks")
     with torch.random.fork_rng(devices=[]):
         model = create_model("linear", texts, backbone=recipe.backbone, **recipe.options)
     steps = preprocessing_for(model, recipe.image_size).reduced()
     with loading(source.name):
-        weight, bias = naming.classifiers(source.location, texts, track)
+        weight, bias = naming.classifiers(*naming.meanings(source.location, texts, track))
     weights = model.state_dict() | {"head.wrapped.weight": weight, "head.wrapped.bias": bias}
     used = dataclasses.replace(recipe, image_size=steps.size, freeze_backbone=True)
     summary: dict[str, Any] = {

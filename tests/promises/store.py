@@ -56,6 +56,13 @@ class Call:
         return run.probabilities(mf.read_labels(self.labels).paths)
 
 
+class FromNames(Call):
+    """Its ``settings`` are the keywords of ``from_names``."""
+
+    def train(self, out):
+        return mf.from_names(mf.read_labels(self.labels).names, out, **self.settings)
+
+
 SMALL = {
     "csra": {"heads": 2},
     "dfa": {"dim": 16, "image_layers": 1, "joint_layers": 2},
@@ -159,6 +166,8 @@ CALLS = {
         "linear-decided": named("linear", FROZEN),
         "linear-fused": named("linear", FROZEN, backbone="local-dir:../inputs/transformer"),
         "linear-second": going_on("linear", "linear-decided"),
+        "names-fused": FromNames("linear", {"backbone": "local-dir:../inputs/siglip"}),
+        "names-second-fused": going_on("linear", "names-fused"),
         "dfa-second": going_on("dfa", "dfa"),
         "stopped": Call("linear", FROZEN),
         "stopped-tuned": named("ml_gcn", TUNED, **AUGMENTED),

@@ -17,7 +17,8 @@ from tests.promises.store import CALLS, STORED
 FORMATS = sorted(folder.name for folder in STORED.glob("format*"))
 ALL = [f"{folder}/{name}" for folder in FORMATS for name in CALLS[folder]]
 STOPPED = [run for run in ALL if store.is_stopped(Path(run).name)]
-FINISHED = [run for run in ALL if run not in STOPPED]
+UNTRAINED = ["format3/names-fused"]
+FINISHED = [run for run in ALL if run not in STOPPED + UNTRAINED]
 UNFINISHED = [run for run in STOPPED if (STORED / run / "run.json").exists()]
 INT8 = [run for run in FINISHED if run.endswith(("int8", "quantized"))]
 
@@ -86,6 +87,12 @@ def test_a_finished_run_opens_whole_and_predicts_the_same(stored):
     if is_own and run.calibration is None and not stored.name.endswith("quantized"):
         scores = run.evaluation.logits.sigmoid()
         torch.testing.assert_close(scores, stored.expected[rows], rtol=0, atol=0.02)
+
+
+@each(UNTRAINED)
+def test_a_run_from_names_opens_and_predicts_the_same(stored):
+    stored.assert_predicted_by(run := mf.load(stored.folder))
+    assert run.by_name == run.labels == stored.data.names
 
 
 def test_a_finished_run_opens_under_the_name_of_its_model():

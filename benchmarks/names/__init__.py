@@ -1,0 +1,1 @@
+"""Tags from names: their accuracy with and without examples, and their speed."""
