@@ -6,7 +6,7 @@ from pathlib import Path
 import mlic_fast
 
 ORDER = ["graph", "reference", "kernels", "ops", "nn", "models", "metrics", "data"]
-ORDER += ["runs", "inference", "training", "analysis", "report", "cli"]
+ORDER += ["runs", "inference", "training", "analysis", "report", "web", "cli"]
 PACKAGE = Path(mlic_fast.__file__).parent
 
 

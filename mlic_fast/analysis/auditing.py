@@ -50,7 +50,7 @@ def audit(
     data, seen, inputs = scorer.data, scorer.trained, scorer.inputs
     if seen is None:  # it does not say, so it may have trained on any
         seen = np.ones(len(data), bool)
-    scores = _scores(scorer, seen, folds, note)
+    scores = audited_scores(scorer, seen, folds, note)
     calibrate = not is_incomplete(run)
     doubts = surest_disagreements(scores.logits, scores.targets, top_k, calibrate=calibrate)
     suspects = [
@@ -94,7 +94,7 @@ def write_audit_table(
     write_label_set(path, data, joined, in_order=found.get("on_features", False), note=note)
 
 
-def _scores(scorer: Scorer, seen: np.ndarray, folds: int, note: Note) -> HeldOut:
+def audited_scores(scorer: Scorer, seen: np.ndarray, folds: int, note: Note) -> HeldOut:
     """Every image gets a score, which is held out wherever that can be had."""
     run, everything = scorer.run, np.ones_like(seen)
     if not (unscored := seen & (scorer.places < 0)).any():

@@ -29,6 +29,7 @@ COMMANDS: list[str] = [
     "train",
     "evaluate",
     "predict",
+    "review",
     "report",
     "audit",
     "thresholds",
@@ -38,6 +39,7 @@ COMMANDS: list[str] = [
     "compare",
     "quantize",
     "export",
+    "serve",
     "demo",
     "info",
 ]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from mlic_fast.cli import console
+from mlic_fast.data.names import listing
 from mlic_fast.inference import Run
 from mlic_fast.inference.loading import read_run, restore_run
 from mlic_fast.inference.processes import ALONE, Processes, join
@@ -38,3 +39,9 @@ def open_run(
             f"so scoring stays in {'int8' if run.uses_int8 else 'float32'} in spite of --half."
         )
     return run
+
+
+def note_names(run: Run) -> None:
+    if named := run.by_name:
+        whose = "These scores" if named == run.labels else f"The scores of {listing(named)}"
+        console.note(f"{whose} come from names alone, and are not measured probabilities.")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 RunFolder = Annotated[
     Path, Argument(metavar="RUN", help="A folder that train or from-names wrote.")
 ]
+Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")]
 BatchSize = Annotated[int, Option(min=1, help="Images per batch, at most.")]
 Threshold = Annotated[
     float | None, Option(help="One probability for all labels, in place of the run's thresholds.")

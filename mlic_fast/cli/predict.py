@@ -22,7 +22,7 @@ from mlic_fast.cli.options import (
     Threshold,
     TopK,
 )
-from mlic_fast.cli.tagging import Predictions, with_progress, written
+from mlic_fast.cli.tagging import Predictions, with_progress, with_unfamiliar_named, written
 
 _WIDEST_PATH = 60  # one long path should not push every row's labels off the screen
 _MOST_LABELS = 20  # on a line of the table, unless --top-k asks for more
@@ -86,9 +86,8 @@ def predict(
     if writes and features is not None:
         raise ValueError("--write and --table need images, and not --features")
     from mlic_fast._progress import untracked
-    from mlic_fast.cli.opening import joined, open_run
+    from mlic_fast.cli.opening import joined, note_names, open_run
     from mlic_fast.data import find_images
-    from mlic_fast.data.names import listing
     from mlic_fast.data.tags.sidecars import Sidecars
     from mlic_fast.data.tags.table import checked_table
     from mlic_fast.inference.checking import check_same_images
@@ -103,9 +102,7 @@ def predict(
         rule = run.decision_rule(... if threshold is None else threshold, top_k)
         paths = find_images(images or [], note=console.note)
     check_same_images(paths, processes)
-    if named := run.by_name:
-        whose = "These scores" if named == run.labels else f"The scores of {listing(named)}"
-        console.note(f"{whose} come from names alone, and are not measured probabilities.")
+    note_names(run)
     failures = unwritten = 0
 
     def on_error(error: ValueError) -> None:
@@ -137,6 +134,7 @@ def predict(
     )
     # A stream checks its arguments when it starts, which must be before a header is printed.
     predictions: Predictions = itertools.chain(list(itertools.islice(stream, 1)), stream)
+    predictions = with_unfamiliar_named(predictions)
     if paths and not has_bar:
         predictions = with_progress(predictions, len(paths))
     if writes and processes.is_main:
@@ -148,7 +146,7 @@ def predict(
     elif as_json:
         _print_json(predictions, where)
     elif as_csv:
-        _print_csv(predictions, where, "score" if named == run.labels else "probability")
+        _print_csv(predictions, where, "score" if run.by_name == run.labels else "probability")
     else:
         widths = (cell_len(console.literal(path)) for path in paths)
         width = min(max(widths, default=len("image")), _WIDEST_PATH)
@@ -177,7 +175,7 @@ def labels_text(labels: Mapping[str, Any], most: int | None = None) -> str:
 
 def _numbers(value: Any) -> list[float]:
     """The probability, and then any x and y."""
-    return [round(number, 6) for number in (value if isinstance(value, tuple) else [value])]
+    return list(value) if isinstance(value, tuple) else [value]
 
 
 def _print_table(predictions: Predictions, width: int, most: int) -> None:
@@ -187,16 +185,16 @@ def _print_table(predictions: Predictions, width: int, most: int) -> None:
 
     console.result(line("image", "labels"), style="bold")
     for image, labels in predictions:
-        console.result(line(image, labels_text(labels, most)))
+        mark = "(unfamiliar) " * labels.unfamiliar
+        text = "(unfamiliar: a blank frame)" if labels.blank else mark + labels_text(labels, most)
+        console.result(line(image, text))
 
 
 def _print_json(predictions: Predictions, where: bool) -> None:
     """One array, with an image on each line."""
     print("[", end="")
     for index, (image, labels) in enumerate(predictions):
-        row = {"image": image, "labels": {k: _numbers(v)[0] for k, v in labels.items()}}
-        if where:
-            row["where"] = {k: _numbers(v)[1:] for k, v in labels.items()}
+        row = {"image": image} | labels.as_json(where)
         print("," if index else "", to_json(row), sep="\n", end="", flush=True)
     print("\n]")
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,14 +11,15 @@ from mlic_fast.cli import console
 
 if TYPE_CHECKING:
     from mlic_fast.data.tags.sidecars import Change, Sidecars
+    from mlic_fast.inference import Tags
 
-Predictions = Iterable[tuple[Any, Mapping[str, Any]]]
+Predictions = Iterable[tuple[Any, "Tags"]]
 """Images with their labels, each of which has a probability or a ``Sighting``."""
 
 _SECONDS_BETWEEN_NOTES = 30
 
 
-def with_progress(predictions: Predictions, total: int) -> Iterator[tuple[Any, Mapping[str, Any]]]:
+def with_progress(predictions: Predictions, total: int) -> Predictions:
     """Notes in place of a bar, for a log or for a terminal that the rows fill."""
     last = time.monotonic()
     for done, prediction in enumerate(predictions, 1):
@@ -26,6 +27,21 @@ def with_progress(predictions: Predictions, total: int) -> Iterator[tuple[Any, M
         if time.monotonic() - last > _SECONDS_BETWEEN_NOTES:
             console.note(f"Labelled {done:,} of {total:,} images.")
             last = time.monotonic()
+
+
+def with_unfamiliar_named(predictions: Predictions) -> Predictions:
+    """Ends with a note, since sidecars and CSV have no place for that mark."""
+    from mlic_fast.data.names import counted, listing
+
+    unfamiliar, blank = [], 0
+    for image, labels in predictions:
+        unfamiliar += [str(image)] * labels.unfamiliar
+        blank += labels.blank
+        yield image, labels
+    if unfamiliar:
+        count, names = counted(len(unfamiliar), "unfamiliar picture"), listing(unfamiliar)
+        fate = f" {counted(blank, 'blank frame')} among them got no tags." if blank else ""
+        console.note(f"Found {count}, unlike what the run has learned from: {names}.{fate}")
 
 
 def written(
@@ -36,7 +52,7 @@ def written(
     dry_run: bool,
     say: Callable[[str], None],
     fail: Callable[[str], None],
-) -> Iterator[tuple[Any, Mapping[str, Any]]]:
+) -> Predictions:
     """Passes each prediction on once it is written, and ends with a summary."""
     from mlic_fast.data.names import counted
     from mlic_fast.data.tags.table import table_writer

@@ -15,6 +15,7 @@ from torch import Tensor
 from mlic_fast._embedded import open_file
 from mlic_fast._fingerprint import Part, fingerprint
 from mlic_fast._progress import Track, untracked
+from mlic_fast.data.empty_frames import emptiness
 from mlic_fast.data.images import CHECK_BATCH, UnreadableImage, _opened, read_image
 from mlic_fast.data.pixels import value_range
 
@@ -32,6 +33,8 @@ class Looks(NamedTuple):
     """[N] int64. A picture keeps its mark when its file is moved or its metadata is edited."""
     vectors: np.ndarray
     """[N, 288] float16: thumbnails, in a form that stays the same under flips and quarter-turns."""
+    emptiness: np.ndarray
+    """[N] str: what `emptiness` says of each."""
 
 
 def look_at(paths: Sequence[Path], track: Track = untracked) -> Looks:
@@ -40,7 +43,8 @@ def look_at(paths: Sequence[Path], track: Track = untracked) -> Looks:
     Raises:
         UnreadableImage: A file is missing or broken.
     """
-    looks = Looks(np.empty(len(paths), np.int64), np.empty((len(paths), _WIDTH), np.float16))
+    n = len(paths)
+    looks = Looks(np.empty(n, np.int64), np.empty((n, _WIDTH), np.float16), np.empty(n, "U5"))
     starts = range(0, len(paths), CHECK_BATCH)
     # Whatever is odd about a picture is said when it is loaded for the model.
     with (
@@ -49,7 +53,7 @@ def look_at(paths: Sequence[Path], track: Track = untracked) -> Looks:
     ):
         for start in track(starts, "Looking for copies", len(starts)):
             for row, look in enumerate(pool.map(_look, paths[start : start + CHECK_BATCH]), start):
-                looks.marks[row], looks.vectors[row] = look
+                looks.marks[row], looks.vectors[row], looks.emptiness[row] = look
     return looks
 
 
@@ -82,9 +86,10 @@ def _mark(*parts: Part) -> int:
     return int.from_bytes(bytes.fromhex(fingerprint(*parts)[:16]), "big", signed=True)
 
 
-def _look(path: Path) -> tuple[int, np.ndarray]:
+def _look(path: Path) -> tuple[int, np.ndarray, str]:
     image, description = _small(path)
-    return _jpeg_mark(path) or _mark(description, image.tobytes()), _thumbnail(image)
+    mark = _jpeg_mark(path) or _mark(description, image.tobytes())
+    return mark, _thumbnail(image), emptiness(image)
 
 
 def _small(path: Path) -> tuple[Image.Image, str]:

@@ -3,7 +3,7 @@
 from mlic_fast.inference.exporting import ExportResult, export
 from mlic_fast.inference.loading import load
 from mlic_fast.inference.quantizing import Quantization, quantize
-from mlic_fast.inference.run import Run, Sighting
+from mlic_fast.inference.run import Run, Sighting, Tags
 from mlic_fast.runs.evaluation import Evaluation
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Quantization",
     "Run",
     "Sighting",
+    "Tags",
     "export",
     "load",
     "quantize",

@@ -28,10 +28,12 @@ class Known(NamedTuple):
     Attributes:
         marks: [N], of their pixels, or of their rows of precomputed features.
         thumbnails: [N, d], or None for such rows.
+        emptiness: [N] str, of pictures that are blank or noise; likewise.
     """
 
     marks: np.ndarray
     thumbnails: np.ndarray | None = None
+    emptiness: np.ndarray | None = None
 
     def among(self, folder: Path, paths: Sequence[Path]) -> np.ndarray | None:
         """The mask of those that the run in ``folder`` trained on, or None if it does not say."""

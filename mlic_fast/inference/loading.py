@@ -24,6 +24,7 @@ from mlic_fast.inference.engines.choice import engine_named
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.engine import BACKBONE, Engine, backbone_key, warn
 from mlic_fast.inference.engines.fused import Fused
+from mlic_fast.inference.familiar import Familiar
 from mlic_fast.inference.run import Run
 from mlic_fast.inference.whole_network import WholeNetwork
 from mlic_fast.metrics.tallying import band_of
@@ -74,6 +75,7 @@ class Stored(NamedTuple):
     description: dict[str, Any]
     weights: dict[str, Tensor]
     int8: Converted | None
+    familiar: Familiar | None = None
 
 
 def read_run(folder: Path, engine: str = "auto", note: Note = warn) -> Stored:
@@ -85,8 +87,9 @@ def read_run(folder: Path, engine: str = "auto", note: Note = warn) -> Stored:
     path, engine = folder / files.INT8, engine_named(engine)
     if engine == "int8" and not path.exists():
         raise ValueError(f"{folder} has no int8 backbone: mlic-fast quantize makes one")
+    stored = Stored(folder, description, weights, None, Familiar.read(folder, note))
     if engine not in ("auto", "int8", "fused") or not path.exists():
-        return Stored(folder, description, weights, None)
+        return stored
     with _blaming(folder, description):
         key = backbone_key(description["model"], weights)
     try:
@@ -98,9 +101,8 @@ def read_run(folder: Path, engine: str = "auto", note: Note = warn) -> Stored:
         if engine == "int8":
             raise ValueError(f"{fault}. mlic-fast quantize makes a new one") from fault
         note(f"{fault}. The float weights are used until mlic-fast quantize makes a new one.")
-        return Stored(folder, description, weights, None)
-    int8 = Converted(int8.graph, dataclasses.replace(int8.facts, source=key))
-    return Stored(folder, description, weights, int8)
+        return stored
+    return stored._replace(int8=Converted(int8.graph, dataclasses.replace(int8.facts, source=key)))
 
 
 def read_unchanged(run: Run, engine: str, note: Note = warn) -> Stored:
@@ -123,7 +125,7 @@ def restore_run(
     note: Note = warn,
 ) -> Run:
     """``load``, once the files have been read."""
-    folder, description, weights, int8 = stored
+    folder, description, weights, int8, familiar = stored
     name, place = _engine_and_device(engine, device, half_precision)
     autocast = hardware.half_precision(place) if half_precision else None
     given_code = backbone is not None or model is not None
@@ -143,6 +145,7 @@ def restore_run(
             feature_shape=tuple(description["feature_shape"]) if "in_features" in config else None,
             autocast=autocast,
             rare_weight=description.get("rare_weight", 0.0),
+            _familiar=familiar,
             **stored_decisions(description),
         )
         run.decision_rule()

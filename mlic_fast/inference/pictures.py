@@ -49,16 +49,19 @@ def open_picture(picture: Picture, steps: Preprocessing | None = None) -> Image.
         raise ValueError(f"{len(picture):,} bytes hold a broken image: {error}") from error
 
 
-def resized(host: HostTransform, picture: Picture) -> tuple[Tensor, Tensor]:
-    """What ``host`` makes of a picture in any form."""
+def resized(picture: Picture, steps: Preprocessing) -> Tensor:
+    """The pixels [S, S, 3] that the network is to see, of a picture in any form."""
     if not isinstance(picture, str | os.PathLike):
-        picture = open_picture(picture, host.preprocessing)
-    return host.picture(picture)
+        picture = open_picture(picture, steps)
+    return HostTransform(steps, None).picture(picture)[0]
 
 
 def network_input(picture: Picture, steps: Preprocessing) -> np.ndarray:
+    return normalised(resized(picture, steps), steps)
+
+
+def normalised(pixels: Tensor, steps: Preprocessing) -> np.ndarray:
     """[1, 3, S, S] float32. In NumPy, as torch would start a team of threads in each caller."""
-    pixels, _ = resized(HostTransform(steps, None), picture)
     mean, std = np.array([steps.mean, steps.std], np.float32)[..., None, None]
     planes = pixels.numpy().transpose(2, 0, 1).astype(np.float32, order="C")
     planes *= np.float32(1 / 255)

@@ -11,6 +11,7 @@ from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mlic_fast import metrics
@@ -21,12 +22,13 @@ from mlic_fast.inference.decisions import Probabilities, wanted_labels
 from mlic_fast.inference.engines.choice import choose_extractor
 from mlic_fast.inference.engines.engine import Engine
 from mlic_fast.inference.engines.extractor import Extractor
+from mlic_fast.inference.familiar import Familiar, Verdict, judged
 from mlic_fast.inference.features import Features, FeatureSource, open_features
 from mlic_fast.inference.grouping import known_by_numbers
 from mlic_fast.inference.hardware import device_of
 from mlic_fast.inference.pictures import Picture, Pictures, list_pictures, open_picture
 from mlic_fast.inference.processes import ALONE, Processes
-from mlic_fast.inference.score_cache import cached_logits
+from mlic_fast.inference.score_cache import cached_scores
 from mlic_fast.inference.scoring import (
     check_fit,
     feature_logits,
@@ -54,6 +56,24 @@ class Sighting(NamedTuple):
     probability: float
     x: float
     y: float
+
+
+class Tags(dict[str, Any]):
+    """One image's labels, as a dict from each name to its probability or its `Sighting`.
+
+    Attributes:
+        unfamiliar: What ``Run.unfamiliar`` says of the image.
+        blank: Whether it is also a blank frame, and so has no labels.
+    """
+
+    unfamiliar = blank = False
+
+    def as_json(self, where: bool = False) -> dict[str, Any]:
+        """The keys that ``predict --json`` and ``serve`` give. ``where`` needs sightings."""
+        numbers = {k: [round(n, 6) for n in (v if where else [v])] for k, v in self.items()}
+        row: dict[str, Any] = {"labels": {name: each[0] for name, each in numbers.items()}}
+        row |= {"where": {name: each[1:] for name, each in numbers.items()}} if where else {}
+        return row | {"unfamiliar": self.unfamiliar}
 
 
 @dataclass(eq=False)
@@ -97,6 +117,7 @@ class Run:
     threshold_goals: dict[str, dict[str, float]] = field(default_factory=dict)
     _cuts: Tensor | None = None
     rare_weight: float = 0.0
+    _familiar: Familiar | None = None
 
     def __repr__(self) -> str:
         name = self.engine.config["name"]
@@ -268,6 +289,16 @@ class Run:
         batches = extractor.outputs(extractor.head.embed, given, range(len(given)))
         return collect(batches, len(given))[: len(listed)]
 
+    def unfamiliar(self, images: Pictures, *, batch_size: int = 32) -> Tensor:
+        """[N] bool: which images are unlike those that it trained on.
+
+        A run with no record of its training pictures knows only blank frames.
+        """
+        extractor, listed = self._pictures(images, batch_size, None, untracked)
+        batches = self._scores(extractor, listed, range(len(listed)), None)
+        marks = [bool(mark) for _, rows in batches for mark in rows[:, -1].tolist()]
+        return torch.tensor(marks, dtype=torch.bool)
+
     def predict(
         self,
         images: Pictures | None = None,
@@ -279,13 +310,13 @@ class Run:
         where: bool = False,
         only: Iterable[str] | None = None,
         exclude: Iterable[str] = (),
-    ) -> list[dict[str, Any]]:
+    ) -> list[Tags]:
         """Each image's labels with their probabilities, most probable first.
 
         A label must be above ``threshold`` (a probability, [C] of them, or None for no limit)
         and among the ``top_k``. With neither given, the run's own thresholds apply. With ``where``,
         a `Sighting` takes the place of each probability. ``only`` and ``exclude`` name the labels
-        that take part, or that do not.
+        that take part, or that do not. A blank frame gets no labels.
         """
         stream = self.stream(
             images,
@@ -314,7 +345,7 @@ class Run:
         feature_cache: str | os.PathLike[str] | None = None,
         only: Iterable[str] | None = None,
         exclude: Iterable[str] = (),
-    ) -> Iterator[tuple[Any, dict[str, Any]]]:
+    ) -> Iterator[tuple[Any, Tags]]:
         """``predict`` as (image, labels) pairs, each as soon as its batch is done.
 
         For ``features``, the row's number takes the place of the image. With ``on_error``, an
@@ -341,7 +372,8 @@ class Run:
                 opened = self.open_features(features, images, feature_cache)
                 keys, share = range(len(opened)), processes.share(len(opened))
                 head = self.engine.model().head.fold()
-                batches = over_features(head, head, opened, batch_size, share, report)
+                scored = over_features(head, head, opened, batch_size, share, report)
+                batches = ((rows, F.pad(logits, (0, 1))) for rows, logits in scored)
         processes.check_same("number of images", len(keys))
         decided = self._outcomes(batches, share, faults, rule, wanted)
         outcomes = processes.in_order(decided, batch_size)
@@ -431,15 +463,18 @@ class Run:
         self,
         extractor: Extractor,
         images: Sequence[Picture],
-        share: range,
+        share: Sequence[int],
         on_error: OnError,
         *,
-        where: bool,
+        where: bool = False,
+        store: Store | None = None,
     ) -> Iterator[Rows]:
-        if extractor.cache is not None:
-            return cached_logits(extractor, self.engine.config, images, share, on_error)
+        """The model's own logits, as `judged` gives them. A ``store`` keeps them for next time."""
+        job = self._familiar, images, share, on_error
+        if store := extractor.cache or store:
+            return cached_scores(store, self.engine.config, extractor, *job)
         function = sightings_function(extractor) if where else extractor.head.fold()
-        return extractor.outputs(function, images, share, on_error)
+        return judged(extractor, function, *job)
 
     def _outcomes(
         self,
@@ -448,22 +483,24 @@ class Run:
         faults: deque[ValueError],
         rule: dict[str, Any],
         wanted: Tensor,
-    ) -> Iterator[dict[str, Any] | ValueError]:
+    ) -> Iterator[Tags | ValueError]:
         """For each index of ``share``, its labels, or the fault that kept it out of its batch."""
         expected, sigmoid, labels = iter(share), Probabilities(self.cuts), self.labels
-        for indices, outputs in batches:
-            logits = outputs if outputs.ndim == 2 else outputs[..., 0]
+        for indices, scores in batches:
+            outputs, verdicts = scores[:, :-1].unflatten(1, (len(labels), -1)), scores[:, -1:]
+            logits, allowed = outputs[..., 0], wanted & (verdicts != Verdict.BLANK)
             logits = logits if self.calibration is None else self.calibration(logits)
             competing = logits.where(wanted, torch.finfo(logits.dtype).min)
-            places = (metrics.decide(competing, **rule, probabilities=False) & wanted).nonzero().T
+            places = (metrics.decide(competing, **rule, probabilities=False) & allowed).nonzero().T
             rows, columns = places[:, logits[*places].argsort(descending=True, stable=True)]
             values: list[Any] = sigmoid(logits[rows, columns], columns).tolist()
-            if outputs.ndim == 3:
+            if outputs.shape[2] > 1:
                 values = list(map(Sighting, values, *outputs[rows, columns, 1:].T.tolist()))
-            found: list[dict[str, Any]] = [{} for _ in indices]
+            found = [Tags() for _ in indices]
             for row, column, value in zip(rows.tolist(), columns.tolist(), values, strict=True):
                 found[row][labels[column]] = value
-            for index, own in zip(indices, found, strict=True):
+            for index, own, (verdict,) in zip(indices, found, verdicts.tolist(), strict=True):
+                own.unfamiliar, own.blank = verdict != Verdict.FAMILIAR, verdict == Verdict.BLANK
                 while next(expected) != index:
                     yield faults.popleft()
                 yield own

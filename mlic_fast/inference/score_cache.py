@@ -1,4 +1,4 @@
-"""Logits that are kept between runs, so that a library's unchanged files are never read again."""
+"""Scores that are kept between runs, so that a library's unchanged files are never read again."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,47 +12,57 @@ from mlic_fast._fingerprint import fingerprint, named
 from mlic_fast._progress import untracked
 from mlic_fast.inference.batching import OnError, Rows
 from mlic_fast.inference.engines.extractor import Extractor
+from mlic_fast.inference.familiar import Familiar, judged
 from mlic_fast.inference.pictures import Picture
+from mlic_fast.inference.store import Store
 
-_AT_ONCE = 64  # images
+_AT_ONCE, _MOST_NUMBERS = 64, 1 << 16  # images that are computed, and scores that are looked up
 
 
-def cached_logits(
-    extractor: Extractor,
+def cached_scores(
+    store: Store,
     config: Mapping[str, Any],
+    extractor: Extractor,
+    familiar: Familiar | None,
     images: Sequence[Picture],
     indices: Sequence[int],
     on_error: OnError,
 ) -> Iterator[Rows]:
-    """The logits of a model of this ``config``, in the order of ``indices``.
+    """The logits of a model of this ``config``, as `judged` gives them, in the order given.
 
-    A file that looks changed is sought among the extractor's cached features.
+    A file that looks changed is sought among the extractor's cached features, if it has any.
     """
-    store, quiet = extractor.cache, replace(extractor, track=untracked)
-    assert store is not None
-    settings = repr((quiet.key, config["name"], config["options"]))
-    model, head = fingerprint(settings, named(extractor.head.state_dict())), extractor.head.fold()
+    quiet, head = replace(extractor, track=untracked), extractor.head.fold()
+    settings = repr((quiet.key, config["name"], config["options"], "judged"))
+    model = fingerprint(settings, named(extractor.head.state_dict()), familiar or ())[:32]
     starts = range(0, len(indices), size := max(_AT_ONCE, extractor.batch_size))
+    ahead = size * max(_MOST_NUMBERS // (size * len(config["labels"])), 1)
     for start in extractor.track(starts, "Images", len(starts)):
-        keys = {index: _key(model, images[index]) for index in indices[start : start + size]}
-        stored = store.get(keys.values())
-        found = {index: stored[key] for index, key in keys.items() if key in stored}
-        for done, logits in quiet.outputs(head, images, sorted(keys - found.keys()), on_error):
-            found |= dict(zip(done, map(bytes, logits.numpy().astype("<f4")), strict=True))
-        if new := {keys[i]: row for i, row in found.items() if keys[i] and keys[i] not in stored}:
-            store.put(new)
-        if order := sorted(found):
-            rows = [np.frombuffer(found[index], "<f4") for index in order]
-            yield order, torch.from_numpy(np.stack(rows))
+        if not start % ahead:
+            keys = {i: _key(model, images[i]) for i in indices[start : start + ahead]}
+            stored = store.get(keys.values())
+        found = {index: stored.get(keys[index], b"") for index in indices[start : start + size]}
+        if missing := [index for index, row in found.items() if not row]:
+            # An earlier look may be minutes old, and the file may have changed since.
+            keys |= {index: _key(model, images[index]) for index in missing}
+            for done, rows in judged(quiet, head, familiar, images, missing, on_error):
+                found |= dict(zip(done, map(bytes, rows.numpy().astype("<f4")), strict=True))
+            if new := {keys[i]: found[i] for i in missing if keys[i] and found[i]}:
+                store.put(new)
+        if order := [index for index, row in found.items() if row]:
+            values = np.frombuffer(bytearray().join(map(found.__getitem__, order)), "<f4")
+            yield order, torch.from_numpy(values.reshape(len(order), -1))
 
 
 def _key(model: str, image: Picture) -> str:
-    """No program can change a file and keep its ctime, as some keep its mtime."""
+    """No program can change a file and keep its ctime, as some keep its mtime.
+
+    The keys of one folder lie side by side in the store, which is then read in order.
+    """
     if not isinstance(image, str | os.PathLike):
         return ""
     try:
-        facts = os.stat(image)  # noqa: PTH116
+        facts = os.stat(name := os.path.abspath(image))  # noqa: PTH100, PTH116
     except (OSError, ValueError):
         return ""
-    stamp = os.path.abspath(image), facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns  # noqa: PTH100
-    return fingerprint(model, ascii(stamp))
+    return f"{model} {name!a} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"

@@ -24,6 +24,7 @@ from mlic_fast.runs.writer import RunWriter
 from mlic_fast.training.deciding import Decisions, decided
 from mlic_fast.training.fit import Fit
 from mlic_fast.training.job import Job
+from mlic_fast.training.looks import familiar_pictures
 from mlic_fast.training.phases import extractor_of
 from mlic_fast.training.plan import Plan
 from mlic_fast.training.rare_labels import rare_weight
@@ -76,7 +77,12 @@ class Publisher:
         scores = [on_validation(plan, best), folds]
         scores = scores if any(scores) else [on_training_sample(plan, fit)]
         test = on_test(plan, score)
+        self.processes.on_main(lambda: self._describe_pictures(fit, job))
         self.processes.on_main(lambda: self._write(best, scores, test, finished=True))
+
+    def _describe_pictures(self, fit: Fit, job: Job) -> None:
+        if familiar := familiar_pictures(self.plan, fit.phase, job, self.stand_in):
+            self._fixed_files[files.FAMILIAR] = familiar.serialised()
 
     def _write(
         self,

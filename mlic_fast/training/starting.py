@@ -54,7 +54,9 @@ def _weigh_names(head: Anchored, batches: Batches, rows: list[int]) -> None:
     assert bias is not None
     weight *= factors[:, None]
     bias.mul_(factors).add_(shifts.where(learns, 0))
-    head.anchor_learns *= freedom(factors, batches.data.counts.to(factors))
+    data = batches.data  # where most cells are unknown, the known ones are seldom a fair sample
+    examples = data.counts * (1 - data.unknown_counts / len(data))
+    head.anchor_learns *= freedom(factors, examples.to(factors))
     head.anchor_at(folded)
 
 

@@ -132,7 +132,7 @@ class WarmStart:
             fate = "so they stay as they are"
             if not recipe.freeze_backbone and old.feature_shape is None:
                 fate = "and tuning the backbone may harm them; --freeze-backbone would not"
-            note(f"The data says nothing of {listing(staying)}, {fate}.")
+            note(f"The data lacks images with or without {listing(staying)}, {fate}.")
         if old.summary.get("embeddings") and not vectors:
             note(f"{old.folder} had label vectors; --embeddings gives them to the new graph too.")
         kept = self._goals(train, recipe)
@@ -147,8 +147,7 @@ class WarmStart:
     def by_name(self, train: LabelSet) -> Tensor:
         """[C]: the labels that still go by their names, lacking positives or negatives."""
         named = set(self.run.summary.get("by_name", ()))
-        one_sided = (train.counts == 0) | (train.counts + train.unknown_counts == len(train))
-        return torch.tensor([name in named for name in train.names]) & one_sided
+        return torch.tensor([name in named for name in train.names]) & _is_one_sided(train)
 
     def carried(self, train: LabelSet, recipe: Recipe) -> dict[str, Any]:
         """What the new run's description takes over."""
@@ -176,8 +175,9 @@ class WarmStart:
         return fingerprint(named(self.model.state_dict()))
 
     def _staying(self, train: LabelSet) -> Tensor:
+        """A few answers that are all yes, or all no, would teach a label to say nothing else."""
         is_old = torch.arange(len(train.names)) < len(self.run.labels)
-        return (is_old & (train.unknown_counts == len(train))) | self.by_name(train)
+        return (is_old & _is_one_sided(train) & (train.unknown_counts > 0)) | self.by_name(train)
 
     def _goals(self, train: LabelSet, recipe: Recipe) -> dict[str, Any]:
         """A promise holds only for a label whose scores cannot change."""
@@ -197,6 +197,10 @@ class WarmStart:
         if trained is None:
             return Past(self.run.folder, ~validated, validated, recorded=False)
         return Past(self.run.folder, trained, validated & ~trained, recorded=True)
+
+
+def _is_one_sided(train: LabelSet) -> Tensor:
+    return (train.counts == 0) | (train.counts + train.unknown_counts == len(train))
 
 
 def _padded(old: Tensor, new: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from mlic_fast.data.tags.txt import quoted
 _PLAIN = re.compile(r'[^\W\d][^|,;"，；、\d]*')
 _PLAIN_ID = re.compile(r"[^\W\d][\w .-]*|[1-9]\d{0,10}")
 _DATE = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d", re.IGNORECASE)
+UNDECODED = re.compile("[\ud800-\udfff]")
 _HELD_OUT = {"val": 1, "test": 2}
 _ROWS_AT_ONCE, _MOST_CELLS = 256, 10**8
 
@@ -37,7 +38,7 @@ def table_writer(
     corrected, the new one is passed over when its folder is read.
     """
     with _rows(path, ["image", DECLARED_HEADER], note, predicted=True) as add:
-        yield lambda image, tags: add(image, "|".join(map(_tag, tags)))
+        yield lambda image, tags: add(image, "|".join(map(tag_cell, tags)))
 
 
 def write_label_set(
@@ -60,16 +61,18 @@ def write_label_set(
         note(f"{path} has only the doubtful images, as the whole table would be too large to edit.")
     if not in_order:
         order.sort(key=lambda row: first.get(paths[row], len(first)))
-    names = [n if n[0].isalpha() and not has_meaning(n) else AS_TEXT + n for n in data.names]
+    names = list(map(header_cell, data.names))
     more = _memberships(data, paths)
     header = ["image", "to check", *more, *(names if wide else [DECLARED_HEADER])]
     with _rows(path, header, note) as add:
         for start in range(0, len(order), _ROWS_AT_ONCE):
             rows = order[start : start + _ROWS_AT_ONCE]
             for row, targets in zip(rows, data.rows(rows).numpy(), strict=True):
-                tags = "|".join(_tag(data.names[label]) for label in (targets == 1).nonzero()[0])
+                tags = "|".join(
+                    tag_cell(data.names[label]) for label in (targets == 1).nonzero()[0]
+                )
                 image = paths[row]
-                own = (_id(column.get(image, "")) for column in more.values())
+                own = (id_cell(column.get(image, "")) for column in more.values())
                 add(image, remarks.get(image, ""), *own, *(targets.tolist() if wide else [tags]))
 
 
@@ -98,13 +101,17 @@ def _rows(
         with (staging / path.name).open("w", encoding="utf-8-sig", newline="") as file:
             rows = csv.writer(file)
             rows.writerow(header)
-            yield lambda image, *cells: rows.writerow([_name(image, home), *cells])
+            yield lambda image, *cells: rows.writerow([image_cell(image, home), *cells])
         if path.exists() and not filecmp.cmp(path, staging / path.name, shallow=False):
-            copies = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
-            shutil.copy2(path, copy := next(file for file in copies if not file.exists()))
-            note(f"The table that was there is now {copy}.")
+            keep_a_copy(path, note)
         if predicted:
             Journal().note_table(path, staging / path.name)
+
+
+def keep_a_copy(path: Path, note: Note) -> None:
+    copies = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+    shutil.copy2(path, copy := next(file for file in copies if not file.exists()))
+    note(f"The table that was there is now {copy}.")
 
 
 def checked_table(path: str | os.PathLike[str]) -> Path:
@@ -116,19 +123,23 @@ def checked_table(path: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _name(image: Path, home: str) -> str:
+def header_cell(label: str) -> str:
+    return label if label[0].isalpha() and not has_meaning(label) else AS_TEXT + label
+
+
+def image_cell(image: str | Path, home: str) -> str:
     """From the table's folder if the image is in there, and never like a formula or a comment."""
     name = os.path.abspath(image).removeprefix(f"{home}/")  # noqa: PTH100
-    if re.search("[\ud800-\udfff]", name):
+    if UNDECODED.search(name):
         raise ValueError(f"{name}: a table cannot hold this name, which is not UTF-8")
     return name if name[0].isalnum() or name[0] == "/" else f"./{name}"
 
 
-def _id(name: str) -> str:
+def id_cell(name: str) -> str:
     """Never like a formula, a date, a blank, or a number that a spreadsheet would change."""
     plain = _PLAIN_ID.fullmatch(name) and not _DATE.match(name) and flag(name) == Flag.OTHER
     return name if plain or not name else AS_TEXT + name
 
 
-def _tag(tag: str) -> str:
+def tag_cell(tag: str) -> str:
     return tag if _PLAIN.fullmatch(tag) and flag(tag) == Flag.OTHER else quoted(tag)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from mlic_fast import __version__
@@ -23,17 +24,18 @@ from mlic_fast._embedded import is_file
 from mlic_fast._fingerprint import fingerprint
 from mlic_fast._progress import Track, untracked
 from mlic_fast.data import Preprocessing
+from mlic_fast.data.empty_frames import KINDS, emptiness
 from mlic_fast.inference.batching import Function, OnError, Rows, collect, fetched, on_features
-from mlic_fast.inference.pictures import Picture
+from mlic_fast.inference.pictures import Picture, resized
 from mlic_fast.inference.processes import ALONE, Processes
 from mlic_fast.inference.store import Store
 from mlic_fast.models import Head
 
 
 class Stage(NamedTuple):
-    """``threads`` each ``prepare`` one picture at a time, and ``finish`` takes ``size`` of them."""
+    """``threads`` each ``prepare`` a `resized` picture, and ``finish`` takes ``size`` of them."""
 
-    prepare: Callable[[Picture], Any]
+    prepare: Callable[[Tensor], Any]
     finish: Callable[[Sequence[Any]], Tensor]
     threads: int
     size: int
@@ -48,6 +50,7 @@ class Extractor(ABC):
     Attributes:
         half_maps: Round features that are whole maps [D, h, w] to float16.
         cache: Keeps the features of image files, by their bytes.
+        empty: Is given the `emptiness` of each picture that is blank or noise, by its index.
     """
 
     head: Head
@@ -56,6 +59,7 @@ class Extractor(ABC):
     half_maps: bool = False
     cache: Store | None = None
     track: Track = untracked
+    empty: dict[int, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size, 1)
@@ -111,6 +115,10 @@ class Extractor(ABC):
             stored = {} if self.cache is None else self.cache.get(keys.values())
             missing |= {index: key for index, key in keys.items() if key not in stored}
             if found := [index for index, key in keys.items() if key in stored]:
+                ends = (
+                    (i, k) for i in found for k in KINDS if stored[keys[i]].endswith(k.encode())
+                )
+                self.empty.update(ends)
                 rows = [np.load(io.BytesIO(stored[keys[index]])) for index in found]
                 yield found, torch.from_numpy(np.stack(rows))
         if not missing:
@@ -124,7 +132,7 @@ class Extractor(ABC):
                 # A file that was saved over in the meantime may have given another's features.
                 pairs = ((i, row) for i, row in zip(done, batch, strict=True) if missing[i])
                 same = ((i, row) for i, row in pairs if self._key_of(images[i]) == missing[i])
-                self.cache.put({missing[index]: _as_bytes(row) for index, row in same})
+                self.cache.put({missing[i]: _entry(row, self.empty.get(i, "")) for i, row in same})
             yield done, batch
 
     def _key_of(self, image: Picture) -> str:
@@ -146,9 +154,16 @@ class Extractor(ABC):
     ) -> Iterator[Rows]:
         stage = self.stage(function, len(indices))
 
+        def prepare(index: int) -> Any:
+            pixels = resized(images[index], self.preprocessing)
+            self.empty.pop(index, None)  # an earlier job had other pictures
+            if kind := emptiness(Image.fromarray(pixels.numpy())):
+                self.empty[index] = kind
+            return stage.prepare(pixels)
+
         def outputs() -> Iterator[Rows]:
             total = math.ceil(len(indices) / stage.size)
-            for batch in self.track(_prepared(stage, images, indices), title, total):
+            for batch in self.track(_prepared(stage, prepare, indices), title, total):
                 loaded = {}
                 for index, picture in batch.items():
                     try:
@@ -170,14 +185,14 @@ def threads_apart(count: int) -> tuple[int, int]:
 
 
 def _prepared(
-    stage: Stage, images: Sequence[Picture], indices: Sequence[int]
+    stage: Stage, prepare: Callable[[int], Any], indices: Sequence[int]
 ) -> Iterator[dict[int, Future[Any]]]:
     """Batches that threads prepare, ahead of the batch in use."""
     pool, ahead = ThreadPoolExecutor(stage.threads), deque[dict[int, Future[Any]]]()
     try:
         for start in range(0, len(indices), stage.size):
             batch = indices[start : start + stage.size]
-            ahead.append({index: pool.submit(stage.prepare, images[index]) for index in batch})
+            ahead.append({index: pool.submit(prepare, index) for index in batch})
             if (len(ahead) - 1) * stage.size >= stage.threads:
                 yield ahead.popleft()
         yield from ahead
@@ -185,6 +200,6 @@ def _prepared(
         pool.shutdown(cancel_futures=True)
 
 
-def _as_bytes(row: Tensor) -> bytes:
+def _entry(row: Tensor, emptiness: str) -> bytes:
     np.save(content := io.BytesIO(), row.numpy())
-    return content.getvalue()
+    return content.getvalue() + emptiness.encode()

@@ -11,7 +11,7 @@ from torch import Tensor
 from mlic_fast.inference.batching import Function, OnError, Rows
 from mlic_fast.inference.engines.extractor import Extractor, Stage, threads_apart
 from mlic_fast.inference.engines.fused import Fused
-from mlic_fast.inference.pictures import Picture, network_input
+from mlic_fast.inference.pictures import Picture, normalised
 from mlic_fast.models.backbones import evaluating, share_of_cells
 
 _MOST_PIXELS = 16 * 224 * 224  # of the images in a batch, whose maps all wait in memory
@@ -57,7 +57,7 @@ class FusedExtractor(Extractor):
                 return function(self.fused.finished(patches)).float()
 
         size = min(self.batch_size, max(_MOST_PIXELS // steps.size**2, 1))
-        return Stage(lambda picture: map_of(network_input(picture, steps)), finish, threads, size)
+        return Stage(lambda pixels: map_of(normalised(pixels, steps)), finish, threads, size)
 
 
 def _one_by_one(function: Function, features: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from mlic_fast.inference.batching import Function
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.extractor import Extractor, Stage, threads_apart
-from mlic_fast.inference.pictures import Picture, network_input
+from mlic_fast.inference.pictures import normalised
 from mlic_fast.models.backbones import evaluating
 
 _MOST_PIXELS = 32 * 224 * 224  # of the images in a batch, whose maps all wait in memory
@@ -44,8 +44,8 @@ class OnnxExtractor(Extractor):
         (threads, each), steps = threads_apart(count), self.preprocessing
         self.converted.session(each)  # opened here, and not by each thread at once
 
-        def maps(picture: Picture) -> list[np.ndarray]:
-            return self.converted.maps(network_input(picture, steps), each)
+        def maps(pixels: Tensor) -> list[np.ndarray]:
+            return self.converted.maps(normalised(pixels, steps), each)
 
         def finish(loaded: Sequence[list[np.ndarray]]) -> Tensor:
             with evaluating(self.head):

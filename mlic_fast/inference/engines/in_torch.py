@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +13,6 @@ from mlic_fast.inference.batching import Function
 from mlic_fast.inference.engines.engine import backbone_key
 from mlic_fast.inference.engines.extractor import Extractor, Stage
 from mlic_fast.inference.hardware import default_workers, device_of, send
-from mlic_fast.inference.pictures import resized
 from mlic_fast.models import Model
 from mlic_fast.models.backbones import covered_share, evaluating
 
@@ -44,15 +42,16 @@ class TorchExtractor(Extractor):
         device, size, threads = device_of(self.model), self.batch_size, torch.get_num_threads()
         if device.type == "cpu":
             size = min(size, max(threads * _CPU_PIXELS_PER_THREAD // self.preprocessing.size**2, 1))
-        host, normalise = split_transform(self.preprocessing)
+        _, normalise = split_transform(self.preprocessing)
         normalise.to(device)
 
-        def finish(loaded: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-            raw = RawBatch(*(send(torch.stack(part), device) for part in zip(*loaded, strict=True)))
+        def finish(loaded: Sequence[Tensor]) -> Tensor:
+            no_choices = torch.empty(len(loaded), 0, device=device)
+            raw = RawBatch(send(torch.stack([*loaded]), device), no_choices)
             return self.apply(function, normalise(raw))
 
         # torchrun gives torch one thread, which could not feed a GPU.
-        return Stage(partial(resized, host), finish, max(threads, default_workers(device)), size)
+        return Stage(lambda pixels: pixels, finish, max(threads, default_workers(device)), size)
 
     def apply(self, function: Function, inputs: Tensor) -> Tensor:
         """``function`` of the maps of one batch of preprocessed images, on the model's device."""

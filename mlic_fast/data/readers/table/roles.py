@@ -24,7 +24,7 @@ _CHOOSE = "choose with --label-column"
 def infer_schema(table: Table, images: Column, options: Options) -> Schema:
     asked = [] if options.label_column is None else named_columns(table, options.label_column)
     chosen, taken = [c for c in asked if c is not images], {images, *asked}
-    others = [column for column in table.columns if column not in taken]
+    others = [c for c in table.columns if c not in taken and c.header != words.REVIEWED_HEADER]
     group = _named_group(table, images, chosen, options.group_column)
     split = _split_column(images, [column for column in others if column is not group])
     others = [c for c in others if c is not split and not _is_empty_split(c)]

@@ -8,6 +8,7 @@ from mlic_fast.data.labelset import NEGATIVE, POSITIVE, UNSURE
 from mlic_fast.data.names import name_key
 
 DECLARED_HEADER = "labels (separated by |)"
+REVIEWED_HEADER = "reviewed (separated by |)"
 SPLIT_HEADERS = ("split", "subset", "set", "partition", "data split", "dataset", "usage", "phase")
 # A space of no width. A written table puts it before a name that would be taken for something else.
 AS_TEXT = "\u200b"

@@ -1,0 +1,174 @@
+"""A person's pass over a run's guesses: the scores, the next screen, the answers and undoing."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mlic_fast._labels import UNKNOWN
+from mlic_fast._progress import Note, untracked
+from mlic_fast.analysis.auditing import audited_scores
+from mlic_fast.analysis.held_out import Scorer, is_incomplete
+from mlic_fast.analysis.ordering import SCREEN, lowest, new_pictures
+from mlic_fast.analysis.suspects import surest_disagreements
+from mlic_fast.data.tags.answers import Answer, Answers
+from mlic_fast.inference import Run
+from mlic_fast.inference.batching import Rows
+from mlic_fast.inference.store import Store
+from mlic_fast.metrics.matrices import whole
+from mlic_fast.runs import training_images
+
+_AT_ONCE, _MOST_SUSPECTS = 2048, 10_000
+_ENOUGH, _PATIENCE = 500, 1.0  # pictures and seconds, after which no screen waits for the rest
+
+
+class Screen(NamedTuple):
+    label: int
+    rows: list[int]
+
+
+class Review:
+    """`score` runs once, in a thread of its own or before the rest, which any thread may call.
+
+    Attributes:
+        logits: [C, N] for the pictures that were given, and NaN until one is scored.
+        doubted: [C, N] bool, the given labels that `audit` would list.
+        scored: How many pictures have been scored, or found unreadable.
+        failure: Why scoring ended early, if it did.
+    """
+
+    def __init__(self, run: Run, answers: Answers, cache: Path | None, note: Note) -> None:
+        run.check_takes_images()
+        self.run, self.answers, self._cache, self._note = run, answers, cache, note
+        shape, self.cuts = (len(run.labels), answers.given), run.cuts.numpy()
+        self.logits, self.doubted = np.full(shape, np.nan, np.float32), np.zeros(shape, bool)
+        self.scored, self.failure, self.is_stopped = 0, "", False
+        self._lots = np.random.default_rng(0).random(answers.given)
+        self._undoing: list[tuple[Screen, list[Answer]]] = []
+        self._lock, self._ready = threading.RLock(), threading.Event()
+
+    @property
+    def can_undo(self) -> bool:
+        return bool(self._undoing)
+
+    def score(self) -> None:
+        try:
+            started = time.monotonic()
+            for rows, logits in self._scores():
+                self.logits[:, rows] = logits.numpy().T
+                self.scored += len(rows)
+                if self.is_stopped:
+                    return
+                if self.scored >= _ENOUGH and time.monotonic() - started > _PATIENCE:
+                    self._ready.set()
+            self._find_suspects()
+        except Exception as error:  # the page goes on with the pictures that it has
+            self.failure = f"Scoring has stopped: {error}"
+            self._note(self.failure)
+        finally:
+            self._ready.set()
+        with self._lock:
+            self.answers.lines  # noqa: B018 (the first save would wait for them)
+
+    def screen(self, label: int | None = None) -> Screen:
+        """Its doubted labels, then pictures with no label, then those it agrees with least."""
+        self._ready.wait()
+        with self._lock:
+            label = self._next_label() if label is None else label
+            margins, targets = self.logits[label] - self.cuts[label], self._targets[:, label]
+            waiting = ~np.isnan(margins) & ~self._reviewed[:, label]
+            agreement = np.where(targets == 1, margins, -margins)
+            doubted, new = self.doubted[label], targets == UNKNOWN
+            rows: list[int] = []
+            for kind in (doubted, new, ~doubted & ~new):
+                own, room = np.flatnonzero(waiting & kind), SCREEN - len(rows)
+                if kind is new:
+                    found = new_pictures(margins[own], self._lots[own], room)
+                    found = found[np.argsort(-margins[own][found], kind="stable")]
+                else:
+                    found = lowest(agreement[own], room)
+                rows += own[found].tolist()
+            return Screen(label, rows)
+
+    def answered(self, label: int, start: int) -> Screen:
+        """Some of the pictures that have had an answer, by their scores."""
+        with self._lock:
+            own = np.flatnonzero(self._reviewed[:, label] & ~np.isnan(self.logits[label]))
+            return Screen(
+                label, own[lowest(-self.logits[label, own], start + SCREEN)[start:]].tolist()
+            )
+
+    def save(self, screen: Screen, answers: Sequence[Answer]) -> None:
+        with self._lock:
+            self._undoing.append((screen, self.answers.save(answers)))
+
+    def undo(self) -> Screen:
+        """Take back the last save, and give the screen on which it was made."""
+        with self._lock:
+            if not self._undoing:
+                raise ValueError("there is nothing to undo")
+            self.answers.save(self._undoing[-1][1])
+            return self._undoing.pop()[0]
+
+    @property
+    def _targets(self) -> np.ndarray:
+        return self.answers.targets[: self.answers.given, : len(self.logits)]
+
+    @property
+    def _reviewed(self) -> np.ndarray:
+        return self.answers.reviewed[: self.answers.given, : len(self.logits)]
+
+    def _next_label(self) -> int:
+        """That with the most doubts left. After those, the least answered, and then the rarest."""
+        answered = np.count_nonzero(self._reviewed, 0)
+        scored, (labels, rows) = ~np.isnan(self.logits[0]), self.doubted.nonzero()
+        doubts = np.bincount(labels[~self._reviewed[rows, labels]], minlength=len(answered))
+        new = np.count_nonzero((self._targets == UNKNOWN) & ~self._reviewed & scored[:, None], 0)
+        is_done = np.count_nonzero(self._reviewed[scored], 0) == scored.sum()
+        positives = np.count_nonzero(self._targets == 1, 0)
+        guessed = np.count_nonzero(self.logits > self.cuts[:, None], 1)
+        keys = guessed, guessed == 0, positives, answered // SCREEN, new == 0, -doubts, is_done
+        return int(np.lexsort(keys)[0])
+
+    def _scores(self) -> Iterator[Rows]:
+        """In a random order, so that an early screen draws on all the folders."""
+        run, paths, table = self.run, self.answers.paths, self.answers.file
+        extractor = run.extractor(self.answers.given, feature_cache=self._cache)
+        store, trained = Store(table.with_name(f".{table.name}.scores")), list[int]()
+        is_labelled = ((self._targets != UNKNOWN) & ~self._reviewed).any(1)
+        order = self._lots.argsort()
+        for rows in np.split(order, range(_AT_ONCE, len(order), _AT_ONCE)):
+            own = rows[is_labelled[rows]]
+            seen = training_images.among(run.folder, [Path(paths[r]) for r in own])
+            trained += [] if seen is None else own[seen].tolist()
+            others = rows[~np.isin(rows, trained)].tolist()
+            for done, scores in run._scores(extractor, paths, others, self._unread, store=store):
+                logits = scores[:, :-1]
+                yield done, logits if run.calibration is None else run.calibration(logits)
+        if trained:  # a model agrees with the labels that it learned, even with the wrong ones
+            data = self.answers.labelled(np.array(trained := sorted(trained)), len(run.labels))
+            scorer = Scorer.of(run, data, None, self._cache, untracked)
+            try:
+                held_out = audited_scores(scorer, np.ones(len(data), bool), 4, self._note).logits
+            except ValueError:  # they are too few for folds
+                held_out = run.logits(data.paths, feature_cache=self._cache)
+            yield trained, whole(held_out)
+
+    def _unread(self, error: ValueError) -> None:
+        self.scored += 1
+        self._note(f"Left out {error}")
+
+    def _find_suspects(self) -> None:
+        with self._lock:
+            rows = np.flatnonzero(~np.isnan(self.logits[0]) & (self._targets != UNKNOWN).any(1))
+            logits, targets = torch.tensor(self.logits.T[rows]), torch.tensor(self._targets[rows])
+        if (targets == 0).any() and (targets == 1).any():
+            fits = not is_incomplete(self.run)
+            for row, label, *_ in surest_disagreements(
+                logits, targets, _MOST_SUSPECTS, calibrate=fits
+            ):
+                self.doubted[label, rows[row]] = True

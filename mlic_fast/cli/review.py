@@ -1,0 +1,98 @@
+"""``mlic-fast review``."""
+
+import os
+import shlex
+import sys
+import threading
+import webbrowser
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from mlic_fast.cli import console
+from mlic_fast.cli.options import EngineName, FeatureCache, LabelReader, Port, RunFolder, Split
+
+if TYPE_CHECKING:
+    from mlic_fast.analysis.reviewing import Review
+    from mlic_fast.data import LabelSet
+
+
+def review(
+    folder: RunFolder,
+    sources: Annotated[
+        list[Path],
+        Argument(
+            metavar="IMAGES...", help="Pictures, folders of them, and label files to correct."
+        ),
+    ],
+    table: Annotated[
+        Path, Option(metavar="FILE.csv", help="Takes the answers. Give it again to go on.")
+    ],
+    port: Port = 0,
+    split: Split = None,
+    feature_cache: FeatureCache = None,
+    engine: EngineName = "auto",
+    *,
+    read: LabelReader,
+) -> None:
+    """Accept or flip a run's tags in a browser, into a table that train reads."""
+    from mlic_fast.analysis.reviewing import Review
+    from mlic_fast.cli.opening import open_run
+    from mlic_fast.data.tags.answers import Answers
+    from mlic_fast.data.tags.table import checked_table
+    from mlic_fast.web.review import page_of
+    from mlic_fast.web.server import address_of, listening, server_of
+
+    with listening("127.0.0.1", port) as listener:
+        table, run = checked_table(table), open_run(folder, engine=engine)
+        answers = Answers(table, run.labels, *_given(sources, read, split), console.note)
+        work = Review(run, answers, feature_cache, console.note)
+        (scoring := threading.Thread(target=work.score, daemon=True)).start()
+        console.result(f"Open {address_of(listener)} in a browser. Ctrl-C ends the review.")
+        if sys.stdout.isatty() and _has_windows():
+            threading.Thread(target=webbrowser.open, args=[address_of(listener)]).start()
+        try:
+            server_of(page_of(work)).run([listener])
+        finally:
+            work.is_stopped = True
+            _close(work)
+            scoring.join()
+
+
+def _given(
+    sources: list[Path], read: LabelReader, split: str | None
+) -> tuple[list["LabelSet"], list[Path]]:
+    """A folder stands for its pictures, unless a ``split`` is asked of it."""
+    from mlic_fast.data import find_images
+    from mlic_fast.data.images import is_image_name
+    from mlic_fast.data.tags.journal import Journal
+
+    sets, images = [], []
+    for source in sources:
+        if not source.exists():
+            raise ValueError(f"{source}: no such file or folder")
+        if is_image_name(source.name) or (source.is_dir() and split is None):
+            images += find_images(source, note=console.note)
+            continue
+        console.note(*(data := read(source, split=split)).notes)
+        if not read.predicted and Journal().is_uncorrected(source):
+            console.note(f"{source} holds what predict wrote, so its tags count as unknown.")
+            images += data.paths
+        else:
+            sets.append(data)
+    return sets, images
+
+
+def _has_windows() -> bool:
+    """Without any, Python would start a text browser in this terminal."""
+    return sys.platform != "linux" or bool({"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys())
+
+
+def _close(work: "Review") -> None:
+    from mlic_fast.data.names import counted
+
+    if count := int(work.answers.reviewed.sum()):
+        table, run = (shlex.quote(str(path)) for path in (work.answers.file, work.run.folder))
+        console.result(f"{table} has {counted(count, 'answer')}. To learn from them, run:")
+        console.result(f"mlic-fast train {table} --init {run} --out NEW_RUN")

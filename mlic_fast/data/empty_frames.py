@@ -1,0 +1,28 @@
+"""Pictures that show nothing, as a dead or covered camera gives."""
+
+import numpy as np
+from PIL import Image
+
+BLANK, NOISE = KINDS = "blank", "noise"
+
+_BLOCKS, _CELLS = (
+    16,
+    3,
+)  # a side of the picture has so many blocks, and one of a block so many cells
+_FLAT = 4  # levels of 255 between a blank frame's cells, whose means hide a sensor's grain
+_RELATED = 0.25  # noise stays below this correlation of neighbouring blocks, and scenes far above
+_STANDS_OUT = 5  # deviations, by which a block with a small object differs from the rest
+
+
+def emptiness(image: Image.Image) -> str:
+    """`BLANK` for one flat colour, `NOISE` if no part is related to the next, and otherwise ""."""
+    small = image.resize((_BLOCKS * _CELLS,) * 2, Image.Resampling.BOX)
+    cells = np.asarray(small, np.float32).transpose(2, 0, 1).copy()
+    if np.ptp(cells, (1, 2)).max() <= _FLAT:
+        return BLANK
+    blocks = cells.sum(0).reshape(_BLOCKS, _CELLS, -1).sum(1).reshape(_BLOCKS, -1, _CELLS).sum(2)
+    blocks -= blocks.mean()
+    spread = np.square(blocks).mean()
+    related = max(abs((each[1:] * each[:-1]).mean()) for each in (blocks, blocks.T))
+    is_even = np.square(blocks).max() < _STANDS_OUT**2 * spread
+    return NOISE if is_even and related < _RELATED * spread else ""

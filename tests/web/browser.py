@@ -1,0 +1,51 @@
+"""Chromium, driven as a person would."""
+
+import shutil
+from contextlib import contextmanager
+
+from selenium import webdriver
+from selenium.webdriver.support.wait import WebDriverWait
+
+IS_INSTALLED = all(map(shutil.which, ("chromium", "chromedriver")))
+
+
+class Page:
+    def __init__(self, driver):
+        self.driver = driver
+
+    def open(self, address, size=(1366, 700)):
+        metrics = {"width": size[0], "height": size[1], "deviceScaleFactor": 1, "mobile": False}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        self.driver.get(address)
+        self.until(lambda: self.all("figure"))
+
+    def all(self, selector):
+        return self.driver.find_elements("css selector", selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
+        return self.driver.execute_script(script, selector)
+
+    def press(self, *keys):
+        webdriver.ActionChains(self.driver).send_keys(*keys).perform()
+
+    def until(self, condition):
+        return WebDriverWait(self.driver, 60, 0.02).until(lambda _: condition())
+
+    def saved(self, count):
+        self.until(lambda: self.texts("#status")[0].startswith(f"{count} answer"))
+
+    def has_its_pictures(self):
+        script = "return [...document.querySelectorAll('img[src]')].every((i) => i.naturalWidth)"
+        return self.driver.execute_script(script)
+
+
+@contextmanager
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for flag in ("--headless", "--no-sandbox", "--disable-background-networking"):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield Page(driver)

@@ -1,0 +1,1 @@
+from tests.web.common import learned  # noqa: F401
