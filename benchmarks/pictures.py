@@ -1,5 +1,6 @@
-"""Makes the README's two pictures from the tutorial's scenes. It needs Chromium."""
+"""Makes the manual's pictures from the tutorial's scenes. It needs Chromium and its driver."""
 
+import contextlib
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,8 @@ from PIL import Image
 
 import mlic_fast as mf
 from benchmarks.publish import ROOT
+from benchmarks.review.browser import browser
+from benchmarks.review.servers import running
 
 
 def browse(page: Path, *flags: str) -> subprocess.CompletedProcess[str]:
@@ -46,6 +49,12 @@ def main() -> None:
         shot = work / "report.png"
         browse(mf.report.write_report(run), f"--screenshot={shot}", "--window-size=1180,1000")
         Image.open(shot).convert("RGB").quantize(128).save(ROOT / "docs/report.png", optimize=True)
+        job = "review", run.folder, work / "scenes/new", "--table", "answers.csv"
+        with contextlib.chdir(work), running(*job) as (_, address), browser() as page:
+            page.open(address)
+            page.until(page.has_its_pictures)
+            page.driver.save_screenshot(shot)
+        Image.open(shot).convert("RGB").save(ROOT / "docs/review.jpg", quality=80)
 
 
 if __name__ == "__main__":

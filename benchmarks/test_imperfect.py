@@ -17,4 +17,3 @@ def test_each_trial_runs(tmp_path):
     assert audit["audit"] >= 5 and len(missing) == 4
     recall, precision, *calibrations = trials.decisions(0, 0.6)
     assert recall["set"] == precision["set"] == 3 and len(calibrations) == 2
-    assert next(trials.suggest(0, 20, 20)).keys() == {"start", "suggested", "random"}

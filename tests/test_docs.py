@@ -14,6 +14,7 @@ from benchmarks.names import tables as names
 from benchmarks.papers import tables as papers
 from benchmarks.resolution import tables as resolution
 from benchmarks.results import write
+from benchmarks.review import tables as review
 from benchmarks.small_sets import tables as small_sets
 
 ROOT = Path(__file__).parent.parent
@@ -61,7 +62,7 @@ def test_the_accuracy_tables_are_those_of_the_runs():
     for page in tables.PAGES:
         text = page.read_text()
         assert publish.fill(text, tables.blocks()) == text
-    for own in (jobs, imperfect, names, papers, resolution, small_sets):
+    for own in (jobs, imperfect, names, papers, resolution, review, small_sets):
         for page in own.PAGES:
             assert publish.fill(page.read_text(), own.blocks()) == page.read_text()
     text = many_labels.PAGE.read_text()

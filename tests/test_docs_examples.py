@@ -64,6 +64,7 @@ def small_training(monkeypatch, tmp_path_factory):
 
     siglip = save_siglip(tmp_path_factory.mktemp("siglip"))
     monkeypatch.setattr("mlic_fast.training.resolving.NAMES_BACKBONE", siglip)
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)  # it would never end
     monkeypatch.setattr(backbones, "_create_timm_model", tiny)
     monkeypatch.setattr(mf.training, "load_recipe", short)
     monkeypatch.setattr("mlic_fast.training.sources.load_recipe", short)  # for the commands

@@ -10,7 +10,7 @@ import mlic_fast as mf
 from benchmarks.imperfect.measures import Trials
 from benchmarks.imperfect.tables import RESULTS, publish, rows_with
 
-SEEDS = {"audit": 3, "missing": 2, "decisions": 5, "suggest": 5}
+SEEDS = {"audit": 3, "missing": 2, "decisions": 5}
 TEST_IMAGES = 2000
 
 

@@ -81,17 +81,6 @@ class Trials:
             run = self._train(data, gamma_neg=4.0, clip=0.05)
             yield self._calibrated("`gamma_neg=4`, `clip=0.05`", run, unseen)
 
-    def suggest(self, seed: int, start: int = 200, added: int = 300) -> Rows:
-        order = np.random.default_rng(seed).permutation(len(self.data)).tolist()
-        run = self._train(self.data.subset(order[:start]), seed=seed)
-        rows = {path: row for row, path in enumerate(self.data.paths)}
-        chosen = mf.analysis.suggest(run, list(rows), top_k=added, feature_cache=self._cache)
-        ways = {"suggested": [rows[p] for p in chosen], "random": order[start : start + added]}
-        yield {"start": self._score(run)} | {
-            way: self._score(self._train(self.data.subset(order[:start] + new), seed=seed))
-            for way, new in ways.items()
-        }
-
     def _calibrated(self, loss: str, run: mf.inference.Run, unseen: mf.LabelSet) -> dict[str, Any]:
         def errors(stage: str) -> dict[str, float]:
             logits, targets = self._logits(run, unseen), unseen.targets

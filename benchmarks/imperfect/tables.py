@@ -62,11 +62,9 @@ def blocks() -> dict[str, str]:
     audit = {"audit": "`audit`", "cleanlab": "cleanlab", "own_scores": "The run's own scores"}
     missing = {"complete": "All labels", "complete with": "With the flag"}
     missing |= {"single": "One label an image", "single with": "With the flag"}
-    suggest = {"start": "200 images", "random": "300 more at random", "suggested": "300 suggested"}
     return {
         "audit": _over_seeds("audit", audit, ".0f"),
         "missing": _over_seeds("single", missing, ".2f") + _won_back(),
-        "suggest": _over_seeds("suggested", suggest, ".2f"),
         "goals": table(
             ["Goal", "Thresholds set", "Met on unseen images", "Mean recall", "Mean precision"],
             [_goal(*group) for group in _groups("goal").items()],

@@ -6,9 +6,10 @@ import pytest
 from selenium.webdriver import Keys
 
 import mlic_fast as mf
+from benchmarks.review.browser import IS_INSTALLED, browser
+from benchmarks.review.servers import running
 from tests.fixtures import make_squares
-from tests.web.browser import IS_INSTALLED, browser
-from tests.web.common import NAMES, running
+from tests.web.common import NAMES
 
 pytestmark = pytest.mark.skipif(not IS_INSTALLED, reason="needs chromium and chromedriver")
 

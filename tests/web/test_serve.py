@@ -10,8 +10,9 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 import mlic_fast as mf
+from benchmarks.review.servers import running
 from mlic_fast.web.api import api_of
-from tests.web.common import NAMES, running
+from tests.web.common import NAMES
 
 LIMIT = 50_000
 

@@ -1,0 +1,1 @@
+"""What review, serve and the mark for unfamiliar pictures achieve."""
