@@ -32,7 +32,7 @@ def running(*arguments: object) -> Iterator[tuple[subprocess.Popen[str], str]]:
 
 
 def screens(run: Path, pictures: Sequence[Path], count: int, work: Path) -> dict[str, Any]:
-    """A library of ``count`` links to the ``pictures``, whose scores an earlier review has cached."""
+    """A library of ``count`` links to the ``pictures``. An untimed review caches the scores."""
     library, table = work / f"library of {count}", work / "answers.csv"
     if not library.exists():
         for at in range(count):
@@ -49,13 +49,14 @@ def screens(run: Path, pictures: Sequence[Path], count: int, work: Path) -> dict
             api = json.loads(_ask(client, "/start"))["api"]
 
             def next_screen(api: str = api, client: Any = client) -> dict[str, Any]:
-                screen = json.loads(_ask(client, f"{api}/screen"))
+                while not (screen := json.loads(_ask(client, f"{api}/screen")))["cards"]:
+                    pass  # too few pictures have been scored
                 for card in screen["cards"]:
                     _ask(client, f"{api}/pictures/small/{card['row']}")
                 return screen
 
             screen, first = next_screen(), time.perf_counter() - started
-            while json.loads(_ask(client, f"{api}/progress/0"))["scored"] < count:
+            while json.loads(_ask(client, f"{api}/progress/0"))["scoring"]:
                 time.sleep(0.1)
             whole, times = time.perf_counter() - started, []
             for _ in range(10):

@@ -49,7 +49,7 @@ def blocks() -> dict[str, str]:
     ]
     screens = (
         f"With {row['library']:,} pictures whose scores are cached, the first screen comes "
-        f"{row['first']:.1f} s after the command starts, and all are read after {row['all']:.1f} s. "
+        f"{row['first']:.1f} s after the command starts, and all are in after {row['all']:.1f} s. "
         f"Accepting a screen and getting the next with its pictures takes {row['next']:.2f} s. "
         f"That is on {described(row['machine'])}."
         for row in _rows("library")

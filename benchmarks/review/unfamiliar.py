@@ -43,7 +43,9 @@ def shares(
     run: mf.inference.Run, kinds: Mapping[str, Sequence[Any]], cache: Path
 ) -> dict[str, float]:
     def share(pictures: Sequence[Any]) -> float:
-        marks = [tags.unfamiliar for _, tags in run.stream(pictures, feature_cache=cache)]
+        marks = [
+            tags.unfamiliar for _, tags in run.stream(pictures, feature_cache=cache, marked=True)
+        ]
         return round(float(np.mean(marks)), 4)
 
     return {kind: share(pictures) for kind, pictures in kinds.items()}

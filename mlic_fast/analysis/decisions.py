@@ -105,6 +105,8 @@ def calibrate(run: Run, scores: HeldOut, *, store: bool = True) -> dict[str, Any
     if not bins.counts.sum((1, 2)).all():
         raise ValueError("calibration needs both positives and negatives")
     fit = calibration.fitted(bins)
+    unmeasured = torch.tensor(np.isin(run.labels, run.by_name) & ~bins.counts.any(2).all(0))
+    fit.scale[unmeasured], fit.shift[unmeasured] = 1, 0  # they go on by their names
     result = {
         "basis": scores.basis,
         "before": calibration.reliability(bins),

@@ -2,15 +2,16 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from mlic_fast._fingerprint import fingerprint, named
 from mlic_fast._labels import UNKNOWN
-from mlic_fast._progress import Note, untracked
+from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.analysis.auditing import audited_scores
 from mlic_fast.analysis.held_out import Scorer, is_incomplete
 from mlic_fast.analysis.ordering import SCREEN, lowest, new_pictures
@@ -22,8 +23,14 @@ from mlic_fast.inference.store import Store
 from mlic_fast.metrics.matrices import whole
 from mlic_fast.runs import training_images
 
+T = TypeVar("T")
+
 _AT_ONCE, _MOST_SUSPECTS = 2048, 10_000
 _ENOUGH, _PATIENCE = 500, 1.0  # pictures and seconds, after which no screen waits for the rest
+
+
+class _Stopped(Exception):
+    pass
 
 
 class Screen(NamedTuple):
@@ -38,15 +45,31 @@ class Review:
         logits: [C, N] for the pictures that were given, and NaN until one is scored.
         doubted: [C, N] bool, the given labels that `audit` would list.
         scored: How many pictures have been scored, or found unreadable.
+        seen: How many of the labelled ones the run trained on.
         failure: Why scoring ended early, if it did.
     """
 
-    def __init__(self, run: Run, answers: Answers, cache: Path | None, note: Note) -> None:
+    def __init__(
+        self,
+        run: Run,
+        answers: Answers,
+        cache: Path | None,
+        note: Note = unnoted,
+        track: Track = untracked,
+    ) -> None:
         run.check_takes_images()
-        self.run, self.answers, self._cache, self._note = run, answers, cache, note
+        self.run, self.answers, self._cache, self._note, self._track = (
+            run,
+            answers,
+            cache,
+            note,
+            track,
+        )
+        self._store = Store(answers.file.with_name(f".{answers.file.name}.scores"))
         shape, self.cuts = (len(run.labels), answers.given), run.cuts.numpy()
         self.logits, self.doubted = np.full(shape, np.nan, np.float32), np.zeros(shape, bool)
-        self.scored, self.failure, self.is_stopped = 0, "", False
+        self.scored, self.seen, self.failure = 0, 0, ""
+        self.is_scoring, self.is_stopped = True, False
         self._lots = np.random.default_rng(0).random(answers.given)
         self._undoing: list[tuple[Screen, list[Answer]]] = []
         self._lock, self._ready = threading.RLock(), threading.Event()
@@ -58,25 +81,30 @@ class Review:
     def score(self) -> None:
         try:
             started = time.monotonic()
-            for rows, logits in self._scores():
+            for rows, logits in self._until_stopped(self._scores()):
                 self.logits[:, rows] = logits.numpy().T
                 self.scored += len(rows)
-                if self.is_stopped:
-                    return
                 if self.scored >= _ENOUGH and time.monotonic() - started > _PATIENCE:
                     self._ready.set()
             self._find_suspects()
+        except _Stopped:
+            return
         except Exception as error:  # the page goes on with the pictures that it has
             self.failure = f"Scoring has stopped: {error}"
             self._note(self.failure)
         finally:
+            self.is_scoring = False
             self._ready.set()
         with self._lock:
             self.answers.lines  # noqa: B018 (the first save would wait for them)
 
     def screen(self, label: int | None = None) -> Screen:
-        """Its doubted labels, then pictures with no label, then those it agrees with least."""
-        self._ready.wait()
+        """Its doubted labels, then pictures with no label, then those it agrees with least.
+
+        It is empty while too few pictures have been scored.
+        """
+        if not self._ready.wait(2 * _PATIENCE):
+            return Screen(label or 0, [])
         with self._lock:
             label = self._next_label() if label is None else label
             margins, targets = self.logits[label] - self.cuts[label], self._targets[:, label]
@@ -136,27 +164,56 @@ class Review:
 
     def _scores(self) -> Iterator[Rows]:
         """In a random order, so that an early screen draws on all the folders."""
-        run, paths, table = self.run, self.answers.paths, self.answers.file
+        run, paths, trained = self.run, self.answers.paths, list[int]()
         extractor = run.extractor(self.answers.given, feature_cache=self._cache)
-        store, trained = Store(table.with_name(f".{table.name}.scores")), list[int]()
-        is_labelled = ((self._targets != UNKNOWN) & ~self._reviewed).any(1)
-        order = self._lots.argsort()
+        known, order = self._targets != UNKNOWN, self._lots.argsort()
+        is_labelled, is_unchecked = known.any(1), (known & ~self._reviewed).any(1)
         for rows in np.split(order, range(_AT_ONCE, len(order), _AT_ONCE)):
             own = rows[is_labelled[rows]]
-            seen = training_images.among(run.folder, [Path(paths[r]) for r in own])
-            trained += [] if seen is None else own[seen].tolist()
-            others = rows[~np.isin(rows, trained)].tolist()
-            for done, scores in run._scores(extractor, paths, others, self._unread, store=store):
+            seen = training_images.among(run.folder, [Path(paths[row]) for row in own])
+            own = own[:0] if seen is None else own[seen]
+            self.seen += len(own)
+            trained += (own := own[is_unchecked[own]]).tolist()
+            others = rows[~np.isin(rows, own)].tolist()
+            for done, scores in run._scores(
+                extractor, paths, others, self._unread, store=self._store
+            ):
                 logits = scores[:, :-1]
                 yield done, logits if run.calibration is None else run.calibration(logits)
-        if trained:  # a model agrees with the labels that it learned, even with the wrong ones
-            data = self.answers.labelled(np.array(trained := sorted(trained)), len(run.labels))
-            scorer = Scorer.of(run, data, None, self._cache, untracked)
-            try:
-                held_out = audited_scores(scorer, np.ones(len(data), bool), 4, self._note).logits
-            except ValueError:  # they are too few for folds
-                held_out = run.logits(data.paths, feature_cache=self._cache)
-            yield trained, whole(held_out)
+        if trained:
+            if self.scored and not run.summary.get("folds"):  # that takes as long as training did
+                self._ready.set()
+            yield sorted(trained), self._held_out(sorted(trained))
+
+    def _held_out(self, rows: list[int]) -> torch.Tensor:
+        """A model agrees with the labels that it learned, even with the wrong ones."""
+        run, data = self.run, self.answers.labelled(np.array(rows), len(self.run.labels))
+        model = fingerprint(named(run.engine.outline().head.state_dict()), run.cuts)
+        if len(
+            kept := self._store.get(keys := [f"{model} {path!a}" for path in data.paths.written])
+        ) == len(keys):
+            return torch.frombuffer(
+                bytearray().join(map(kept.__getitem__, keys)), dtype=torch.float32
+            ).view(len(rows), -1)
+
+        def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+            return self._until_stopped(self._track(items, description, total))
+
+        scorer = Scorer.of(run, data, None, self._cache, track)
+        try:
+            logits = whole(audited_scores(scorer, np.ones(len(data), bool), 4, self._note).logits)
+        except ValueError:  # they are too few for folds
+            logits = run.logits(data.paths, feature_cache=self._cache)
+        self._store.put(
+            dict(zip(keys, map(bytes, logits.float().contiguous().numpy()), strict=True))
+        )
+        return logits
+
+    def _until_stopped(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            if self.is_stopped:
+                raise _Stopped
+            yield item
 
     def _unread(self, error: ValueError) -> None:
         self.scored += 1

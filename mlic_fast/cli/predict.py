@@ -131,6 +131,7 @@ def predict(
         exclude=exclude or (),
         threshold=rule["threshold"],
         top_k=top_k,
+        marked=True,
     )
     # A stream checks its arguments when it starts, which must be before a header is printed.
     predictions: Predictions = itertools.chain(list(itertools.islice(stream, 1)), stream)

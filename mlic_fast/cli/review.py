@@ -30,6 +30,9 @@ def review(
         Path, Option(metavar="FILE.csv", help="Takes the answers. Give it again to go on.")
     ],
     port: Port = 0,
+    labelled: Annotated[
+        bool, Option("--labelled", help="Read the folders as data sets, with their labels.")
+    ] = False,
     split: Split = None,
     feature_cache: FeatureCache = None,
     engine: EngineName = "auto",
@@ -46,8 +49,12 @@ def review(
 
     with listening("127.0.0.1", port) as listener:
         table, run = checked_table(table), open_run(folder, engine=engine)
-        answers = Answers(table, run.labels, *_given(sources, read, split), console.note)
-        work = Review(run, answers, feature_cache, console.note)
+        sets, images = _given(sources, read, split, labelled)
+        is_given = table.exists() and any(map(table.samefile, sources))
+        answers = Answers(
+            table, run.labels, sets, images, console.note, read if is_given else LabelReader()
+        )
+        work = Review(run, answers, feature_cache, **console.PROGRESS)
         (scoring := threading.Thread(target=work.score, daemon=True)).start()
         console.result(f"Open {address_of(listener)} in a browser. Ctrl-C ends the review.")
         if sys.stdout.isatty() and _has_windows():
@@ -61,21 +68,24 @@ def review(
 
 
 def _given(
-    sources: list[Path], read: LabelReader, split: str | None
+    sources: list[Path], read: LabelReader, split: str | None, labelled: bool
 ) -> tuple[list["LabelSet"], list[Path]]:
-    """A folder stands for its pictures, unless a ``split`` is asked of it."""
+    """A ``split`` that no label file is there for also makes the folders ``labelled``."""
     from mlic_fast.data import find_images
     from mlic_fast.data.images import is_image_name
+    from mlic_fast.data.tags.answers import holds_answers
     from mlic_fast.data.tags.journal import Journal
 
+    labelled |= split is not None and all(source.is_dir() for source in sources)
     sets, images = [], []
     for source in sources:
         if not source.exists():
             raise ValueError(f"{source}: no such file or folder")
-        if is_image_name(source.name) or (source.is_dir() and split is None):
+        if is_image_name(source.name) or (source.is_dir() and not labelled):
             images += find_images(source, note=console.note)
             continue
-        console.note(*(data := read(source, split=split)).notes)
+        data = (LabelReader() if holds_answers(source) else read)(source, split=split)
+        console.note(*data.notes)
         if not read.predicted and Journal().is_uncorrected(source):
             console.note(f"{source} holds what predict wrote, so its tags count as unknown.")
             images += data.paths
@@ -90,9 +100,18 @@ def _has_windows() -> bool:
 
 
 def _close(work: "Review") -> None:
+    """A run that began from names does so again, if the table has all that it learned from."""
     from mlic_fast.data.names import counted
 
+    run, table = work.run, shlex.quote(str(work.answers.file))
+    start = f"--init {shlex.quote(str(run.folder))}"
+    if (
+        run.recipe["use_names"]
+        and not run.is_untrained
+        and work.seen >= run.summary["train_images"]
+    ):
+        names = run.summary.get("names_from")
+        start = f"--init {shlex.quote(names)}" if names and Path(names).is_dir() else "--use-names"
     if count := int(work.answers.reviewed.sum()):
-        table, run = (shlex.quote(str(path)) for path in (work.answers.file, work.run.folder))
         console.result(f"{table} has {counted(count, 'answer')}. To learn from them, run:")
-        console.result(f"mlic-fast train {table} --init {run} --out NEW_RUN")
+        console.result(f"mlic-fast train {table} {start} --out NEW_RUN")

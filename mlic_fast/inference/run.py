@@ -66,7 +66,8 @@ class Tags(dict[str, Any]):
         blank: Whether it is also a blank frame, and so has no labels.
     """
 
-    unfamiliar = blank = False
+    def __init__(self, unfamiliar: bool, blank: bool) -> None:
+        self.unfamiliar, self.blank = unfamiliar, blank
 
     def as_json(self, where: bool = False) -> dict[str, Any]:
         """The keys that ``predict --json`` and ``serve`` give. ``where`` needs sightings."""
@@ -310,7 +311,7 @@ class Run:
         where: bool = False,
         only: Iterable[str] | None = None,
         exclude: Iterable[str] = (),
-    ) -> list[Tags]:
+    ) -> list[dict[str, Any]]:
         """Each image's labels with their probabilities, most probable first.
 
         A label must be above ``threshold`` (a probability, [C] of them, or None for no limit)
@@ -345,13 +346,15 @@ class Run:
         feature_cache: str | os.PathLike[str] | None = None,
         only: Iterable[str] | None = None,
         exclude: Iterable[str] = (),
-    ) -> Iterator[tuple[Any, Tags]]:
+        marked: bool = False,
+    ) -> Iterator[tuple[Any, Any]]:
         """``predict`` as (image, labels) pairs, each as soon as its batch is done.
 
         For ``features``, the row's number takes the place of the image. With ``on_error``, an
         image that cannot be read, or a row that is not finite, is reported to it and passed over.
         ``processes`` share the images, and each gets all the pairs and all the errors, in the
         order of the input. With a ``feature_cache``, a file that it knows is not scored again.
+        With ``marked``, each dict is a `Tags`, which also says whether the image is unfamiliar.
         """
         keys: Sequence[Any]
         faults: deque[ValueError] = deque()
@@ -379,7 +382,7 @@ class Run:
         outcomes = processes.in_order(decided, batch_size)
         for key, outcome in zip(keys, outcomes, strict=True):
             if not isinstance(outcome, ValueError):
-                yield key, outcome
+                yield key, outcome if marked else dict(outcome)
             elif on_error is not None:
                 on_error(outcome)
 
@@ -496,11 +499,10 @@ class Run:
             values: list[Any] = sigmoid(logits[rows, columns], columns).tolist()
             if outputs.shape[2] > 1:
                 values = list(map(Sighting, values, *outputs[rows, columns, 1:].T.tolist()))
-            found = [Tags() for _ in indices]
+            found = [Tags(bool(each), each == Verdict.BLANK) for (each,) in verdicts.tolist()]
             for row, column, value in zip(rows.tolist(), columns.tolist(), values, strict=True):
                 found[row][labels[column]] = value
-            for index, own, (verdict,) in zip(indices, found, verdicts.tolist(), strict=True):
-                own.unfamiliar, own.blank = verdict != Verdict.FAMILIAR, verdict == Verdict.BLANK
+            for index, own in zip(indices, found, strict=True):
                 while next(expected) != index:
                     yield faults.popleft()
                 yield own

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mlic_fast.models._pooling import holding_scale
 from mlic_fast.models._summary import Standardizer
-from mlic_fast.models.backbones import added_class_token, covered_share
+from mlic_fast.models.backbones import added_class_token, covered_share, pools_windows
 from mlic_fast.models.base import PooledHead
 from mlic_fast.models.csra import ResidualAttentionHead
 
@@ -47,7 +47,8 @@ def heat_of(model: Any, features: Any, sides: Sequence[int], label: int) -> Tens
     height, width = sides
     # A transformer pads the image to whole patches, and its map spans that padding too.
     heat = torch.zeros([round(n * covered_share(model.backbone, n)) for n in (height, width)])
-    shared = added_class_token(model.backbone)  # it would light up every patch alike
+    # The whole picture's vector, where it is added to each cell, would light them all up alike.
+    shared = added_class_token(model.backbone) or pools_windows(model.backbone)
     maps[-1] = maps[-1] - (maps[-1].mean((2, 3), keepdim=True) if shared else _centre(model.head))
     for each, gradient in zip(maps, gradients, strict=True):
         evidence = (each.detach() * gradient.mean((2, 3), keepdim=True)).sum(1, keepdim=True)

@@ -19,6 +19,7 @@ from mlic_fast.data.names import counted
 from mlic_fast.inference.features import FeatureSource
 from mlic_fast.inference.whole_network import WholeNetwork
 from mlic_fast.models import Model
+from mlic_fast.runs import folder as files
 from mlic_fast.training.losses import Loss
 from mlic_fast.training.network import own_model, settings_of
 from mlic_fast.training.recipe import Choices
@@ -131,6 +132,8 @@ class Own:
         if self.earlier and self.earlier_folder:
             facts["init"] = self.earlier.run.folder
             facts["init_tuned"] = self.earlier.has_learned_backbone
+        elif self.earlier and (self.earlier.run.folder / files.WEIGHTS).is_file():
+            facts["names_from"] = self.earlier.run.folder.absolute()
         facts |= {} if self.model is None else {"built": True}
         return facts | ({"own": own} if (own := self.described()) else {})
 

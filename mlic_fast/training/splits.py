@@ -99,7 +99,8 @@ class Splitter:
         """A set that was given, without what this run or an earlier one learns from."""
         past, before = self.past, self.seen[held.rows]
         is_needed = name == "validation" and not self.recipe.folds
-        data = held.data.aligned(train.data.names, absent=None if past is None else UNKNOWN)
+        has_others = past is not None or (train.data.unknown_counts == len(train.data)).any()
+        data = held.data.aligned(train.data.names, absent=UNKNOWN if has_others else None)
         for text in data.notes:
             if text not in train.data.notes:
                 note(f"{name.capitalize()} set: {text}")

@@ -52,6 +52,7 @@ class Batcher:
             for _, tags in self._run.stream(
                 [job.picture for job in jobs],
                 on_error=lambda error: next(waiting).set_exception(error),
+                marked=True,
                 **jobs[0].options,
             ):
                 next(waiting).set_result(tags)

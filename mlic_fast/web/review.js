@@ -72,16 +72,16 @@ function show(next) {
   $("accept").firstChild.textContent = $("answered").checked ? "Next " : "Accept ";
   $("accept").disabled = !screen.cards.length;
   $("empty").hidden = screen.cards.length > 0;
-  $("empty").textContent = $("answered").checked ? "There are no more answers for this label." : "No scored picture is left to look at.";
+  $("empty").textContent = $("answered").checked ? "There are no more answers for this label." : screen.scoring ? "Scoring the pictures…" : "No picture is left to look at.";
   showProgress(screen);
 }
 
-function showProgress({ counts, answers, can_undo, scored, pictures, failure }) {
-  const scoring = failure || (scored < pictures ? `Scored ${count(scored)} of ${count(pictures)} pictures so far.` : "");
+function showProgress({ counts, answers, can_undo, scoring, scored, pictures, failure }) {
+  const state = failure || (scoring ? `Scored ${count(scored)} of ${count(pictures)} pictures so far.` : "");
   const own = `This label has ${count(counts.yes)} yes and ${count(counts.no)} no.`;
-  $("status").textContent = `${count(answers)} answer${answers === 1 ? "" : "s"} saved in ${start.table}. ${own} ${scoring}`;
+  $("status").textContent = `${count(answers)} answer${answers === 1 ? "" : "s"} saved in ${start.table}. ${own} ${state}`;
   $("undo").disabled = !can_undo;
-  screen.scoring = !failure && scored < pictures;
+  screen.scoring = scoring;
 }
 
 async function next() {
@@ -92,15 +92,15 @@ async function next() {
   show(await ask(`${start.api}/screen?${query}`));
 }
 
-async function save(cards, answerOf) {
+async function save(cards, answerOf, accepts = false) {
   const answers = cards.map((card) => ({ row: card.row, label: card.label, answer: answerOf(card) }));
-  show(await ask(`${start.api}/answers`, { label: screen.label, rows: screen.cards.map((card) => card.row), answers }));
+  show(await ask(`${start.api}/answers`, { label: screen.label, rows: screen.cards.map((card) => card.row), answers, accepts }));
   if (large) await enlarge(large);
 }
 
 async function accept() {
   const open = screen.cards.filter((card) => card.source !== "saved");
-  if (open.length) await save(open, (card) => card.answer);
+  if (open.length) await save(open, (card) => card.answer, true);
   skipped += screen.cards.length;
   await next();
 }
@@ -113,7 +113,8 @@ async function undo() {
 async function enlarge(picture) {
   const cards = await ask(`${start.api}/labels/${picture.row}?label=${picture.label}`);
   const before = large?.row === picture.row ? large.labels : [], focus = [...$("labels").children].indexOf(document.activeElement);
-  cards.sort((a, b) => before.indexOf(a.label) - before.indexOf(b.label));  // an answer moves no button
+  const rank = (card) => (before.includes(card.label) ? before.indexOf(card.label) : before.length);
+  cards.sort((a, b) => rank(a) - rank(b));  // an answer moves no button
   large = { ...picture, cards, labels: cards.map((card) => card.label) };
   $("file").textContent = picture.name;
   if (!before.length) $("photo").src = `${start.api}/pictures/large/${picture.row}`;
@@ -171,4 +172,4 @@ setInterval(() => {
   if (!screen?.scoring || leaving) return;
   if (!screen.cards.length) act(next, { leaves: true });
   else ask(`${start.api}/progress/${screen.label}`).then(showProgress, () => {});
-}, 2000);
+}, 1000);

@@ -19,7 +19,6 @@ from mlic_fast.analysis.ordering import SCREEN, lowest
 from mlic_fast.analysis.reviewing import Review, Screen
 from mlic_fast.data import load_image
 from mlic_fast.data.tags.answers import Answer
-from mlic_fast.inference import Tags
 
 _OWN_NAMES = ("127.0.0.1", "localhost")
 _HEADERS = {
@@ -46,11 +45,15 @@ class Said(BaseModel):
 
 
 class Saving(BaseModel):
-    """The ``answers`` were given while the screen had this ``label`` and these ``rows``."""
+    """The ``answers`` were given while the screen had this ``label`` and these ``rows``.
+
+    With ``accepts``, they are the screen's guesses, which replace no answer from another tab.
+    """
 
     label: int
     rows: list[int] = Field(max_length=SCREEN)
     answers: list[Said] = Field(min_length=1, max_length=SCREEN)
+    accepts: bool = False
 
 
 def page_of(review: Review) -> FastAPI:
@@ -110,6 +113,7 @@ def page_of(review: Review) -> FastAPI:
     def save(given: Saving) -> dict[str, Any]:
         new = [Answer(each.row, each.label, _TARGETS[each.answer]) for each in given.answers]
         check([given.label, *(a.label for a in new)], [*given.rows, *(a.row for a in new)])
+        new = [a for a in new if not (given.accepts and answers.reviewed[a.row, a.label])]
         review.save(screen := Screen(given.label, given.rows), new)
         return shown(screen)
 
@@ -170,6 +174,7 @@ def _progress(review: Review, label: int) -> dict[str, Any]:
         "answers": int(np.count_nonzero(answers.reviewed)),
         "can_undo": review.can_undo,
         "scored": review.scored,
+        "scoring": review.is_scoring,
         "pictures": answers.given,
         "failure": _text(review.failure),
     }
@@ -177,7 +182,7 @@ def _progress(review: Review, label: int) -> dict[str, Any]:
 
 def _all_labels(review: Review, row: int, label: int) -> list[dict[str, Any]]:
     """That of the screen, the picture's own and the likeliest others, with where each was seen."""
-    run, seen = review.run, Tags()
+    run, seen = review.run, dict[str, Any]()
     with suppress(ValueError):  # not every model can say where
         (seen,) = run.predict(review.answers.paths[row], threshold=0, where=True)
     costs = review.cuts - review.logits[:, row]

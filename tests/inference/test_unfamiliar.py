@@ -56,12 +56,18 @@ def test_empty_frames_are_told_from_scenes(seed):
     random = np.random.default_rng(seed)
     colour, side = tuple(random.integers(256, size=3).tolist()), int(random.integers(32, 300))
     Image.new("RGB", (side, 50), colour).save(content := io.BytesIO(), "JPEG")
-    assert emptiness(flat := Image.open(content)) == BLANK
+    flat = Image.open(content)
+    assert emptiness(flat) == BLANK
     assert emptiness(noise(seed, (480, 640), 8, 3)) == BLANK
     assert emptiness(noise(seed, (side, side), channels=(1, 3)[seed % 2])) == NOISE
     assert not emptiness(scene(seed))
     flat.paste(ImageOps.solarize(flat, 0).crop((0, 0, 3, 3)), (10, 10))
     assert not emptiness(flat)
+
+
+def test_a_tiny_object_is_no_blank_frame():
+    (sky := Image.new("RGB", (4000, 3000), "white")).paste("black", (900, 900, 908, 908))
+    assert not emptiness(sky.resize((224, 224)))
 
 
 @pytest.mark.parametrize("count", [10, 40, 1000])
@@ -85,11 +91,11 @@ def test_only_a_blank_frame_loses_its_tags(run):
     images = [scene(99), OTHER, noise(0), BLACK]
     assert run.unfamiliar(images).tolist() == [False, True, True, True]
     for where in (False, True):
-        found = run.predict(images, top_k=1, where=where)
+        found = [tags for _, tags in run.stream(images, top_k=1, where=where, marked=True)]
         assert [tags.unfamiliar for tags in found] == [False, True, True, True]
         assert [len(tags) for tags in found] == [1, 1, 1, 0]
     assert run.unfamiliar([scene(seed) for seed in range(100, 300)]).float().mean() <= 0.03
-    assert run.unfamiliar([]).shape == (0,)
+    assert type(run.predict(BLACK)[0]) is dict and run.unfamiliar([]).shape == (0,)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +127,8 @@ def test_a_run_that_learned_blank_frames_still_tags_them(tmp_path):
     frames = [Image.new("RGB", (80, 60), (grey,) * 3) for grey in range(10)]
     data = saved(tmp_path / "set", [*frames, *map(scene, range(40))])
     run = train(data, tmp_path / "run", load_recipe(**FROZEN))
-    black, blue = run.predict([BLACK, Image.new("RGB", (9, 9), "blue")], top_k=1)
+    images = [BLACK, Image.new("RGB", (9, 9), "blue")]
+    (_, black), (_, blue) = run.stream(images, top_k=1, marked=True)
     assert black and not black.unfamiliar and blue.blank and not blue
 
 

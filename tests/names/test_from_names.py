@@ -96,6 +96,13 @@ def test_predict_calls_no_score_a_probability_until_it_is_measured(cli, run, squ
     assert "not measured" in cli(*command).err
 
 
+def test_calibrating_some_labels_leaves_the_others_to_their_names(run, squares):
+    data = mf.read_labels(squares).aligned(["red"]).aligned(run.labels, absent=mf.UNKNOWN)
+    before = run.logits(data.paths)
+    mf.analysis.calibrate(run, mf.analysis.held_out_scores(run, data))
+    assert run.by_name == ["green", "blue"] and run.logits(data.paths)[:, 1:].equal(before[:, 1:])
+
+
 def test_the_commands_work_on_it(cli, run, tmp_path):
     labels = make_squares(tmp_path / "squares")
     data = mf.read_labels(labels).aligned(run.labels)

@@ -1,9 +1,12 @@
 """Training on from the labels' names."""
 
+import time
+
 import pytest
 import torch
 
 import mlic_fast as mf
+from mlic_fast.data.tags.answers import Answer, Answers
 from mlic_fast.training import load_recipe, train
 from mlic_fast.training.trust import trust_in
 from tests.fixtures import COLOURS, TINY, make_squares
@@ -66,6 +69,25 @@ def test_a_label_with_no_example_keeps_its_names_answers(cli, data, tmp_path):
         assert (found - expected)[:, 0].abs().max() > 0.1
     assert "The scores of 'blue'" in cli("predict", run.folder, data.paths[0]).err
     assert not train(data, tmp_path / "c", load_recipe(**BRIEF), init=later.folder).by_name
+
+
+def test_a_validation_set_says_nothing_of_a_name_that_it_lacks(data, tmp_path):
+    named, two = mf.from_names(list(COLOURS), tmp_path / "names"), data.aligned(["red", "green"])
+    first, held = two.subset(range(30)), two.subset(range(30, 48))
+    run = train(first, tmp_path / "a", load_recipe(**BRIEF), validation=held, init=named.folder)
+    assert (run.evaluation.targets[:, 2] == mf.UNKNOWN).all()
+
+
+def test_a_second_round_of_review_starts_from_the_names_again(
+    cli, data, squares, tmp_path, monkeypatch
+):
+    named = mf.from_names(data.names, tmp_path / "names")
+    table = Answers(tmp_path / "table.csv", data.names, [data], [], print)
+    table.save([Answer(0, 0, 1)])
+    run = train(mf.read_labels(table.file), tmp_path / "a", load_recipe(**BRIEF), init=named.folder)
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: time.sleep(1))
+    outcome = cli("review", run.folder, squares.parent, "--table", table.file)
+    assert f"--init {named.folder} " in outcome.out
 
 
 def test_so_does_one_that_is_negative_in_every_picture(data, tmp_path):

@@ -81,6 +81,28 @@ def test_a_table_that_a_spreadsheet_saved_goes_on(source, tmp_path):
     assert (again.targets == table.targets).all() and (again.reviewed == table.reviewed).all()
 
 
+def test_cannot_tell_withdraws_a_label_for_good(source, tmp_path):
+    data, file = mf.read_labels(source), tmp_path / "table.csv"
+    opened(file, ["dog"], [data]).save([Answer(0, 0, -100)])
+    assert opened(file, ["dog"], [data]).targets[:, 0].tolist() == [-100, 0, 1]
+
+
+def test_a_picture_behind_a_linked_folder_has_one_row(source, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "sub")
+    table = opened(tmp_path / "t.csv", ["dog"], [mf.read_labels(source)], [tmp_path / "link/a.png"])
+    assert len(table.paths) == 3
+
+
+def test_a_column_that_was_added_is_kept_in_a_copy(source, tmp_path):
+    data, file = mf.read_labels(source), tmp_path / "table.csv"
+    for row in range(2):
+        opened(file, ["dog"], [data]).save([Answer(row, 0, 1)])
+    assert not list(tmp_path.glob("*.bak"))
+    file.write_text("".join(f"{line},remark\n" for line in file.read_text().splitlines()))
+    opened(file, ["dog"], [data]).save([Answer(2, 0, 0)])
+    assert "remark" in (tmp_path / "table.csv.1.bak").read_text()
+
+
 def test_a_table_of_the_users_own_is_kept_as_a_copy(source):
     before = source.read_bytes()
     table = opened(source, ["dog"], [mf.read_labels(source)])

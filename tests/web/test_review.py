@@ -18,7 +18,7 @@ from tests.web.common import NAMES
 
 def scored(run, table, *sources, notes=None):
     run, note = mf.load(run), ([] if notes is None else notes).append
-    answers = Answers(table, run.labels, *_given(list(sources), LabelReader(), None), note)
+    answers = Answers(table, run.labels, *_given(list(sources), LabelReader(), None, False), note)
     (review := Review(run, answers, None, note)).score()
     assert not review.failure
     return review
@@ -85,15 +85,54 @@ def test_a_wrong_label_comes_first_as_it_was_given(learned, tmp_path):
 
 
 def test_what_predict_wrote_is_no_answer(cli, learned, pool, tmp_path):
-    assert cli("predict", learned[0], pool.parent, "--table", file := tmp_path / "a.csv").code == 0
+    file = tmp_path / "a.csv"
+    assert cli("predict", learned[0], pool.parent, "--table", file).code == 0
     for table in (tmp_path / "b.csv", file):
         answers = scored(learned[0], table, file).answers
         assert answers.given == 50 and (answers.targets == mf.UNKNOWN).all()
+    answers.save([Answer(0, 0, 1)])
+    assert (mf.read_labels(file).targets != mf.UNKNOWN).sum(1).tolist() == [1] + [0] * 49
+
+
+def test_held_out_scores_are_kept_and_can_be_stopped(learned, tmp_path, monkeypatch):
+    run = mf.load(learned[0])
+    answers = Answers(tmp_path / "table.csv", run.labels, [mf.read_labels(learned[1])], [], print)
+
+    def stop(items, *_):
+        stopped.is_stopped = True
+        return items
+
+    (stopped := Review(run, answers, None, track=stop)).score()
+    assert not stopped.scored and not stopped.failure
+    first = scored(learned[0], answers.file, learned[1])
+    monkeypatch.setattr("mlic_fast.analysis.reviewing.audited_scores", None)
+    assert (scored(learned[0], answers.file, learned[1]).logits == first.logits).all()
+
+
+def test_a_file_that_is_corrected_in_place_is_read_with_its_flags(cli, learned, pool, monkeypatch):
+    def answer(_, listeners):
+        reviews[-1].save(None, [Answer(len(reviews), 0, 0)])
+
+    reviews, file = [], pool.with_name("mine.csv")
+    monkeypatch.setattr("mlic_fast.web.review.page_of", reviews.append)
+    monkeypatch.setattr("uvicorn.Server.run", answer)
+    file.write_text("image,train\n000.png,-1\n001.png,1\n002.png,1\n003.png,0\n")
+    for _ in range(2):
+        flags = "--minus-one", "unknown", "--label-column", "train"
+        assert "mlic-fast train" in cli("review", learned[0], file, "--table", file, *flags).out
+    assert mf.read_labels(file).aligned(["train"]).targets[:, 0].tolist() == [-100, 1, 1, 0]
+
+
+def test_accepting_replaces_no_answer_from_another_tab(client, review):
+    review.answers.save([Answer(0, 0, 0)])
+    assert client.post(f"{client.api}/answers", json=saving() | {"accepts": True}).is_success
+    assert review.answers.targets[0, 0] == 0
 
 
 def test_a_broken_picture_is_named_and_never_shown(learned, pool, tmp_path):
     pool.with_name("000.png").write_bytes(b"junk")
-    review = scored(learned[0], tmp_path / "table.csv", pool.parent, notes=(notes := []))
+    notes = []
+    review = scored(learned[0], tmp_path / "table.csv", pool.parent, notes=notes)
     assert review.scored == 50 and "000.png" in notes[0] and np.isnan(review.logits[:, 0]).all()
 
 

@@ -67,7 +67,8 @@ def test_each_of_many_clients_gets_its_own_answer(client, learned, paths):
             if len(bodies[at]) < 5:
                 assert response.status_code == 400 and f"{len(bodies[at])} bytes" in response.text
             else:
-                assert_same(response.json(), run.predict(bodies[at], top_k=1 + at % 2)[0].as_json())
+                ((_, tags),) = run.stream(bodies[at], top_k=1 + at % 2, marked=True)
+                assert_same(response.json(), tags.as_json())
 
 
 def test_a_blank_frame_has_no_labels(client):

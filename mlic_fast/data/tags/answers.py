@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -14,10 +14,11 @@ import numpy as np
 from mlic_fast._files import remove_partial, replace_content, write_file
 from mlic_fast._labels import UNKNOWN
 from mlic_fast._progress import Note
-from mlic_fast.data.labelset import LabelSet
+from mlic_fast.data.labelset import LabelSet, unlabelled
 from mlic_fast.data.names import Vocabulary, counted, listing, name_key
 from mlic_fast.data.readers import read_labels
 from mlic_fast.data.readers.common import Options
+from mlic_fast.data.readers.table.columns import Table
 from mlic_fast.data.readers.table.text import fields, load_text
 from mlic_fast.data.readers.table.words import REVIEWED_HEADER
 from mlic_fast.data.tags import table as cells
@@ -41,7 +42,7 @@ class Answers:
     """The table ``file``, over the ``labels`` and any others that it or the ``sets`` have.
 
     What the file already says of a picture comes before what the sets say. A picture that is only
-    among the ``images`` gets a row with its first answer.
+    among the ``images`` gets a row with its first answer. ``read`` reads a file that is the user's.
 
     Attributes:
         paths: The N pictures, as absolute names.
@@ -57,20 +58,23 @@ class Answers:
         sets: Sequence[LabelSet],
         images: Iterable[Path],
         note: Note,
+        read: Callable[[Path], LabelSet] = read_labels,
     ) -> None:
         self.file, self._note, self._stamp = file, note, _stamp(file)
         remove_partial(file.parent, before=time.time() - 1, holding=(file.name.lower(),))
-        looked = _looked_at(file) if self._stamp else {}
-        self._is_foreign = looked is None
-        is_labels = self._stamp and not Journal().is_uncorrected(file)
-        stored = [read_labels(file, locate=self._is_foreign)] if is_labels else []
-        listed = [[_absolute(path) for path in data.paths] for data in sets]
-        given = [*(path for paths in listed for path in paths), *map(_absolute, images)]
+        own, known_as = _own_table(file) if self._stamp else None, _Files()
+        stored = [_stored(file, own is not None, read)] if self._stamp else []
+        # A table that is not ours, or has a column that is not, is kept as a copy.
+        more = [any(each) for data in stored for each in (data.splits, data.groups)]
+        self._needs_copy = any(
+            own is None or len(own.columns) > 2 + sum(more) + len(data.names) for data in stored
+        )
+        listed = [list(map(known_as, data.paths)) for data in sets]
+        given = [*(path for paths in listed for path in paths), *map(known_as, images)]
         rows = {path: row for row, path in enumerate(_writable(dict.fromkeys(given), note))}
         self.given = len(rows)
         for data in stored:
-            home = "" if self._is_foreign else file.parent
-            listed.append([_absolute(Path(home, path)) for path in data.paths])
+            listed.append([known_as(file.parent / path if own else path) for path in data.paths])
             for path in listed[-1]:
                 rows.setdefault(path, len(rows))
 
@@ -86,13 +90,14 @@ class Answers:
         self.targets = np.full((len(rows), len(self.names)), UNKNOWN, np.int8)
         self.reviewed, self._listed = np.zeros_like(self.targets, bool), np.zeros(len(rows), bool)
         self._splits, self._groups = (np.full(len(rows), "", object) for _ in range(2))
-        for data, paths in zip([*sets, *stored], listed, strict=True):
-            self._take(data, np.array([rows.get(path, -1) for path in paths]))
         columns = {name_key(name): column for column, name in enumerate(self.names)}
-        for image, names in (looked or {}).items():
-            own = [columns[key] for key in map(name_key, names) if key in columns]
-            if (row := rows.get(_absolute(file.parent / image))) is not None:
-                self.reviewed[row, own] = True
+        for image, names in _looked_at(own) if own else ():
+            looked = [columns[key] for key in map(name_key, names) if key in columns]
+            if (row := rows.get(known_as(file.parent / image))) is not None:
+                self.reviewed[row, looked] = True
+        for data, paths in zip([*sets, *stored], listed, strict=True):
+            self.targets[self.reviewed] = UNKNOWN  # only the file says what an answer was
+            self._take(data, np.array([rows.get(path, -1) for path in paths]))
 
     def save(self, answers: Sequence[Answer]) -> list[Answer]:
         """Write these, or raise and change nothing. Saving the result undoes them."""
@@ -162,9 +167,9 @@ class Answers:
     def _write(self) -> None:
         header = ["\ufeffimage", *self._columns, *map(cells.header_cell, self.names)]
         content = b"".join([_csv([*header, REVIEWED_HEADER]), *self.lines])
-        if self._is_foreign:
+        if self._needs_copy:
             cells.keep_a_copy(self.file, self._note)
-            self._is_foreign = False
+            self._needs_copy = False
         if not any(self.lines):  # the first answer was undone, and no reader takes an empty table
             self.file.unlink(missing_ok=True)
         else:
@@ -172,16 +177,50 @@ class Answers:
         self._stamp = _stamp(self.file)
 
 
-def _looked_at(file: Path) -> dict[str, list[str]] | None:
-    """The reviewed labels of each image, or None for a table that has no such column."""
+class _Files:
+    """Gives a picture one absolute name, through whichever linked folder it is reached."""
+
+    def __init__(self) -> None:
+        self._folders: dict[str, str] = {}
+        self._spellings: dict[str, str] = {}
+
+    def __call__(self, path: Path) -> str:
+        folder, _, name = str(path).rpartition(os.sep)
+        if folder not in self._folders:
+            whole = _absolute(path.parent)
+            first = self._spellings.setdefault(os.path.realpath(whole), whole)
+            self._folders[folder] = first.removesuffix(os.sep) + os.sep
+        return self._folders[folder] + name
+
+
+def holds_answers(file: Path) -> bool:
+    """Whether `Answers` wrote it, so that it needs no flag to be read."""
+    if file.suffix.lower() != ".csv" or not file.is_file():
+        return False
+    with file.open("rb") as content:
+        return REVIEWED_HEADER.encode() in content.readline()
+
+
+def _stored(file: Path, is_own: bool, read: Callable[[Path], LabelSet]) -> LabelSet:
+    if is_own:
+        return read_labels(file, locate=False)
+    data = read(file)
+    return unlabelled(data.paths) if Journal().is_uncorrected(file) else data
+
+
+def _own_table(file: Path) -> Table | None:
     try:
-        table = load_text(file, Options(None, None, None, None, None, "utf-8-sig", None, None))
-    except ValueError:  # `read_labels` says why
-        return None
-    if not ((images := table.find("image")) and (looked := table.find(REVIEWED_HEADER))):
-        return None
-    rows = looked.codes.nonzero()[0].tolist()
-    return {images.cell(row): fields(looked.cell(row), "|") for row in rows}
+        options = Options(None, None, None, None, None, "utf-8-sig", None, None)
+        return load_text(file, options) if holds_answers(file) else None
+    except UnicodeError:
+        raise ValueError(f"{file} is no longer UTF-8: save it again as CSV UTF-8") from None
+
+
+def _looked_at(table: Table) -> Iterator[tuple[str, list[str]]]:
+    """Each image that has reviewed labels, with those."""
+    images, looked = (table.require(name, "--table") for name in ("image", REVIEWED_HEADER))
+    for row in looked.codes.nonzero()[0].tolist():
+        yield images.cell(row), fields(looked.cell(row), "|")
 
 
 def _writable(paths: Iterable[str], note: Note) -> list[str]:
