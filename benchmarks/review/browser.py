@@ -34,6 +34,11 @@ class Page:
     def until(self, condition: Callable[[], object]) -> None:
         WebDriverWait(self.driver, 60, 0.02).until(lambda _: condition())
 
+    def accept(self) -> None:
+        """By its key, once the page lets a new screen be accepted."""
+        self.until(lambda: self.all("#accept:enabled"))
+        self.press(webdriver.Keys.ENTER)
+
     def saved(self, count: int) -> None:
         self.until(lambda: self.texts("#status")[0].startswith(f"{count} answer"))
 

@@ -19,13 +19,16 @@ from mlic_fast.analysis.suspects import surest_disagreements
 from mlic_fast.data.tags.answers import Answer, Answers
 from mlic_fast.inference import Run
 from mlic_fast.inference.batching import Rows
+from mlic_fast.inference.familiar import Verdict
 from mlic_fast.inference.store import Store
+from mlic_fast.metrics.calibration import calibrated
 from mlic_fast.metrics.matrices import whole
 from mlic_fast.runs import training_images
 
 T = TypeVar("T")
 
 _AT_ONCE, _MOST_SUSPECTS = 2048, 10_000
+_NEVER = -30.0  # the logit of a blank frame, which predict gives no tag
 _ENOUGH, _PATIENCE = 500, 1.0  # pictures and seconds, after which no screen waits for the rest
 
 
@@ -122,9 +125,10 @@ class Review:
                 rows += own[found].tolist()
             return Screen(label, rows)
 
-    def answered(self, label: int, start: int) -> Screen:
-        """Some of the pictures that have had an answer, by their scores."""
+    def answered(self, label: int | None, start: int) -> Screen:
+        """Some of the pictures that have had an answer, by default for the most answered label."""
         with self._lock:
+            label = int(np.count_nonzero(self._reviewed, 0).argmax()) if label is None else label
             own = np.flatnonzero(self._reviewed[:, label] & ~np.isnan(self.logits[label]))
             return Screen(
                 label, own[lowest(-self.logits[label, own], start + SCREEN)[start:]].tolist()
@@ -178,8 +182,8 @@ class Review:
             for done, scores in run._scores(
                 extractor, paths, others, self._unread, store=self._store
             ):
-                logits = scores[:, :-1]
-                yield done, logits if run.calibration is None else run.calibration(logits)
+                logits = whole(calibrated(scores[:, :-1], run.calibration))
+                yield done, logits.masked_fill(scores[:, -1:] == Verdict.BLANK, _NEVER)
         if trained:
             if self.scored and not run.summary.get("folds"):  # that takes as long as training did
                 self._ready.set()

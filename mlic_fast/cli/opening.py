@@ -44,4 +44,8 @@ def open_run(
 def note_names(run: Run) -> None:
     if named := run.by_name:
         whose = "These scores" if named == run.labels else f"The scores of {listing(named)}"
-        console.note(f"{whose} come from names alone, and are not measured probabilities.")
+        console.note(
+            f"{whose} come from names alone, and are not measured probabilities. "
+            "If a tag comes too seldom or too often, "
+            "mlic-fast thresholds --set moves its threshold."
+        )

@@ -22,7 +22,7 @@ from mlic_fast.cli.options import (
     Threshold,
     TopK,
 )
-from mlic_fast.cli.tagging import Predictions, with_progress, with_unfamiliar_named, written
+from mlic_fast.cli.tagging import Predictions, Unfamiliar, with_progress, written
 
 _WIDEST_PATH = 60  # one long path should not push every row's labels off the screen
 _MOST_LABELS = 20  # on a line of the table, unless --top-k asks for more
@@ -135,7 +135,7 @@ def predict(
     )
     # A stream checks its arguments when it starts, which must be before a header is printed.
     predictions: Predictions = itertools.chain(list(itertools.islice(stream, 1)), stream)
-    predictions = with_unfamiliar_named(predictions)
+    predictions = (unfamiliar := Unfamiliar()).among(predictions)
     if paths and not has_bar:
         predictions = with_progress(predictions, len(paths))
     if writes and processes.is_main:
@@ -152,6 +152,7 @@ def predict(
         widths = (cell_len(console.literal(path)) for path in paths)
         width = min(max(widths, default=len("image")), _WIDEST_PATH)
         _print_table(predictions, width, top_k or _MOST_LABELS)
+    unfamiliar.note()
     if failures:
         among = f"of {len(paths):,} images" if paths else "of the rows"
         console.note(f"{failures:,} {among} could not be read.")

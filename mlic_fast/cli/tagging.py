@@ -29,19 +29,27 @@ def with_progress(predictions: Predictions, total: int) -> Predictions:
             last = time.monotonic()
 
 
-def with_unfamiliar_named(predictions: Predictions) -> Predictions:
-    """Ends with a note, since sidecars and CSV have no place for that mark."""
-    from mlic_fast.data.names import counted, listing
+class Unfamiliar:
+    """Keeps the marked pictures for a closing note, as sidecars and CSV have no place for it."""
 
-    unfamiliar, blank = [], 0
-    for image, labels in predictions:
-        unfamiliar += [str(image)] * labels.unfamiliar
-        blank += labels.blank
-        yield image, labels
-    if unfamiliar:
-        count, names = counted(len(unfamiliar), "unfamiliar picture"), listing(unfamiliar)
-        fate = f" {counted(blank, 'blank frame')} among them got no tags." if blank else ""
-        console.note(f"Found {count}, unlike what the run has learned from: {names}.{fate}")
+    def __init__(self) -> None:
+        self._images: list[str] = []
+        self._blank = 0
+
+    def among(self, predictions: Predictions) -> Predictions:
+        for image, labels in predictions:
+            self._images += [str(image)] * labels.unfamiliar
+            self._blank += labels.blank
+            yield image, labels
+
+    def note(self) -> None:
+        from mlic_fast.data.names import counted, listing
+
+        if images := self._images:
+            fate = f" {counted(self._blank, 'blank frame')} got no tags." if self._blank else ""
+            console.note(
+                f"Found {counted(len(images), 'unfamiliar picture')}: {listing(images)}.{fate}"
+            )
 
 
 def written(

@@ -10,10 +10,12 @@ from mlic_fast.data.names import Vocabulary, listing, name_key, tidy
 from mlic_fast.data.readers.common import read_lines
 from mlic_fast.data.readers.name_files import YAML, numbered
 from mlic_fast.data.readers.table.text import fields
+from mlic_fast.data.readers.table.words import is_comment
 
 Names = Iterable[str] | Mapping[str, str | Iterable[str]] | StrPath
 
 _HEADERS = ("name", "names", "label", "labels", "class", "tag")
+_BULLET = re.compile(r"^\s*[-*•]\s+")
 _LONGEST = 1000  # characters of a name or a description
 
 
@@ -63,7 +65,14 @@ def _in_file(file: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
         if is_table:
             separator = re.search(r"[\t,;]", re.sub('"[^"]*"', "", line))
             name, *cells = fields(line, separator[0] if separator else ",")
+        elif is_comment(line.strip()):
+            continue
         else:
-            name, *cells = re.split(r":(?=\s|$)|\t", line, maxsplit=1)
+            name, *cells = re.split(r":(?=\s|$)|\t", _BULLET.sub("", line), maxsplit=1)
+            if "," in name and not cells:
+                raise ValueError(
+                    f"{file}: {listing([name])} has a comma. Give each name a line, or end this "
+                    "one with a colon if it is one name"
+                )
         if any((name, *cells)) and not (is_table and row == 0 and name_key(name) in _HEADERS):
             yield name, [text for cell in cells for text in cell.split("|")]

@@ -18,7 +18,7 @@ from mlic_fast.inference.engines.extractor import Extractor
 from mlic_fast.inference.pictures import Picture
 from mlic_fast.runs import folder as files
 
-_EXAMPLES, _FEWEST_GROUPS = 256, 8
+_EXAMPLES, _FEWEST_GROUPS, _FEWEST_FRAMES = 256, 8, 3
 _USUAL = 0.01  # the share of a run's own pictures that may be marked, for each reason
 _CAUTION = 25  # with so many examples, the radius reaches twice as far past the median
 
@@ -51,7 +51,8 @@ class Familiar(NamedTuple):
         the sample, each as seen from the examples of other groups.
         """
         vectors, own = vectors.float(), torch.from_numpy(groups)
-        empty = torch.tensor([bool((kinds == kind).mean() >= _USUAL) for kind in KINDS])
+        usual = max(_USUAL * len(kinds), _FEWEST_FRAMES)
+        empty = torch.tensor([bool((kinds == kind).sum() >= usual) for kind in KINDS])
         firsts = np.sort(np.unique(groups, return_index=True)[1])[:_EXAMPLES]
         gaps = _distances(vectors, vectors[firsts])
         radius = torch.tensor(torch.inf)

@@ -83,8 +83,8 @@ def _moments(x: Tensor) -> tuple[int, Tensor, float]:
 
 
 def log_odds(positives: Tensor, known: Tensor) -> Tensor:
-    """Half an example on each side keeps them finite for a label that is never seen."""
-    return ((positives + 0.5) / (known - positives + 0.5)).log().float()
+    """Half an example on each side keeps them finite. A label with no known target is unlikely."""
+    return ((positives + 0.5) / (known - positives + 0.5)).log().float().where(known > 0, -10)
 
 
 def as_tokens(features: Tensor) -> Tensor:

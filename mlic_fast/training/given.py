@@ -92,7 +92,7 @@ def check_learnable(data: LabelSet, own: Own, note: Note, *, strictly: bool) -> 
             "label is then negative for it. For the empty cells of a table, give --blank negative"
         )
     named = own.earlier.by_name(data).numpy() if own.earlier else np.zeros(len(counts), bool)
-    never = (counts == 0) & ((unknown == 0) | is_new) & ~named
+    never = (counts == 0) & is_new
     if names := listing([data.names[label] for label in np.flatnonzero(named)]):
         note(f"These labels need images both with and without them, so they go by name: {names}.")
     if names := listing([data.names[label] for label in np.flatnonzero(never)]):

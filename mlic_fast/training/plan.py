@@ -252,6 +252,7 @@ def _with_data(
         inherited=inherited,
         images=len(epoch_rows(train, asked)),
         labels=len(train.names),
+        known=1 - train.unknown_counts.double().mean().item() / len(train),
         vectors=features is not None and len(features.row_shape) == 1,
     )
 

@@ -25,7 +25,7 @@ NAMES_BACKBONE = "hf-hub:google/siglip2-base-patch16-224"
 """The default backbone of a run that starts from its labels' names."""
 
 FEW_IMAGES = 500
-"""Below this many training images, its ``few_images`` tables apply."""
+"""Below this many training images with a known target for the mean label, its ``few_images`` tables apply."""
 
 SMALL_SET = 2000
 """Up to this many images, every fold is scored, and folds take the place of a validation share."""
@@ -57,6 +57,7 @@ class Facts:
         built: Whether the user built the model.
         label_vectors: Whether the user gave any.
         images: Those of one epoch.
+        known: The share of their targets that are known.
         vectors: Whether each image is one vector of precomputed features.
         transform: Whether a transform of the user's makes the batches.
         learned: Whether the backbone is that of an earlier run, which may have tuned it.
@@ -70,6 +71,7 @@ class Facts:
     label_vectors: bool = False
     images: int = 0
     labels: int = 0
+    known: float = 1.0
     vectors: bool = False
     transform: bool = False
     learned: bool = False
@@ -215,7 +217,7 @@ def _defaults(model: str, given: Mapping[str, Any], facts: Facts) -> dict[str, A
     cases = [] if named else cases
     is_calibrated = facts.scored and given.get("loss") != "missing_labels"
     is_plain = is_calibrated and not (cases or facts.built or given.keys() & _SUITS_FEW_IMAGES)
-    few = ["few_images"] * (is_plain and 0 < facts.images < FEW_IMAGES)
+    few = ["few_images"] * (is_plain and 0 < facts.images * facts.known < FEW_IMAGES)
     usual = _from_tables(model, given, few + named)
     if model == WholeNetwork.name or given.get("model") == WholeNetwork.name:
         usual["lr"] = _built_in("default")["all"]["lr"]  # the low rate is for a fitted head

@@ -175,9 +175,9 @@ class WarmStart:
         return fingerprint(named(self.model.state_dict()))
 
     def _staying(self, train: LabelSet) -> Tensor:
-        """A few answers that are all yes, or all no, would teach a label to say nothing else."""
+        """Answers that are all yes, or all no, would teach a label to say nothing else."""
         is_old = torch.arange(len(train.names)) < len(self.run.labels)
-        return (is_old & _is_one_sided(train) & (train.unknown_counts > 0)) | self.by_name(train)
+        return is_old & _is_one_sided(train)
 
     def _goals(self, train: LabelSet, recipe: Recipe) -> dict[str, Any]:
         """A promise holds only for a label whose scores cannot change."""

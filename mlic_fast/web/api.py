@@ -116,6 +116,8 @@ async def _picture(request: Request, most_bytes: int) -> bytes:
             files = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
             if len(files) != 1:
                 raise HTTPException(400, f"the form must hold one file, and not {len(files)}")
+            if misplaced := sorted(form.keys() & Choices.model_fields.keys()):
+                raise HTTPException(400, f"{misplaced[0]} goes in the query, and not in the form")
             return await files[0].read()
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, "the body stopped before its end") from None

@@ -4,12 +4,12 @@ const count = (number) => number.toLocaleString("en");
 const WORDS = { yes: "Yes", no: "No", unknown: "?" };
 const flipped = (card) => (card.answer === "yes" ? "no" : "yes");
 
-let start, screen, large = null, skipped = 0, turn = Promise.resolve(), leaving = false;
+let start, screen, glance, large = null, skipped = 0, turn = Promise.resolve(), leaving = false;
 
 async function ask(path, body) {
   const options = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   const response = await fetch(path, options).catch(() => {
-    throw new Error("The command has ended, so this was not saved. Start it again, and reload this page.");
+    throw new Error("The command has ended, so this was not saved. Start it again, and open the address that it prints.");
   });
   if ([404, 405].includes(response.status)) throw new Error("This page is from an earlier review, so this was not saved. Reload it.");
   const answer = await response.json();
@@ -57,6 +57,9 @@ function show(next) {
     $("cards").replaceChildren(...next.cards.map(figureOf));
     $("cards").querySelector(".flip")?.focus({ preventScroll: true });
     scrollTo(0, 0);
+    $("accept").disabled = true;  // a second press or click would accept a screen that nobody saw
+    clearTimeout(glance);
+    glance = setTimeout(() => { $("accept").disabled = !screen.cards.length; }, 400);
   }
   screen = next;
   screen.cards.forEach((card, at) => {
@@ -70,10 +73,16 @@ function show(next) {
   name.append(element("bdi", start.labels[screen.label]));
   $("question").replaceChildren("Which pictures show ", name, "?");
   $("accept").firstChild.textContent = $("answered").checked ? "Next " : "Accept ";
-  $("accept").disabled = !screen.cards.length;
   $("empty").hidden = screen.cards.length > 0;
-  $("empty").textContent = $("answered").checked ? "There are no more answers for this label." : screen.scoring ? "Scoring the pictures…" : "No picture is left to look at.";
+  $("empty").textContent = whyEmpty();
   showProgress(screen);
+}
+
+function whyEmpty() {
+  if (screen.scoring) return "Scoring the pictures…";
+  if ($("answered").checked) return "There are no more answers for this label. Choose another in the list.";
+  if ($("label").value) return "Every picture has an answer for this label. Choose another in the list.";
+  return "Every picture has all its answers. Press Ctrl-C in the terminal, which then says how to learn from them.";
 }
 
 function showProgress({ counts, answers, can_undo, scoring, scored, pictures, failure }) {
@@ -86,10 +95,10 @@ function showProgress({ counts, answers, can_undo, scoring, scored, pictures, fa
 
 async function next() {
   const query = new URLSearchParams(), answered = $("answered").checked;
-  if (answered && screen) $("label").value ||= screen.label;
   if ($("label").value) query.set("label", $("label").value);
   if (answered) query.set("answered", skipped);
   show(await ask(`${start.api}/screen?${query}`));
+  if (answered) $("label").value = screen.label;
 }
 
 async function save(cards, answerOf, accepts = false) {
@@ -120,7 +129,7 @@ async function enlarge(picture) {
   if (!before.length) $("photo").src = `${start.api}/pictures/large/${picture.row}`;
   $("labels").replaceChildren(...cards.map((card, at) => {
     const button = element("button", "", card.answer);
-    button.append(element("bdi", start.labels[card.label]), element("small", about(card)));
+    button.append(element("b", WORDS[card.answer]), element("bdi", start.labels[card.label]), element("small", about(card)));
     button.setAttribute("aria-pressed", card.answer === "yes");
     button.onclick = () => act(() => large && save([large.cards[at]], flipped));
     return button;
@@ -131,7 +140,7 @@ async function enlarge(picture) {
     return place;
   }));
   if (!$("large").open) $("large").showModal();
-  $("labels").children[Math.max(focus, 0)].focus();
+  $("labels").children[before.length ? Math.max(focus, 0) : 0].focus();
 }
 
 const unsure = (card) => card && act(() => save([card], () => "unknown"));
@@ -144,18 +153,21 @@ addEventListener("keydown", (event) => {
   const across = large ? 1 : getComputedStyle($("cards")).gridTemplateColumns.split(" ").length;
   const step = { arrowleft: -1, arrowright: 1, arrowup: -across, arrowdown: across }[key];
   const isOnControl = at < 0 && event.target.tagName === "BUTTON";
-  if (step) {
+  if (large && ["arrowleft", "arrowright"].includes(key)) {
+    const other = screen.cards[screen.cards.findIndex((each) => each.row === large.row) + step];
+    if (other) act(() => enlarge(other));
+  } else if (step) {
     $("cards").classList.add("keys");
     buttons[at < 0 ? 0 : at + step]?.focus();
-  } else if (key === "enter" && !large && !isOnControl) {
-    if (!event.repeat) $("accept").click();  // a held key would accept screens that nobody saw
+  } else if (key === "enter" && !isOnControl) {
+    if (!event.repeat) $(large ? "close" : "accept").click();
   } else if (key === "u" || isUndo) $("undo").click();
   else if (key === "x") unsure(card);
   else if (key === "v") large ? $("large").close() : card && act(() => enlarge(card));
   else return;
   event.preventDefault();
 });
-$("accept").onclick = (event) => event.detail > 1 || act(accept, { leaves: true });  // so would a double click
+$("accept").onclick = () => act(accept, { leaves: true });
 $("undo").onclick = () => act(undo, { leaves: true });
 $("label").onchange = $("answered").onchange = () => act(() => { skipped = 0; return next(); }, { leaves: true });
 $("unsure").onclick = () => unsure(large.cards[0]);

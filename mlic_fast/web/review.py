@@ -102,7 +102,7 @@ def page_of(review: Review) -> FastAPI:
         check([label or 0], [])
         if answered is None:
             return shown(review.screen(label))
-        return shown(review.answered(label or 0, answered))
+        return shown(review.answered(label, answered))
 
     @api.get("/progress/{label}")
     def get_progress(label: int) -> dict[str, Any]:

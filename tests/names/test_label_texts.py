@@ -11,6 +11,7 @@ WANTED = {"dog": ["dog"], "mouse": ["computer mouse", "trackball"], "café": ["c
         ("names.txt", "dog\nmouse: computer mouse | trackball\ncafé\n"),
         ("names.txt", "\ufeff dog \r\n\r\nmouse:\tcomputer mouse|trackball|\r\ncafé:"),
         ("names.txt", "dog\nmouse: computer mouse\ncafé\nMouse: trackball\ndog"),
+        ("names.txt", "# my tags\n- dog\n* mouse: computer mouse | trackball\n• café"),
         ("names.csv", "name,description\ndog,\nmouse,computer mouse | trackball\ncafé,\n,\n"),
         ("names.csv", 'dog;;\nmouse;"computer mouse";trackball\ncafé;;\n'),
         ("names.tsv", "Label\tText\ndog\nmouse\tcomputer mouse\ttrackball\ncafé\n"),
@@ -28,6 +29,12 @@ def test_so_does_a_dict():
 def test_a_name_may_hold_a_colon_or_a_comma(tmp_path):
     (file := tmp_path / "names.txt").write_text("16:9 screen\nsalt, coarse: grains, white\n")
     assert label_texts(file) == {"16:9 screen": ["16:9 screen"], "salt, coarse": ["grains, white"]}
+
+
+def test_a_line_that_may_be_two_names_is_refused(tmp_path):
+    (file := tmp_path / "names.txt").write_text("dog, cat\n")
+    with pytest.raises(ValueError, match="has a comma"):
+        label_texts(file)
 
 
 def test_a_yolo_file_gives_its_classes(tmp_path):

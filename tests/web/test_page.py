@@ -54,14 +54,14 @@ def test_flip_accept_undo_reload_kill_and_train(cli, page, command, tmp_path):
         flips = {key: 1 - guesses[key] for key in (first, second)}
         assert known(table) == flips and shown(page) == guesses | flips | {third: mf.UNKNOWN}
 
-        page.press(Keys.ENTER)
+        page.accept()
         page.until(lambda: first not in shown(page))
         expected = {key: y for key, y in (guesses | flips).items() if key != third}
         assert known(table) == expected
         page.press("u")
         page.saved(3)
         assert known(table) == flips and first in shown(page)
-        page.press(Keys.ENTER)
+        page.accept()
         page.until(lambda: first not in shown(page))
 
         before = shown(page)
@@ -79,7 +79,7 @@ def test_flip_accept_undo_reload_kill_and_train(cli, page, command, tmp_path):
         assert shown(page) == before
         for count in (40, 60):
             expected |= (before := shown(page))
-            page.all("#accept")[0].click()
+            page.accept()
             page.until(lambda before=before: shown(page).keys() != before.keys())
             page.saved(count)
         process.send_signal(signal.SIGINT)

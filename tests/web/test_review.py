@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from fastapi.testclient import TestClient
+from PIL import Image
 
 import mlic_fast as mf
 from mlic_fast.analysis.ordering import SCREEN, new_pictures
@@ -144,6 +145,32 @@ def test_one_sided_answers_leave_a_label_as_it_was(review, pool, tmp_path):
     run = mf.training.train(data, tmp_path / "next", recipe, init=review.run.folder)
     moved = (run.logits(data.paths) - review.run.logits(data.paths)).abs().amax(0)
     assert moved[:2].max() < 1e-3 < moved[2]
+
+
+@pytest.mark.parametrize("answer", [0, 1])
+def test_so_do_those_of_a_label_that_every_row_has_an_answer_for(review, pool, tmp_path, answer):
+    truth = mf.read_labels(pool).aligned(review.run.labels).targets
+    rows = (truth[:, 0] == answer).nonzero()[:, 0].tolist()
+    review.answers.save([Answer(r, c, int(truth[r, c])) for r in rows for c in (0, 1)])
+    data, recipe = mf.read_labels(review.answers.file), mf.training.load_recipe(min_steps=20)
+    run = mf.training.train(data, tmp_path / "next", recipe, init=review.run.folder)
+    assert (run.logits(data.paths) - review.run.logits(data.paths))[:, 0].abs().max() < 1e-3
+
+
+def test_a_table_trains_alone_and_gives_no_unanswered_label(review, pool, tmp_path):
+    truth = mf.read_labels(pool).aligned(review.run.labels).targets
+    review.answers.save([Answer(row, 1, int(truth[row, 1])) for row in range(30)])
+    data = mf.read_labels(review.answers.file)
+    assert not any("reviewed" in note for note in data.notes)
+    recipe = mf.training.Recipe(**review.run.recipe | {"epochs": 3})
+    run = mf.training.train(data, tmp_path / "alone", recipe)
+    assert run.probabilities(data.paths)[:, ::2].max() < 0.1
+
+
+def test_a_blank_frame_is_guessed_to_show_nothing(learned, pool, tmp_path):
+    Image.new("RGB", (32, 32), "red").save(pool.with_name("000.png"))
+    review = scored(learned[0], tmp_path / "table.csv", pool.parent)
+    assert review.run.logits(pool.with_name("000.png")).max() > 0 > review.logits[:, 0].max()
 
 
 def test_an_answer_is_on_disk_when_it_is_confirmed_and_can_be_undone(client, review):

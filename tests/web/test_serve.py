@@ -90,6 +90,7 @@ PICTURE = encoded(Image.effect_noise((40, 40), 50), "JPEG")
         ({"content": encoded(Image.new("1", (14_000, 14_000)))}, 400, "limit"),
         ({"files": {"a": PICTURE, "b": PICTURE}}, 400, "one file, and not 2"),
         ({"content": b"x", "headers": {"content-type": "multipart/form-data"}}, 400, "boundary"),
+        ({"files": {"a": PICTURE}, "data": {"top_k": 1}}, 400, "goes in the query"),
         ({"content": PICTURE, "params": {"only": "cat"}}, 400, "cat"),
         ({"content": PICTURE, "params": {"top_k": 0}}, 422, "top_k"),
         ({"content": PICTURE, "params": {"threshold": "nan"}}, 422, "threshold"),

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from mlic_fast.data.names import counted, listing
 from mlic_fast.data.readers.table.columns import Column, Table
+from mlic_fast.data.readers.table.words import REVIEWED_HEADER
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Schema:
             notes.append(f"The images are grouped by {self.group}; --group-column changes that.")
         used = {self.images, self.split, self.group, self.confidence, *self.labels}
         unused = [c.title for c in self.table.columns if c not in used and (c.header or c.texts)]
-        if unused:
+        if unused := [title for title in unused if title != REVIEWED_HEADER]:
             notes.append(f"Left out {counted(len(unused), 'column')}: {listing(unused, 20)}.")
         return notes
 
