@@ -1,5 +1,6 @@
 """The share of each kind of picture that a default run marks."""
 
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ def drawn_scenes(work: Path) -> mf.LabelSet:
 
 
 def digits(work: Path) -> Sequence[Path]:
-    (folder := work / "digits").mkdir(exist_ok=True)
+    shutil.rmtree(folder := work / "digits", ignore_errors=True)
     return mf.read_labels(write_scenes(folder, 100, held_out=True)).paths
 
 
