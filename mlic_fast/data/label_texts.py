@@ -1,5 +1,6 @@
 """Label names that come with no images, and the words that describe each."""
 
+import csv
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +15,9 @@ from mlic_fast.data.readers.table.words import is_comment
 
 Names = Iterable[str] | Mapping[str, str | Iterable[str]] | StrPath
 
-_HEADERS = ("name", "names", "label", "labels", "class", "tag")
+_NAME = re.compile(r"((label|class|tag|display)[ _]?)?name|label|clas|classe|tag")
+_DESCRIPTION = re.compile("description|synonym|text|prompt")
+_LAST_HEADER = 20  # lines, as a title may come first
 _BULLET = re.compile(r"^\s*[-*•]\s+")
 _LONGEST = 1000  # characters of a name or a description
 
@@ -45,7 +48,7 @@ def label_texts(names: Names, encoding: str = "utf-8-sig") -> dict[str, list[str
 
 
 def _in_file(file: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
-    """Lines of ``name`` or ``name: text | text``. A table has the name and texts in its cells."""
+    """Lines of ``name`` or ``name: text | text``. A table has a column for each."""
     suffix = file.suffix.lower()
     if not file.is_file():
         raise ValueError(f"{file} is not a file of names. In Python, names go in a list")
@@ -60,19 +63,34 @@ def _in_file(file: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
             raise UnicodeError
     except UnicodeError:
         raise ValueError(f"{file} is not {encoding} text; --encoding names another") from None
-    is_table = suffix in (".csv", ".tsv")
-    for row, line in enumerate(lines):
-        if is_table:
-            separator = re.search(r"[\t,;]", re.sub('"[^"]*"', "", line))
-            name, *cells = fields(line, separator[0] if separator else ",")
-        elif is_comment(line.strip()):
+    for name, *cells in (_of_table if suffix in (".csv", ".tsv") else _of_lines)(file, lines):
+        yield name, [text for cell in cells for text in cell.split("|")]
+
+
+def _of_lines(file: Path, lines: list[str]) -> Iterator[list[str]]:
+    for line in lines:
+        name, *cells = re.split(r":(?=\s|$)|\t", _BULLET.sub("", line), maxsplit=1)
+        if is_comment(line.strip()) or not any((name, *cells)):
             continue
-        else:
-            name, *cells = re.split(r":(?=\s|$)|\t", _BULLET.sub("", line), maxsplit=1)
-            if "," in name and not cells:
-                raise ValueError(
-                    f"{file}: {listing([name])} has a comma. Give each name a line, or end this "
-                    "one with a colon if it is one name"
-                )
-        if any((name, *cells)) and not (is_table and row == 0 and name_key(name) in _HEADERS):
-            yield name, [text for cell in cells for text in cell.split("|")]
+        if "," in name and not cells:
+            raise ValueError(
+                f"{file}: {listing([name])} has a comma. Give each name a line, or end this one "
+                "with a colon if it is one name"
+            )
+        yield [name, *cells]
+
+
+def _of_table(file: Path, lines: list[str]) -> Iterator[list[str]]:
+    """Below the header, the name and then the descriptions. One column needs no header."""
+    for start, line in enumerate(lines[:_LAST_HEADER]):
+        separator = max("\t,;", key=line.count)
+        header = [name_key(cell).removesuffix("s") for cell in fields(line, separator)]
+        if columns := [at for at, cell in enumerate(header) if _NAME.fullmatch(cell)][:1]:
+            columns += [at for at, cell in enumerate(header) if _DESCRIPTION.match(cell)]
+            text = (f"{each}\n" for each in lines[start + 1 :] if not each.startswith("```"))
+            rows = csv.reader(text, delimiter=separator, skipinitialspace=True)
+            cells = ([row[at] if at < len(row) else "" for at in columns] for row in rows)
+            return filter(any, cells)
+    if any(re.search(r"[\t,;].*\w", re.sub('"[^"]*"', "x", line)) for line in lines):
+        raise ValueError(f"{file} has several columns, so it needs the header: name,description")
+    return filter(any, (fields(line, ",")[:1] for line in lines))

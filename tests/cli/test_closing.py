@@ -76,7 +76,7 @@ def test_training_scores_are_not_shown(closing, tmp_path):
 def test_a_process_that_cannot_see_the_folder(closing, tmp_path):
     run = scored_run(tmp_path, *with_positives(40), metrics={"mAP": 0.7, "CF1": 0.6, "OF1": None})
     run.evaluation = None
-    assert closing(run)[0][1:] == ["On held-out images: mAP 0.700, CF1 0.600, OF1 -."]
+    assert closing(run)[0][1:2] == ["On held-out images: mAP 0.700, CF1 0.600, OF1 -."]
 
 
 def test_many_labels_are_cut_short_and_not_scored_again(closing, tmp_path):

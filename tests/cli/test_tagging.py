@@ -124,7 +124,7 @@ def test_a_second_run_does_only_what_is_new(trained_run, library, tmp_path, monk
     assert again() == (3, ["002.png", "003.png"], 1)
 
     with closing(sqlite3.connect(tmp_path / "c/cache.sqlite")) as database, database:
-        database.execute("UPDATE entries SET value = ZEROBLOB(12) WHERE LENGTH(value) = 12")
+        database.execute("UPDATE entries SET value = ZEROBLOB(16) WHERE LENGTH(value) = 16")
     assert again() == (12, ["003.png"], 1) and again()[0] == 1
     with torch.no_grad():
         next(run.model.head.parameters()).mul_(2)

@@ -6,7 +6,7 @@ import torch
 
 from mlic_fast.data import Preprocessing, eval_transform, load_image
 from mlic_fast.inference import batching, store
-from mlic_fast.inference.engines import in_torch
+from mlic_fast.inference.engines import extractor
 from mlic_fast.models import create_model
 
 SMALL = Preprocessing(64)
@@ -81,14 +81,14 @@ def test_the_cache_is_never_stale(paths, tmp_path, change):
 
 
 def test_a_file_that_is_saved_over_during_extraction_spoils_no_entry(paths, tmp_path, monkeypatch):
-    original, resized = shutil.copy(paths[0], tmp_path / "original.png"), in_torch.resized
+    original, resized = shutil.copy(paths[0], tmp_path / "original.png"), extractor.resized
 
-    def after_an_edit(host, path):
+    def after_an_edit(path, steps):
         shutil.copy(paths[1], path)
-        return resized(host, path)
+        return resized(path, steps)
 
     with monkeypatch.context() as patch:
-        patch.setattr(in_torch, "resized", after_an_edit)
+        patch.setattr(extractor, "resized", after_an_edit)
         extract_features(build(), paths[:1], SMALL, cache=tmp_path / "cache")
     found = extract_features(build(), [original], SMALL, cache=tmp_path / "cache")
     torch.testing.assert_close(found, plainly(build(), [original]))

@@ -13,8 +13,11 @@ WANTED = {"dog": ["dog"], "mouse": ["computer mouse", "trackball"], "café": ["c
         ("names.txt", "dog\nmouse: computer mouse\ncafé\nMouse: trackball\ndog"),
         ("names.txt", "# my tags\n- dog\n* mouse: computer mouse | trackball\n• café"),
         ("names.csv", "name,description\ndog,\nmouse,computer mouse | trackball\ncafé,\n,\n"),
-        ("names.csv", 'dog;;\nmouse;"computer mouse";trackball\ncafé;;\n'),
-        ("names.tsv", "Label\tText\ndog\nmouse\tcomputer mouse\ttrackball\ncafé\n"),
+        (
+            "names.csv",
+            'sep=;\nMy tags\nid;Synonyms;Class;text\n1;;dog\n2;"computer\nmouse";mouse;trackball\n3;;café',
+        ),
+        ("names.tsv", "Label\tText 1\tText 2\ndog\nmouse\tcomputer mouse\ttrackball\ncafé\n"),
     ],
 )
 def test_a_file_gives_each_label_its_texts(tmp_path, name, text):
@@ -34,6 +37,14 @@ def test_a_name_may_hold_a_colon_or_a_comma(tmp_path):
 def test_a_line_that_may_be_two_names_is_refused(tmp_path):
     (file := tmp_path / "names.txt").write_text("dog, cat\n")
     with pytest.raises(ValueError, match="has a comma"):
+        label_texts(file)
+
+
+def test_only_one_column_needs_no_header(tmp_path):
+    (file := tmp_path / "names.csv").write_text('dog\n"salt, coarse"\n')
+    assert list(label_texts(file)) == ["dog", "salt, coarse"]
+    file.write_text("1,dog\n2,cat\n")
+    with pytest.raises(ValueError, match="needs the header"):
         label_texts(file)
 
 
