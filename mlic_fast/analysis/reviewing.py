@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 _AT_ONCE, _MOST_SUSPECTS = 2048, 10_000
 _NEVER = -30.0  # the logit of a blank frame, which predict gives no tag
-_ENOUGH, _PATIENCE = 500, 1.0  # pictures and seconds, after which no screen waits for the rest
+_ENOUGH, _PATIENCE = 500, 0.5  # pictures and seconds, after which no screen waits for the rest
 
 
 class _Stopped(Exception):
@@ -106,7 +106,7 @@ class Review:
 
         It is empty while too few pictures have been scored.
         """
-        if not self._ready.wait(2 * _PATIENCE):
+        if not self._ready.wait(4 * _PATIENCE):
             return Screen(label or 0, [])
         with self._lock:
             label = self._next_label() if label is None else label

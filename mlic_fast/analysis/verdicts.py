@@ -15,6 +15,10 @@ from mlic_fast.metrics.tallying import Tally
 ENOUGH = 10
 """With fewer positives than this, or fewer negatives, a label's figures are mostly luck."""
 
+MOSTLY_UNKNOWN = (
+    "Most targets are unknown, and the figures speak only of the others. If those were picked by "
+    "their scores, as in a review, evaluate on fully labelled pictures to know how good it is."
+)
 MISSING_LABELS = (
     "Precision reads too low, and so do AP and F1: this run takes some true labels to be "
     "untagged, and those count as false alarms. Its probabilities are not calibrated."

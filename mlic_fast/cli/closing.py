@@ -36,6 +36,8 @@ def print_closing(run: Run) -> None:
         _say(test)
     if run.recipe["loss"] == "missing_labels":
         advice.insert(0, verdicts.MISSING_LABELS)
+    if run.summary.get("mostly_unknown"):
+        advice.insert(0, verdicts.MOSTLY_UNKNOWN)
     if _could_use_names(run):
         advice.append(
             "If the labels are ordinary words, try --use-names. It starts from what they mean, "

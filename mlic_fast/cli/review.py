@@ -69,10 +69,9 @@ def review(
 
 def _given(
     sources: list[Path], read: LabelReader, split: str | None, labelled: bool
-) -> tuple[list["LabelSet"], list[Path]]:
+) -> tuple[list["LabelSet"], list[str]]:
     """A ``split`` that no label file is there for also makes the folders ``labelled``."""
-    from mlic_fast.data import find_images
-    from mlic_fast.data.images import is_image_name
+    from mlic_fast.data.images import image_names, is_image_name
     from mlic_fast.data.tags.answers import holds_answers
     from mlic_fast.data.tags.journal import Journal
 
@@ -82,13 +81,13 @@ def _given(
         if not source.exists():
             raise ValueError(f"{source}: no such file or folder")
         if is_image_name(source.name) or (source.is_dir() and not labelled):
-            images += find_images(source, note=console.note)
+            images += image_names(source, console.note)
             continue
         data = (LabelReader() if holds_answers(source) else read)(source, split=split)
         console.note(*data.notes)
         if not read.predicted and Journal().is_uncorrected(source):
             console.note(f"{source} holds what predict wrote, so its tags count as unknown.")
-            images += data.paths
+            images += map(str, data.paths)
         else:
             sets.append(data)
     return sets, images

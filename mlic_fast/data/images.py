@@ -154,13 +154,18 @@ def find_images(sources: StrPath | Iterable[StrPath], *, note: Note = unnoted) -
     stands for the pictures inside it. Anything else is kept, so that loading it can say what is
     wrong with it.
     """
-    found = []
+    return list(map(Path, image_names(sources, note)))
+
+
+def image_names(sources: StrPath | Iterable[StrPath], note: Note) -> list[str]:
+    """`find_images` as strings, which a large library makes far sooner."""
+    found: list[str] = []
     for source in map(Path, [sources] if isinstance(sources, str | os.PathLike) else sources):
         if not source.is_dir():
-            found += _pictures_in(source) or [source]
+            found += _pictures_in(source) or [str(source)]
             continue
         files = sorted(files_under(source), key=lambda name: name.split("/"))
-        inside = [Path(name) for name in files if is_image_name(name)]
+        inside = list(filter(is_image_name, files))
         rest = [name for name in files if not name.lower().endswith((*IMAGE_SUFFIXES, ".xmp"))]
         if not inside and (inside := [p for name in rest for p in _pictures_in(Path(name))]):
             rest = []
@@ -176,7 +181,7 @@ def find_images(sources: StrPath | Iterable[StrPath], *, note: Note = unnoted) -
     return found
 
 
-def _pictures_in(shard: Path) -> list[Path]:
+def _pictures_in(shard: Path) -> list[str]:
     """Those of a Parquet file's column ``image``, or else of its first column of pictures."""
     if shard.suffix.lower() != ".parquet" or not shard.is_file():
         return []
@@ -188,7 +193,7 @@ def _pictures_in(shard: Path) -> list[Path]:
             cells = enumerate(file.read([f"{column}.path"]).column(0).to_pylist())
     except ValueError as error:
         raise ValueError(f"{shard}: {error}") from error
-    return [Path(embedded_path(shard, column, row, cell and cell["path"])) for row, cell in cells]
+    return [embedded_path(shard, column, row, cell and cell["path"]) for row, cell in cells]
 
 
 def is_image_name(text: str) -> bool:

@@ -350,9 +350,10 @@ class LabelSet:
         return replace(self._over([self.names[i] for i in kept], kept), notes=[*self.notes, note])
 
     def _with_unknown(self, rows: np.ndarray, labels: np.ndarray) -> "LabelSet":
-        """The same set, in which the positives at these pairs of indices are unknown."""
-        marks = self._marks.copy()
-        marks[rows, labels] = UNSURE
+        """The same set, in which the targets at these pairs of indices are unknown."""
+        unsure = mark_matrix(rows, labels, UNSURE, self._marks.shape)
+        marks = self._marks - self._marks * (unsure > 0) + unsure
+        marks.sort_indices()
         return replace(self, _marks=marks)
 
     def _columns(self, names: Sequence[str]) -> np.ndarray:

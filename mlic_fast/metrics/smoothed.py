@@ -14,11 +14,14 @@ _TIE = 1e-3
 _PREDICTED = expit((PLACES[:, None] - PLACES) / _BLUR)
 
 
-def f1_cuts(bins: Bins, calibration: Calibration) -> np.ndarray:
-    """[C] logits, before calibration, at which each label's smoothed F1 is highest."""
-    images = bins.counts.sum(0)
-    positives = _TRUST * images * bins.probabilities(calibration) + (1 - _TRUST) * bins.counts[1]
-    sizes = images @ _PREDICTED + positives.sum(1, keepdims=True)
+def f1_cuts(bins: Bins, calibration: Calibration, unknown: np.ndarray | float = 0) -> np.ndarray:
+    """[C] logits, before calibration, at which each label's smoothed F1 is highest.
+
+    ``unknown`` [C, bins] counts further images, which go by their probabilities alone.
+    """
+    images, chances = bins.counts.sum(0), bins.probabilities(calibration)
+    positives = (_TRUST * images + unknown) * chances + (1 - _TRUST) * bins.counts[1]
+    sizes = (images + unknown) @ _PREDICTED + positives.sum(1, keepdims=True)
     merits = positives @ _PREDICTED / sizes.clip(min=1e-9)
     # Of cuts that nearly tie, as in a gap between negatives and positives, the middle one is taken.
     tied = (merits >= (1 - _TIE) * merits.max(1, keepdims=True)).cumsum(1)

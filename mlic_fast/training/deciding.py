@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlic_fast._labels import UNKNOWN
 from mlic_fast.data import LabelSet
 from mlic_fast.inference.decisions import stored_cuts
 from mlic_fast.metrics.calibration import (
+    Bins,
     Calibration,
     calibrated,
     counted_logits,
@@ -99,10 +101,22 @@ def decided(
         cuts = _banded_cuts(largest, train)
     else:
         half, least = (_own_logits(fit, chance) for chance in (0.5, _RARE_THRESHOLD))
-        found = f1_cuts(bins, fit)
+        found = f1_cuts(bins, fit, _mostly_unknown(held_out, bins))
         found = np.where(counts < _FEWEST_EXAMPLES, found.clip(min=least), found)
         cuts = torch.from_numpy(np.where((counts > 0) & (negatives > 0), found, half))
     return Decisions(cuts, fit, {"before": reliability(bins), "after": reliability(bins, fit)})
+
+
+def _mostly_unknown(held_out: Sequence[Scored], bins: Bins) -> np.ndarray | float:
+    """[C, bins]: the images with no target, for the labels that lack one on most images.
+
+    The few that have one were often picked by their scores, as in a review, and leave gaps.
+    """
+    is_sparse = 2 * bins.counts.sum((0, 2)) < sum(len(data) for _, data, _ in held_out)
+    if not is_sparse.any():
+        return 0
+    pairs = ((logits, (data.targets == UNKNOWN).char()) for logits, data, _ in held_out)
+    return counted_logits(*pairs).counts[1] * is_sparse[:, None]
 
 
 def _own_logits(fit: Calibration, probability: float) -> np.ndarray:

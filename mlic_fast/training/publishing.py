@@ -157,6 +157,7 @@ class Publisher:
     ) -> dict[str, Any]:
         splits, earlier = self.plan.splits, self.plan.own.earlier
         named = list(compress(splits.train.names, earlier.by_name(splits.train) if earlier else ()))
+        unknown = splits.train.unknown_counts.double().mean()
         return {
             "finished": finished,
             "epoch": best.epoch,
@@ -169,6 +170,7 @@ class Publisher:
             "folds": held_out[0].folds if held_out else 0,
             "decided_on": sum(len(each.data) for each in held_out),
             **dict.fromkeys(("metrics", "intervals", "test_metrics", "test_intervals")),
+            **({"mostly_unknown": True} if unknown > len(splits.train) / 2 else {}),
             **({"by_name": named} if named else {}),
             **self.facts,
         }

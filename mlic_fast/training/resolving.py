@@ -25,7 +25,7 @@ NAMES_BACKBONE = "hf-hub:google/siglip2-base-patch16-224"
 """The default backbone of a run that starts from its labels' names."""
 
 FEW_IMAGES = 500
-"""Below this many training images with a known target for the mean label, its ``few_images`` tables apply."""
+"""Below this many training images, by their known targets, its ``few_images`` tables apply."""
 
 SMALL_SET = 2000
 """Up to this many images, every fold is scored, and folds take the place of a validation share."""

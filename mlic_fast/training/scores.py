@@ -83,12 +83,20 @@ def on_folds(plan: Plan, fit: Fit, track: Track, note: Note) -> Scores | None:
 
 
 def _answerable(data: LabelSet, folds: np.ndarray) -> LabelSet:
-    """A label's positives become unknown if all lie in one fold, whose head never met any."""
+    """A label's positives become unknown if all lie in one fold, whose head never met any.
+
+    If all its negatives do, so does the whole label, as positives alone would calibrate it wrongly.
+    """
     ones = data.positive_matrix().tocoo()
     spread = np.unique(np.stack([ones.col, folds[ones.row]]), axis=1)[0]
-    if not (alone := np.bincount(spread)[ones.col] == 1).any():
+    alone = np.bincount(spread)[ones.col] == 1
+    parts = (data.subset(folds == fold) for fold in np.unique(folds))
+    has_negatives = [(part.counts + part.unknown_counts < len(part)).numpy() for part in parts]
+    lopsided = np.flatnonzero(np.sum(has_negatives, 0) == 1)
+    if not (alone.any() or len(lopsided)):
         return data
-    return data._with_unknown(ones.row[alone], ones.col[alone])
+    rows, labels = np.meshgrid(np.arange(len(data)), lopsided)
+    return data._with_unknown(np.append(ones.row[alone], rows), np.append(ones.col[alone], labels))
 
 
 def on_training_sample(plan: Plan, fit: Fit) -> Scores:

@@ -6,7 +6,7 @@ import torch
 
 from mlic_fast.data import Preprocessing, eval_transform, load_image
 from mlic_fast.inference import batching, store
-from mlic_fast.inference.engines import extractor
+from mlic_fast.inference.engines import extractor, in_torch
 from mlic_fast.models import create_model
 
 SMALL = Preprocessing(64)

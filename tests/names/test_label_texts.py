@@ -15,7 +15,7 @@ WANTED = {"dog": ["dog"], "mouse": ["computer mouse", "trackball"], "café": ["c
         ("names.csv", "name,description\ndog,\nmouse,computer mouse | trackball\ncafé,\n,\n"),
         (
             "names.csv",
-            'sep=;\nMy tags\nid;Synonyms;Class;text\n1;;dog\n2;"computer\nmouse";mouse;trackball\n3;;café',
+            'sep=;\nMine\nid;Synonyms;Class;text\n1;;dog\n2;"computer\nmouse";mouse;trackball\n3;;café',
         ),
         ("names.tsv", "Label\tText 1\tText 2\ndog\nmouse\tcomputer mouse\ttrackball\ncafé\n"),
     ],

@@ -112,3 +112,15 @@ def test_only_a_run_that_is_calibrated_has_a_fixed_bias(tmp_path, settings):
     patches = torch.stack([x, x.roll(1, 1)], 1)
     assert on_features(data, patches, tmp_path / "a").recipe["bias_lr_scale"] == 0
     assert on_features(data, patches, tmp_path / "b", **settings).recipe["bias_lr_scale"] == 1
+
+
+def test_pictures_with_no_target_fill_the_gaps_between_picked_ones():
+    random = torch.Generator().manual_seed(0)
+    logits = 4 * torch.randn(600, 30, generator=random) - 5
+    truth = logits.sigmoid().bernoulli(generator=random)
+    picked = torch.cat([logits.topk(10, 0).indices, logits.topk(10, 0, largest=False).indices])
+    picked = torch.cat([picked, logits.abs().topk(6, 0, largest=False).indices])
+    targets = torch.full_like(truth, mf.UNKNOWN).scatter(0, picked, truth.gather(0, picked))
+    data = mf.LabelSet.from_targets(map(str, range(600)), targets, [f"a{c}" for c in range(30)])
+    found = decided([(logits, data, None)], data, mf.training.load_recipe(), calibrates=True)
+    assert 0.2 < found.thresholds.min() < found.thresholds.max() < 0.7

@@ -7,6 +7,7 @@ import torch
 import mlic_fast as mf
 from mlic_fast.data.split import fold_numbers, held_out
 from mlic_fast.training import Recipe, load_recipe, resolving, train
+from mlic_fast.training.scores import _answerable
 from tests.training.common import assert_same_run
 from tests.training.sets import learnable, noise, on_features, stop_at
 
@@ -158,3 +159,10 @@ def test_folds_spread_a_rare_label_and_split_no_group(seed):
         assert len(set(zip(groups, side, strict=True))) == len(set(groups))
     assert set(folds[targets[:, 3]]) == set(range(5))
     assert 28 <= held.sum() <= 30 and 0 < targets[held, 3].sum() < targets[:, 3].sum()
+
+
+def test_a_label_whose_negatives_lie_in_one_fold_is_not_judged():
+    targets = [[0, 0, 1], [1, 1, 0], [1, 0, 0], [1, 1, 0]]
+    data = mf.LabelSet.from_targets(["a", "b", "c", "d"], targets, ["x", "y", "z"])
+    found = _answerable(data, np.array([0, 0, 1, 1])).targets.T.tolist()
+    assert found == [[mf.UNKNOWN] * 4, [0, 1, 0, 1], [mf.UNKNOWN, 0, 0, 0]]

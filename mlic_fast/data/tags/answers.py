@@ -14,6 +14,7 @@ import numpy as np
 from mlic_fast._files import remove_partial, replace_content, write_file
 from mlic_fast._labels import UNKNOWN
 from mlic_fast._progress import Note
+from mlic_fast.data.images import StrPath
 from mlic_fast.data.labelset import LabelSet, unlabelled
 from mlic_fast.data.names import Vocabulary, counted, listing, name_key
 from mlic_fast.data.readers import read_labels
@@ -56,7 +57,7 @@ class Answers:
         file: Path,
         labels: Sequence[str],
         sets: Sequence[LabelSet],
-        images: Iterable[Path],
+        images: Iterable[StrPath],
         note: Note,
         read: Callable[[Path], LabelSet] = read_labels,
     ) -> None:
@@ -184,10 +185,10 @@ class _Files:
         self._folders: dict[str, str] = {}
         self._spellings: dict[str, str] = {}
 
-    def __call__(self, path: Path) -> str:
-        folder, _, name = str(path).rpartition(os.sep)
-        if folder not in self._folders:
-            whole = _absolute(path.parent)
+    def __call__(self, path: StrPath) -> str:
+        folder, slash, name = str(path).rpartition(os.sep)
+        if (folder := folder + slash) not in self._folders:
+            whole = _absolute(Path(folder))
             first = self._spellings.setdefault(os.path.realpath(whole), whole)
             self._folders[folder] = first.removesuffix(os.sep) + os.sep
         return self._folders[folder] + name
