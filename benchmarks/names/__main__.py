@@ -15,7 +15,7 @@ from benchmarks.papers.sets import COCO, VOC, Sets
 from benchmarks.results import machine
 
 TRAINED = [(20, "names"), (100, "names"), (300, "names"), (300, "meaningless"), (300, "nothing")]
-TIMED_IMAGES = 300
+TIMED_IMAGES = 200
 
 
 def main() -> None:

@@ -131,7 +131,7 @@ def page_of(review: Review) -> FastAPI:
         check([], [row])
         side, levels = _SIDES[size], run.preprocessing.levels
         image = load_image(answers.paths[row], min_side=side // 2, levels=levels)
-        image.thumbnail((side, side))
+        image = image.reduce(max(max(image.size) // side, 1))  # the browser does the rest
         image.save(content := io.BytesIO(), "JPEG", quality=85, comment=b"")
         return Response(content.getvalue(), media_type="image/jpeg")
 

@@ -64,7 +64,7 @@ def test_jpegs_that_differ_only_in_fine_detail_have_their_own_marks(tmp_path):
 def test_deep_pictures_of_a_narrow_range_stay_apart(tmp_path, offset):
     greys = [np.asarray(image.convert("L"), np.uint16) // 2 + offset for image in patterns(20)]
     greys += [greys[0] + 1, np.full((8, 8), 5, np.uint16), np.full((8, 8), 6, np.uint16)]
-    marks, vectors = look_at(saved(tmp_path, list(map(Image.fromarray, greys))))
+    marks, vectors, _ = look_at(saved(tmp_path, list(map(Image.fromarray, greys))))
     assert len(set(marks)) == 23
     assert near_pairs(vectors[:21], thumbnails=True).tolist() == [[0, 20]]
 

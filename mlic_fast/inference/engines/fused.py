@@ -76,14 +76,10 @@ class Fused:
         return partial(_map, self.network, self.record["class_token"], threads)
 
     def finished(self, patches: Tensor) -> Tensor:
-        """The backbone's map, from what `mapper` gave as [B, D, h, w].
-
-        Each image is pooled alone, as torch's products round by the size of a batch.
-        """
+        """The backbone's map, from what `mapper` gave as [B, D, h, w]."""
         if "windows" not in self.record:
             return patches
-        heads = self.record["form"]["heads"]
-        return torch.cat([window_map(one, self.weights, heads) for one in patches.split(1)])
+        return window_map(patches, self.weights, self.record["form"]["heads"])
 
 
 def refusal(model: Model) -> str:
