@@ -35,7 +35,7 @@ def test_csv_cells_are_no_formulas(text):
     assert console.csv_cell(f"a{text}") == f"a{text}"
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [name.replace("_", "-") for name in COMMANDS])
 def test_every_command_has_help(cli, command):
     assert command in cli("--help").out
     outcome = cli(command, "--help")
