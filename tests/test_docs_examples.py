@@ -67,6 +67,7 @@ def small_training(monkeypatch, tmp_path_factory):
     monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)  # it would never end
     monkeypatch.setattr(backbones, "_create_timm_model", tiny)
     monkeypatch.setattr(mf.training, "load_recipe", short)
+    monkeypatch.setattr("mlic_fast.training.untrained.load_recipe", short)
     monkeypatch.setattr("mlic_fast.training.sources.load_recipe", short)  # for the commands
 
 

@@ -22,7 +22,8 @@ def untrained_run(folder, names, paths, *, model="linear", **options):
         thresholds=torch.full([len(names)], 0.5),
         thresholds_tuned=False,
         recipe=load_recipe(model=model).as_dict(),
-        summary={"finished": True, "epoch": 1, "train_images": 9, "notes": []},
+        summary={"finished": True, "epoch": 1, "train_images": 9, "notes": []}
+        | {"weights": "raw", "validation_images": 0},
     )
     logits = torch.randn(targets.shape) + 2 * targets - 1
     run.evaluation = Evaluation(logits, targets, list(paths), True)
