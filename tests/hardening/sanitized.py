@@ -20,7 +20,8 @@ FLAGS = [
     "--param=asan-instrumentation-with-call-threshold=0",
 ]
 # Every variant then has the lanes and the tiles of AVX-512, in instructions that it can run.
-SIXTEEN_LANES = "-UMLIC_LANES -DMLIC_LANES=16"
+# -Wp puts its flag after the build's own.
+SIXTEEN_LANES = "-UMLIC_LANES -DMLIC_LANES=16 -Wp,-UMLIC_VNNI"
 
 
 def build(folder, *flags, source=ROOT):
