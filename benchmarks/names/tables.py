@@ -4,13 +4,12 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from benchmarks.accuracy.tables import read_rows
+from benchmarks.accuracy.tables import METRICS, read_rows
 from benchmarks.publish import ROOT, described, fill, table
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 PAGES = [ROOT / "docs/names.md"]
 
-_FIGURES = ("mAP", "CF1", "OF1")
 _STARTS = {
     "names": "The names",
     "one name": "Each name alone",
@@ -38,10 +37,10 @@ def blocks() -> dict[str, str]:
             cases.setdefault((row["set"], _STARTS[row["start"]], f"{row['images']}"), []).append(
                 row
             )
-    lines = [[*case, *(_cell(own, key) for key in _FIGURES)] for case, own in cases.items()]
+    lines = [[*case, *(_cell(own, key) for key in METRICS)] for case, own in cases.items()]
     speed = ["Processor", "Images", "Seconds", "The script's", "Speed-up", "mAP", "The script's"]
     return {
-        "names": table(["Set", "Starting from", "Labelled pictures", *_FIGURES], lines),
+        "names": table(["Set", "Starting from", "Labelled pictures", *METRICS], lines),
         "names_speed": table(speed, [_timed(row) for row in rows if "timed" in row]),
     }
 

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,11 @@ import numpy as np
 import torch
 
 import mlic_fast as mf
-from benchmarks.names.measures import Named
+from benchmarks.names.measures import Named, Rows
 from mlic_fast._progress import unnoted
 from mlic_fast.analysis.ordering import SCREEN
 from mlic_fast.analysis.reviewing import Review
 from mlic_fast.data.tags.answers import Answer, Answers
-
-Rows = Iterator[dict[str, Any]]
 
 
 @dataclass(frozen=True)

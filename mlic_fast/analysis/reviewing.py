@@ -61,13 +61,8 @@ class Review:
         track: Track = untracked,
     ) -> None:
         run.check_takes_images()
-        self.run, self.answers, self._cache, self._note, self._track = (
-            run,
-            answers,
-            cache,
-            note,
-            track,
-        )
+        self.run, self.answers = run, answers
+        self._cache, self._note, self._track = cache, note, track
         self._store = Store(answers.file.with_name(f".{answers.file.name}.scores"))
         shape, self.cuts = (len(run.labels), answers.given), run.cuts.numpy()
         self.logits, self.doubted = np.full(shape, np.nan, np.float32), np.zeros(shape, bool)
@@ -193,12 +188,10 @@ class Review:
         """A model agrees with the labels that it learned, even with the wrong ones."""
         run, data = self.run, self.answers.labelled(np.array(rows), len(self.run.labels))
         model = fingerprint(named(run.engine.outline().head.state_dict()), run.cuts)
-        if len(
-            kept := self._store.get(keys := [f"{model} {path!a}" for path in data.paths.written])
-        ) == len(keys):
-            return torch.frombuffer(
-                bytearray().join(map(kept.__getitem__, keys)), dtype=torch.float32
-            ).view(len(rows), -1)
+        keys = [f"{model} {path!a}" for path in data.paths.written]
+        if len(kept := self._store.get(keys)) == len(keys):
+            content = bytearray().join(kept[key] for key in keys)
+            return torch.frombuffer(content, dtype=torch.float32).view(len(rows), -1)
 
         def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
             return self._until_stopped(self._track(items, description, total))

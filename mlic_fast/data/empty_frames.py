@@ -5,10 +5,8 @@ from PIL import Image
 
 BLANK, NOISE = KINDS = "blank", "noise"
 
-_BLOCKS, _CELLS = (
-    16,
-    3,
-)  # a side of the picture has so many blocks, and one of a block so many cells
+_BLOCKS = 16  # along a side of the picture
+_CELLS = 3  # along a side of a block
 _FLAT = 4  # levels of 255 between a blank frame's cells, whose means hide a sensor's grain
 _SPECK = 10  # times the grain, by which a pixel of a tiny object differs from the rest
 _RELATED = 0.25  # noise stays below this correlation of neighbouring blocks, and scenes far above

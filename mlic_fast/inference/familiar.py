@@ -110,15 +110,12 @@ def judged(
         familiar = Familiar(*(part.to(place) for part in familiar))
     both = partial(_with_distance, function, extractor.head.embed, familiar)
     for done, rows in extractor.outputs(both, images, indices, on_error):
-        kinds = [extractor.empty.pop(index, "") for index in done]
-        marks = [
-            Verdict.FAMILIAR if not (far or kind in strange) else _MARKS[kind == BLANK]
-            for far, kind in zip(rows[:, -1].tolist(), kinds, strict=True)
-        ]
+        marks = []
+        for index, far in zip(done, rows[:, -1].tolist(), strict=True):
+            kind = extractor.empty.pop(index, "")
+            mark = Verdict.BLANK if kind == BLANK else Verdict.UNFAMILIAR
+            marks.append(mark if far or kind in strange else Verdict.FAMILIAR)
         yield done, torch.cat([rows[:, :-1], torch.tensor(marks)[:, None]], 1)
-
-
-_MARKS = Verdict.UNFAMILIAR, Verdict.BLANK
 
 
 def _with_distance(
