@@ -2,13 +2,25 @@
 cmake_minimum_required(VERSION 3.25)
 project(mlic_fast LANGUAGES NONE)
 
+# The package also runs without its modules, more slowly, and `mlic-fast info` then says so.
+macro(go_without needed)
+  message(WARNING "mlic_fast is installed without its C++ kernels, which need ${needed}.")
+  return()
+endmacro()
+
+if(CMAKE_HOST_WIN32 AND NOT DEFINED ENV{CXX})
+  find_program(CMAKE_CXX_COMPILER clang++)
+endif()
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
-  message(FATAL_ERROR "mlic_fast needs a C++17 compiler, and found none that works. Install one "
-    "(Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++), or name it in CXX.")
+  go_without("a C++17 compiler (Debian, Ubuntu: apt install g++; macOS: xcode-select --install)")
 endif()
 enable_language(CXX)
+# MSVC lacks the vector extensions. On Windows, GCC does not align the stack for AVX.
+if(MSVC OR (WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU"))
+  go_without("clang++ on Windows")
+endif()
 
 option(MLIC_FAST_WERROR "Treat warnings as errors" OFF)
 
@@ -22,8 +34,7 @@ endif()
 
 find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
 if(NOT Python_FOUND)
-  message(FATAL_ERROR "mlic_fast needs Python 3.11 or later, with its headers "
-    "(Debian, Ubuntu: apt install python3-dev).")
+  go_without("the headers of Python (Debian, Ubuntu: apt install python3-dev)")
 endif()
 find_package(pybind11 CONFIG REQUIRED)
 

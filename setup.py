@@ -11,7 +11,7 @@ from setuptools.command.build_ext import build_ext
 
 
 class CMakeBuild(build_ext):
-    """Builds every module at once. CMake decides whether ``_cuda`` is among them."""
+    """Builds every module at once. CMake decides which of them this machine can build."""
 
     def build_extensions(self) -> None:
         build = Path(self.build_temp).resolve()
@@ -21,9 +21,9 @@ class CMakeBuild(build_ext):
         # --fresh: the tools of an earlier isolated build are gone, and CMake would cache them.
         configure = ["cmake", "--fresh", "-G", "Ninja", "-S", Path(__file__).parent, "-B", build]
         options = {
-            "Python_EXECUTABLE": sys.executable,
-            "pybind11_DIR": pybind11.get_cmake_dir(),
-            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": modules[0].parent,
+            "Python_EXECUTABLE": Path(sys.executable).as_posix(),
+            "pybind11_DIR": Path(pybind11.get_cmake_dir()).as_posix(),
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": modules[0].parent.as_posix(),
             "MLIC_FAST_WERROR": os.environ.get("MLIC_FAST_WERROR", "0"),
         }
         subprocess.run([*configure, *(f"-D{k}={v}" for k, v in options.items())], check=True)
@@ -32,7 +32,7 @@ class CMakeBuild(build_ext):
 
 setup(
     ext_modules=[
-        Extension("mlic_fast._cpu", sources=[]),
+        Extension("mlic_fast._cpu", sources=[], optional=True),
         Extension("mlic_fast._cuda", sources=[], optional=True),
     ],
     cmdclass={"build_ext": CMakeBuild},

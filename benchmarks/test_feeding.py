@@ -9,7 +9,7 @@ import torch
 import mlic_fast as mf
 from benchmarks.test_loader import SIZES, write_photograph
 from mlic_fast.data import Preprocessing
-from mlic_fast.inference import hardware
+from mlic_fast.inference import devices, hardware
 from mlic_fast.inference.engines.in_torch import TorchExtractor
 from mlic_fast.inference.scoring import image_logits
 from mlic_fast.training import load_recipe
@@ -23,7 +23,7 @@ LABELS = [f"label{index}" for index in range(80)]
 @pytest.fixture(scope="module")
 def job(tmp_path_factory, device, quick):
     """A function from a count to labelled photographs of 500 × 375, and the model's settings."""
-    if device.type != hardware.default_device().type or (device.type == "cpu" and not quick):
+    if device.type != devices.default_device().type or (device.type == "cpu" and not quick):
         pytest.skip("needs a GPU")
     folder = tmp_path_factory.mktemp("photographs")
     files = [write_photograph(folder / f"{i}.jpg", SIZES["small"], i) for i in range(16)]

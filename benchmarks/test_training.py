@@ -15,7 +15,7 @@ from torchvision import transforms
 import mlic_fast as mf
 from benchmarks.timing import Case
 from mlic_fast.data import Preprocessing
-from mlic_fast.inference import hardware
+from mlic_fast.inference import devices, hardware
 from mlic_fast.training import load_recipe
 from mlic_fast.training.batches import PixelBatches
 from mlic_fast.training.loop import Trainer
@@ -111,7 +111,7 @@ def ordinary_epoch(model, data, size, batch_size, device, *, tuned):
 
 @pytest.mark.parametrize("peer", ["plain float32 loop", "timm's settings"])
 def test_training(race, device, quick, tmp_path, peer):
-    if device.type != hardware.default_device().type:
+    if device.type != devices.default_device().type:
         pytest.skip("the trainer takes the GPU when there is one")
     backbone, size, batch_size = ("test_resnet", 64, 8) if quick else ("resnet50", 224, 32)
     data = write_photographs(tmp_path, batch_size * (1 if device.type == "cpu" else 32))

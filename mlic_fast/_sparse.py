@@ -17,6 +17,11 @@ def _quiet() -> Iterator[None]:
         yield
 
 
+def counting_device(like: Tensor) -> torch.device:
+    """That of ``like``, or the CPU for a device such as mps, which lacks CSR and float64."""
+    return like.device if like.device.type in ("cuda", "meta") else torch.device("cpu")
+
+
 def make_csr(ptr: Tensor, index: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
     """Wrap arrays that are known to be valid."""
     with _quiet():

@@ -26,7 +26,7 @@ def auto(monkeypatch, tmp_path):
     """The engine `auto` on a CPU. Gives its cache, which starts empty."""
     monkeypatch.delenv("MLIC_FAST_ENGINE", raising=False)
     monkeypatch.setenv("MLIC_FAST_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("mlic_fast.inference.hardware.default_device", lambda: torch.device("cpu"))
+    monkeypatch.setenv("MLIC_FAST_DEVICE", "cpu")
     return tmp_path / "cache"
 
 

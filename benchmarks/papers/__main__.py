@@ -20,7 +20,7 @@ from benchmarks.papers.sets import Sets
 from benchmarks.papers.tables import PAGES, RESULTS, Results, blocks
 from benchmarks.publish import fill
 from benchmarks.results import machine
-from mlic_fast.inference import hardware
+from mlic_fast.inference import devices
 
 
 def main() -> None:
@@ -35,7 +35,7 @@ def main() -> None:
 
     given.work.mkdir(parents=True, exist_ok=True)
     runner = Runner(Sets(given.data.resolve(), given.work.resolve()), given.full)
-    device, failed = hardware.default_device(), False
+    device, failed = devices.default_device(), False
     # On a CPU, two runs at a time get through more than one with all the threads.
     jobs = min(torch.get_num_threads(), 2) if device.type == "cpu" else 1
     threads = (max(torch.get_num_threads() // jobs, 1),)

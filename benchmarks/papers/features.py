@@ -12,7 +12,7 @@ from torch import Tensor
 import mlic_fast as mf
 from benchmarks.papers.sets import COCO, VOC, Sets
 from mlic_fast._files import staged
-from mlic_fast.inference import hardware
+from mlic_fast.inference import devices, hardware
 from mlic_fast.inference.engines.in_torch import TorchExtractor
 from mlic_fast.inference.scoring import preprocessing_for
 
@@ -37,7 +37,7 @@ def frozen(sets: Sets, name: str, kind: str) -> tuple[np.ndarray, np.ndarray]:
 
 def extract(model: mf.models.Model, paths: Sequence[Path], size: int, file: Path) -> None:
     """Write [N, vectors, D] float16. The backbone runs in 16 bits where the hardware has them."""
-    hardware.place(model.eval(), device := hardware.default_device())
+    hardware.place(model.eval(), device := devices.default_device())
     extractor = TorchExtractor(
         model=model,
         head=model.head,

@@ -1,54 +1,14 @@
-// mlic_fast._cpu: one function per contract, and the choice of instruction set.
-#if defined(__x86_64__)
-#include <cpuid.h>
-#elif defined(__linux__)
-#include <sys/auxv.h>
-#endif
-
+// mlic_fast._cpu: one function per contract.
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "common/binding.h"
-#include "cpu/kernels.h"
+#include "cpu/choices.h"
+#include "cpu/team.h"
 
 namespace mlic::cpu {
 namespace {
-
-template <class Arguments>
-struct Choice {
-  const char* name;
-  void (*run)(const Arguments&, const Context&);
-};
-
-// The variants of a kernel that this processor can run, fastest first.
-template <class Arguments>
-std::vector<Choice<Arguments>> choices() {
-  [[maybe_unused]] constexpr bool kHasDots = std::is_same_v<Arguments, Transformer>;
-  std::vector<Choice<Arguments>> found;
-#define OFFER(name, usable) \
-  if (usable) found.push_back({#name, Kernels<Variant::name>::run})
-#ifdef __x86_64__
-#define HAS(feature) __builtin_cpu_supports(feature)
-  const bool avx2 = HAS("avx2") && HAS("fma");  // F16C is older
-  const bool avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-  if constexpr (kHasDots) {
-    OFFER(avx512_vnni, avx512 && HAS("avx512vnni"));
-#ifdef MLIC_HAS_AVX_VNNI
-    unsigned eax = 0, unused = 0;  // not every compiler knows this feature's name
-    OFFER(avx_vnni, avx2 && __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) && eax & 16);
-#endif
-  }
-  OFFER(avx512, avx512);
-  OFFER(avx2, avx2);
-#elif defined(MLIC_HAS_DOTPROD) && defined(__linux__)
-  if constexpr (kHasDots) OFFER(dotprod, getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
-#elif defined(MLIC_HAS_DOTPROD) && defined(__APPLE__)
-  if constexpr (kHasDots) OFFER(dotprod, true);
-#endif
-  OFFER(baseline, true);
-  return found;
-}
 
 template <class Arguments>
 py::list variants() {
@@ -56,21 +16,6 @@ py::list variants() {
   for (const Choice<Arguments>& choice : choices<Arguments>()) names.append(choice.name);
   return names;
 }
-
-template <class Arguments>
-void dispatch(const std::string& variant, const Arguments& arguments, const Context& context) {
-  static const std::vector<Choice<Arguments>> usable = choices<Arguments>();
-  for (const Choice<Arguments>& choice : usable) {
-    if (variant == choice.name) return choice.run(arguments, context);
-  }
-  throw std::invalid_argument("this processor cannot run the variant " + variant);
-}
-
-#ifdef _OPENMP
-constexpr bool kOpenMp = true;
-#else
-constexpr bool kOpenMp = false;
-#endif
 
 // Small scratch comes from the C++ heap: a trip to torch's allocator costs as much as a small
 // kernel.
@@ -100,7 +45,7 @@ py::list launch(py::handle call, const py::tuple& link, const std::string& varia
   try {
     return Binding(link).run<Arguments>(call, [&](const Arguments& arguments, Memory& from_torch) {
       HostMemory memory(from_torch);
-      dispatch(variant, arguments, {memory, kOpenMp ? greater(threads, 1) : 1});
+      dispatch(variant, arguments, {memory, greater(threads, 1)});
     });
   } catch (const Refusal& refusal) {
     const std::string home = std::string("mlic_fast.reference.") + refusal.op;

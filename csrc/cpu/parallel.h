@@ -1,11 +1,8 @@
 // Threads. A task's result never depends on which thread runs it, so every run gives the same bits.
 #pragma once
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include "cpu/kernels.h"
+#include "cpu/team.h"
 
 namespace mlic::cpu {
 namespace {
@@ -19,17 +16,19 @@ inline int threads_for(const Context& context, int64_t work) {
 // Calls `body(task, thread)` for each task. A thread works through a range of its own, and then
 // helps with the others'. So threads write far apart, and find the last pass's data in their cache.
 template <class Body>
-void parallel_for([[maybe_unused]] int threads, int64_t tasks, Body&& body) {
-#ifdef _OPENMP
-  if (threads > 1 && tasks > 1) {
-    constexpr int kMostRanges = 64;
-    struct alignas(64) {
-      int64_t task;
-    } next[kMostRanges];
-    const int ranges = lesser(threads, kMostRanges);
-    for (int i = 0; i < ranges; ++i) next[i].task = i * tasks / ranges;
-#pragma omp parallel num_threads(threads)
-    for (int thread = omp_get_thread_num(), turn = 0; turn < ranges; ++turn) {
+void parallel_for(int threads, int64_t tasks, Body&& body) {
+  if (threads < 2 || tasks < 2) {
+    for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+    return;
+  }
+  constexpr int kMostRanges = 64;
+  struct alignas(64) {
+    int64_t task;
+  } next[kMostRanges];
+  const int ranges = lesser(threads, kMostRanges);
+  for (int i = 0; i < ranges; ++i) next[i].task = i * tasks / ranges;
+  as_team(threads, [&](int thread) {
+    for (int turn = 0; turn < ranges; ++turn) {
       const int range = (thread + turn) % ranges;
       const int64_t end = (range + 1) * tasks / ranges;
       int64_t* const counter = &next[range].task;
@@ -38,10 +37,7 @@ void parallel_for([[maybe_unused]] int threads, int64_t tasks, Body&& body) {
         if (task < end) body(task, thread);
       }
     }
-    return;
-  }
-#endif
-  for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+  });
 }
 
 // Calls `body(item, thread)` for each item, in about eight runs of neighbours per thread.

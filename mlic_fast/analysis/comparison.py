@@ -48,7 +48,7 @@ def paired_t_test(first: Tensor, second: Tensor) -> PairedTest:
         raise ValueError(
             f"first and second must both be [n]; got {list(first.shape)} and {list(second.shape)}"
         )
-    differences = (first.double() - second.double()).detach().cpu()
+    differences = (first.cpu().double() - second.cpu().double()).detach()
     differences = differences[~differences.isnan()]
     pairs, mean = len(differences), float(differences.mean())
     if pairs < 2:

@@ -12,6 +12,7 @@ import re
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
@@ -22,6 +23,7 @@ from typing import Any, NoReturn
 import typer
 
 from mlic_fast.cli import console
+from mlic_fast.cli.options import Device
 
 COMMANDS: list[str] = [
     "from_names",
@@ -44,6 +46,8 @@ COMMANDS: list[str] = [
     "info",
 ]
 """Each name is a module of this package, and the function in it. ``--help`` keeps this order."""
+
+_ON_THE_CPU = ("inspect", "from_names", "quantize", "export")
 
 _LOST_CONTACT = (
     "lost contact with another process: it has ended, or its machine cannot be reached. Start "
@@ -88,11 +92,36 @@ def _called(function: Any, flags: dict[str, Any]) -> Any:
     return function(**arguments)
 
 
+@contextmanager
+def _computing_on(device: str | None, *, cpu_alone: bool) -> Iterator[None]:
+    """``--device`` takes the place of its variable for one command."""
+    from mlic_fast.inference import devices
+
+    before = os.environ.get(devices.VARIABLE, "")
+    os.environ[devices.VARIABLE] = device or before
+    try:
+        devices.follow_quota()
+        named = devices.named_device()
+        if cpu_alone and device and named and named.type != "cpu":
+            console.note("This command works on the CPU, whatever --device says.")
+        if named is None and not cpu_alone:
+            with warnings.catch_warnings(action="ignore"):
+                if reason := devices.automatic().reason:
+                    console.note(reason)
+        yield
+    finally:
+        os.environ[devices.VARIABLE] = before
+
+
 def _wrapped(command: Callable[..., None]) -> Callable[..., None]:
-    def run(**arguments: Any) -> None:
+    def run(device: str | None = None, **arguments: Any) -> None:
         _import_torch()
+        from mlic_fast import _system
+
+        _system.print_in_utf8()
         try:
-            _called(command, arguments)
+            with _computing_on(device, cpu_alone=command.__name__ in _ON_THE_CPU):
+                _called(command, arguments)
             sys.stdout.flush()
         except OSError as error:
             for stream in (sys.stdout, sys.stderr):
@@ -101,11 +130,14 @@ def _wrapped(command: Callable[..., None]) -> Callable[..., None]:
                 except OSError:  # it would fail again when Python flushes it at exit
                     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
             if isinstance(error, BrokenPipeError):  # as after "| head", which has all it wants
-                raise typer.Exit(128 + signal.SIGPIPE) from None
+                raise typer.Exit(_system.BROKEN_PIPE) from None
             raise
 
+    flags = list(_flags(command))
+    if command.__name__ != "inspect":
+        flags.append(Parameter("device", Parameter.KEYWORD_ONLY, default=None, annotation=Device))
     run.__doc__, run.__annotations__ = command.__doc__, {}
-    run.__signature__ = Signature(list(_flags(command)))  # type: ignore[attr-defined]
+    run.__signature__ = Signature(flags)  # type: ignore[attr-defined]
     return run
 
 

@@ -35,7 +35,7 @@ def demo(
         val_fraction=0.1,
     )
     console.note("Composing scenes of handwritten digits, in which certain digits go together.")
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
         data = read_labels(demo_scenes.write_scenes(folder / "train", scenes, held_out=False))
         test = read_labels(demo_scenes.write_scenes(folder / "test", scenes // 4, held_out=True))

@@ -42,6 +42,10 @@ EngineName = Annotated[
         help="What runs the backbone: auto (the fastest), torch or onnx (float32), int8 or fused.",
     ),
 ]
+Device = Annotated[
+    str | None,
+    Option(metavar="D", help="What computes: auto (a GPU if one works), cpu, cuda or mps."),
+]
 SkipBroken = Annotated[bool, Option("--skip-broken", help="Leave out missing and broken images.")]
 Split = Annotated[str | None, Option(help="The split of DATA to use; several as train,val.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

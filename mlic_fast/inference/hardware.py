@@ -1,16 +1,13 @@
-"""The device and the precision that suit this machine."""
+"""The precision, the layout and the workers that suit a device."""
 
 import os
 
 import torch
 from torch import Tensor, nn
 
+from mlic_fast import _system
+
 _MAX_WORKERS = 24
-
-
-def default_device() -> torch.device:
-    """The GPU when there is one, else the CPU."""
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def half_precision(device: torch.device) -> torch.dtype | None:
@@ -44,9 +41,9 @@ def seed_device(device: torch.device, seed: int) -> None:
 def default_workers(device: torch.device) -> int:
     """How many processes should load images. On a CPU the network has better use for the cores."""
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    # One core is left to launch the kernels.
-    return 0 if device.type == "cpu" else min(max((cores or 1) // sharing - 1, 1), _MAX_WORKERS)
+    if device.type == "cpu":
+        return 0
+    return min(max(_system.cores() // sharing - 1, 1), _MAX_WORKERS)  # one launches the kernels
 
 
 def card_memory(device: torch.device) -> int:

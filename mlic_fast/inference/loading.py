@@ -17,10 +17,10 @@ from mlic_fast._checks import check_amount, check_count
 from mlic_fast._json import plain
 from mlic_fast._progress import Note
 from mlic_fast.data import Preprocessing
-from mlic_fast.inference import hardware
+from mlic_fast.inference import devices, hardware
 from mlic_fast.inference.decisions import stored_decisions
 from mlic_fast.inference.engines import fused, graph_cache
-from mlic_fast.inference.engines.choice import engine_named
+from mlic_fast.inference.engines.choice import CPU_ENGINES, engine_named
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.engine import BACKBONE, Engine, backbone_key, warn
 from mlic_fast.inference.engines.fused import Fused
@@ -42,7 +42,7 @@ def load(
     half_precision: bool = False,
     engine: str = "auto",
 ) -> Run:
-    """Open a run folder, on ``device`` or else on the GPU if there is one. Needs no network.
+    """Open a run folder, on ``device`` or else on the GPU if one works. Needs no network.
 
     A folder holds weights and no code. So a run that was trained with a module of your own needs
     one that is built in the same way: as ``backbone`` if it was one, or as ``model`` if it was
@@ -194,14 +194,18 @@ def _blaming(
 def _engine_and_device(
     engine: str, device: torch.device | str | None, half_precision: bool
 ) -> tuple[str, torch.device]:
-    name, usual = engine_named(engine), hardware.default_device()
-    if engine not in ("onnx", "int8", "fused"):
-        return name, usual if device is None else torch.device(device)
+    """What the caller gives comes before ``MLIC_FAST_ENGINE``."""
+    devices.follow_quota()
+    name, place = engine_named(engine), torch.device(device) if device else devices.named_device()
+    if name not in CPU_ENGINES:
+        return name, place or devices.default_device()
+    if not half_precision and (place is None or place.type == "cpu"):
+        return name, torch.device("cpu")
+    if engine == "auto":
+        return name, place or devices.default_device()
     if half_precision:
         raise ValueError(f"half precision needs the torch engine, not {engine}")
-    if device is not None and torch.device(device).type != "cpu":
-        raise ValueError(f"the {engine} engine runs on the CPU, not on {device}")
-    return name, torch.device("cpu")
+    raise ValueError(f"the {engine} engine runs on the CPU, not on {place}")
 
 
 def _find_stand_in(

@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from mlic_fast._progress import Stopped
-from mlic_fast.inference.hardware import default_device
+from mlic_fast.inference.devices import default_device
 
 T = TypeVar("T")
 
@@ -117,13 +118,13 @@ def join() -> Processes:
     """Meet the processes that ``torchrun`` or ``accelerate launch`` started with this one."""
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "LOCAL_RANK" not in os.environ:
         return ALONE
-    from accelerate import PartialState
-
-    ours = not dist.is_initialized()
+    if (device := default_device()).type != "cpu":
+        own = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
+        torch.accelerator.set_device_index(own)
     try:
-        state = PartialState(cpu=default_device().type == "cpu")  # also takes this process's GPU
-        if ours:
-            atexit.register(state.destroy_process_group)
+        if not dist.is_initialized():
+            dist.init_process_group(dist.get_default_backend_for_device(device))
+            atexit.register(_leave)
         # Messages go by way of the CPU, so that none waits for a GPU's queue.
         group = dist.new_group(backend="gloo")
     except RuntimeError as error:
@@ -131,7 +132,12 @@ def join() -> Processes:
             f"cannot connect to the other processes ({error}). On several machines, set "
             "GLOO_SOCKET_IFNAME on each to the network interface that leads to the others"
         ) from error
-    return Processes(state.process_index, state.num_processes, group)
+    return Processes(dist.get_rank(), dist.get_world_size(), group)
+
+
+def _leave() -> None:
+    if dist.is_initialized():  # the user's program may have left already
+        dist.destroy_process_group()
 
 
 def is_lost_contact(error: BaseException) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from mlic_fast._fingerprint import fingerprint, named
 from mlic_fast._progress import untracked
+from mlic_fast._system import file_version
 from mlic_fast.inference.batching import OnError, Rows
 from mlic_fast.inference.engines.extractor import Extractor
 from mlic_fast.inference.familiar import Familiar, judged
@@ -55,14 +56,11 @@ def cached_scores(
 
 
 def _key(model: str, image: Picture) -> str:
-    """No program can change a file and keep its ctime, as some keep its mtime.
-
-    The keys of one folder lie side by side in the store, which is then read in order.
-    """
+    """The keys of one folder lie side by side in the store, which is then read in order."""
     if not isinstance(image, str | os.PathLike):
         return ""
     try:
-        facts = os.stat(name := os.path.abspath(image))  # noqa: PTH100, PTH116
+        name = os.path.abspath(image)  # noqa: PTH100
+        return f"{model} {name!a} {file_version(name)}"
     except (OSError, ValueError):
         return ""
-    return f"{model} {name!a} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"

@@ -1,7 +1,7 @@
 """Logits that cost too much to compute twice, and take too much to keep in memory."""
 
-import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable
 
@@ -20,10 +20,13 @@ def spooled(batches: Iterable[Rows], shape: tuple[int, int]) -> Tensor | LazyMat
     if is_small(shape):
         return collect(batches, shape[0])
     file, width = tempfile.TemporaryFile(), 4 * shape[1]  # noqa: SIM115
+    seeking = threading.Lock()
 
     def read(rows: slice) -> Tensor:
         block = torch.empty(rows.stop - rows.start, shape[1])
-        os.preadv(file.fileno(), [block.numpy().data], rows.start * width)
+        with seeking:
+            file.seek(rows.start * width)
+            file.readinto(block.numpy().data)
         return block
 
     weakref.finalize(read, file.close)

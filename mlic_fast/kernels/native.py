@@ -81,7 +81,10 @@ class CpuBackend(NativeBackend):
     """SIMD and threads. ``MLIC_FAST_CPU`` names a variant to run in place of the widest."""
 
     module_name = "mlic_fast._cpu"
-    not_built = "mlic_fast._cpu is not built: install the package with pip"
+    not_built = (
+        "mlic_fast._cpu is not built: install a wheel, or install the package again with g++ or "
+        "clang++ on the path, and with pip's --no-cache-dir"
+    )
 
     @cached_property
     def variants(self) -> list[str]:
@@ -101,7 +104,7 @@ class CpuBackend(NativeBackend):
     def status(self) -> Status:
         if self.load_failure:
             return Status(built=self.built, usable=False, detail=self.load_failure)
-        threads = "" if self.module.openmp else ", on one thread: built without OpenMP"
+        threads = "" if self.module.openmp else ", on threads of its own"
         return Status(built=True, usable=True, detail=self.variant + threads)
 
     def refusal(self, device: torch.device) -> str | None:

@@ -178,7 +178,7 @@ def _as_logits(scores: Given, probabilities: bool | None) -> Rows:
         return given
 
     def read(rows: slice) -> Tensor:
-        block = given[rows].to("cpu", torch.float64)
+        block = given[rows].cpu().double()
         if not ((block >= 0) & (block <= 1)).all():
             raise ValueError("with probabilities=True, every score must be from 0 to 1")
         return block.logit()

@@ -138,7 +138,7 @@ def _check_rank(name: str, shape: tuple[int, ...]) -> None:
 def widened(scores: Tensor) -> Tensor:
     """Scores in a float type that numpy sorts quickly, with their order and ties intact."""
     exact_in_single = scores.is_floating_point() and scores.dtype != torch.float64
-    return scores.float() if exact_in_single else scores.double()
+    return scores.float() if exact_in_single else scores.cpu().double()
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:

@@ -77,9 +77,9 @@ class Standardizer(nn.Module):
 
 def _moments(x: Tensor) -> tuple[int, Tensor, float]:
     """The number of these vectors, their mean, and their mean squared distance from it."""
-    x = x.to(torch.float64, copy=True)
+    x = x.cpu().to(torch.float64, copy=True)  # not every device has float64
     mean = x.mean(0)
-    return len(x), mean.cpu(), x.sub_(mean).square_().sum().item() / len(x)
+    return len(x), mean, x.sub_(mean).square_().sum().item() / len(x)
 
 
 def log_odds(positives: Tensor, known: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from mlic_fast.reference.reweight_adjacency import BAD_COUNT, NO_DIAGONAL
 
 def conditional_graph(counts: Tensor) -> Graph:
     """P(j | i) at row i, column j, wherever it is above 0, and 1 on the whole diagonal."""
-    pairs = counts.to_dense().double()
+    pairs = counts.cpu().to_dense().double()
     own = pairs.diagonal()[:, None]
     if not (pairs.isfinite() & (pairs >= 0)).all():
         raise ValueError(BAD_COUNT)

@@ -80,7 +80,8 @@ class CostSensitiveLoss(AsymmetricLoss):
     ) -> None:
         check_number("beta", beta, 0.0, math.inf)
         check_number("gamma", gamma, 0.0, math.inf)
-        counts = torch.as_tensor(label_counts).detach().double()
+        given = torch.as_tensor(label_counts)
+        counts = given.detach().cpu().double()
         if counts.dim() != 1 or not (counts.isfinite() & (counts >= 0)).all():
             raise ValueError("label_counts must hold one finite count, 0 or more, per label")
         seen = counts > 0
@@ -91,7 +92,7 @@ class CostSensitiveLoss(AsymmetricLoss):
             gamma_pos=gamma,
             gamma_neg=gamma,
             clip=0.0,
-            weight=weight.float(),
+            weight=weight.float().to(given.device),
             reduction=reduction,
             detach_focus=detach_focus,
         )

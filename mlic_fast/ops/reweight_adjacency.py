@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlic_fast import reference
-from mlic_fast._sparse import checked_csr, gram
+from mlic_fast._sparse import checked_csr, counting_device, gram
 from mlic_fast.graph import Graph
 from mlic_fast.kernels import BACKENDS, REFERENCE, choose
 from mlic_fast.kernels.contracts import COUNT_DTYPES, NotCanonical, Reweight
@@ -29,14 +29,16 @@ def cooccurrence(targets: Tensor) -> Tensor:
         targets: [N, C], dense or sparse, of 0, 1 and ``UNKNOWN``, which counts as 0.
 
     Returns:
-        [C, C] sparse CSR int64 on the same device, with each label's own count on the diagonal.
+        [C, C] sparse CSR int64, with each label's own count on the diagonal. It is on the device
+        of ``targets`` if that is a CUDA one, and otherwise on the CPU.
     """
     check_targets(targets)
     ptr, index, values = (part.cpu() for part in _csr_parts("targets", targets))
     check_hard(values)
     present = values == 1
     image = torch.repeat_interleave(ptr.diff())[present]
-    return gram(image, index[present], targets.shape[0], targets.shape[1]).to(targets.device)
+    counts = gram(image, index[present], targets.shape[0], targets.shape[1])
+    return counts.to(counting_device(targets))
 
 
 def reweight_adjacency(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mlic_fast._checks import REALS, check_choice, check_number, check_tensor
 from mlic_fast._labels import UNKNOWN
-from mlic_fast._sparse import to_csr
+from mlic_fast._sparse import counting_device, to_csr
 from mlic_fast.graph import Graph
 
 SCHEMES = ("reweighted", "paper", "binary")
@@ -42,7 +42,7 @@ def check_arguments(counts: Tensor, tau: float, p: float, scheme: str) -> None:
 def cooccurrence(targets: Tensor) -> Tensor:
     """See :func:`mlic_fast.ops.cooccurrence`."""
     check_targets(targets)
-    dense = targets.to_dense()
+    dense = targets.to(counting_device(targets)).to_dense()
     check_hard(dense)
     present = (dense == 1).double()
     return to_csr((present.T @ present).long())
@@ -53,7 +53,7 @@ def reweight_adjacency(
 ) -> Graph:
     """See :func:`mlic_fast.ops.reweight_adjacency`. This form holds [C, C] matrices."""
     check_arguments(counts, tau, p, scheme)
-    pairs = counts.to_dense().double()
+    pairs = counts.to(counting_device(counts)).to_dense().double()
     own = pairs.diagonal()[:, None]
     if not (pairs.isfinite() & (pairs >= 0)).all():
         raise ValueError(BAD_COUNT)
@@ -70,4 +70,5 @@ def reweight_adjacency(
     degree = matrix.sum(dim=1)
     scale = torch.where(degree > 0, degree.rsqrt(), 0)
     matrix = scale[:, None] * matrix * scale
-    return Graph.from_dense((matrix.T if scheme == "reweighted" else matrix).float())
+    matrix = matrix.T if scheme == "reweighted" else matrix
+    return Graph.from_dense(matrix.float().to(counts.device))

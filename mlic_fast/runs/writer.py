@@ -16,6 +16,7 @@ from torch import Tensor
 from mlic_fast import __version__
 from mlic_fast._files import PARTIAL, remove_partial, staged
 from mlic_fast._json import to_json
+from mlic_fast._system import remove_lock
 from mlic_fast.runs import folder as files
 from mlic_fast.runs.evaluation import Evaluation, Inputs, write_evaluation
 
@@ -59,7 +60,7 @@ class RunWriter:
         except OSError:  # a file system without locks, as clusters often have
             (self.folder / _LOCK).touch()
         self._refuse_taken(killed=True)
-        self._release.callback((self.folder / _LOCK).unlink, missing_ok=True)
+        self._release.callback(remove_lock, self.folder / _LOCK)
         remove_partial(self.folder)
 
     def save_model(

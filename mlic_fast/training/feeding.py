@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from mlic_fast import _system
 from mlic_fast._progress import Stopped
-from mlic_fast.inference import hardware
+from mlic_fast.inference import devices, hardware
 from mlic_fast.inference.processes import Processes
 from mlic_fast.training.batches import Batch, Batches, PixelBatches
 from mlic_fast.training.job import Job
 from mlic_fast.training.recipe import Recipe
 from mlic_fast.training.sampling import Steps
-from mlic_fast.training.stopping import shield_worker
 
 MEET_EVERY = 8
 """Steps between two meetings of the processes on the host."""
@@ -36,6 +36,7 @@ def make_loader(
         collate_fn=_as_it_is,
         num_workers=workers,
         worker_init_fn=_start_worker,
+        multiprocessing_context=_system.worker_context() if workers else None,
         persistent_workers=workers > 0,
         pin_memory=workers > 0 and device.type == "cuda",
     )
@@ -43,7 +44,7 @@ def make_loader(
 
 def _start_worker(worker: int) -> None:
     gc.freeze()  # a forked process must not free the CUDA objects that it inherited
-    shield_worker(worker)
+    _system.shield_worker()
 
 
 def _as_it_is(step: Any) -> Any:
@@ -55,7 +56,7 @@ def fitting_workers(batches: Batches, recipe: Recipe, job: Job) -> int:
     if recipe.freeze_backbone or job.workers is not None:
         return job.workers or 0
     numbers = recipe.batch_size * recipe.accumulate * 3 * (recipe.image_size or 1) ** 2
-    wanted = hardware.default_workers(hardware.default_device())
+    wanted = hardware.default_workers(devices.default_device())
     fitting = workers_that_fit(wanted, numbers * (1 if isinstance(batches, PixelBatches) else 4))
     if fitting < wanted:
         job.note(

@@ -268,11 +268,7 @@ def _loss_scaler(device: torch.device, half: torch.dtype | None) -> torch.amp.Gr
 
 
 def _shared(part: nn.Module, recipe: Recipe) -> DistributedDataParallel:
-    """``part``, with its gradients averaged over the processes.
-
-    accelerate's ``Accelerator`` would do this too, but its settings belong to the whole process:
-    ours would clash with the user's own, and with variables in the environment.
-    """
+    """``part``, with its gradients averaged over the processes."""
     searching = False
     if recipe.image_size is not None and not recipe.freeze_backbone:
         # A head that reads an early stage leaves the later ones without a gradient.

@@ -9,7 +9,7 @@ from mlic_fast import ops
 from mlic_fast._progress import Note
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import listing
-from mlic_fast.inference import hardware
+from mlic_fast.inference import devices, hardware
 from mlic_fast.inference.features import Features
 from mlic_fast.inference.whole_network import WholeNetwork
 from mlic_fast.models import Model, create_feature_model, create_model
@@ -37,7 +37,7 @@ def recipe_model(
         model = create_feature_model(recipe.model, data.names, width, **given)
     if vectors is not None and not model.uses_graph:
         note(f"{model.name} has no use for label vectors; --model neighbours or ml_gcn reads them.")
-    hardware.place(model, hardware.default_device())
+    hardware.place(model, devices.default_device())
     return model
 
 
@@ -60,7 +60,7 @@ def own_model(module: nn.Module, data: LabelSet) -> tuple[Model, LabelSet]:
             f"the model's {len(model.labels):,} labels ({listing(model.labels)}) are not the "
             f"data's {len(data.names):,} ({listing(data.names)}): build it with data.names"
         )
-    hardware.place(model, hardware.default_device())
+    hardware.place(model, devices.default_device())
     return model, data
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from mlic_fast._progress import Note, unnoted
 from mlic_fast.data import LabelSet, train_transform
-from mlic_fast.inference import hardware
-from mlic_fast.inference.engines.choice import choose_extractor
+from mlic_fast.inference import devices, hardware
+from mlic_fast.inference.engines.choice import choose_extractor, extracts_on_cpu
 from mlic_fast.inference.engines.extractor import Extractor
 from mlic_fast.inference.engines.in_torch import TorchExtractor
 from mlic_fast.inference.features import Extracted, Features
@@ -130,7 +130,7 @@ def backbone_phase(plan: Plan, job: Job) -> Phase:
     """
     torch.manual_seed(plan.recipe.seed)
     model = create_model("linear", plan.model.labels, backbone=plan.model.backbone)
-    hardware.place(model, hardware.default_device())
+    hardware.place(model, devices.default_device())
     scorer = in_torch(replace(plan, model=model), job, None)
     recipe, splits = replace(plan.recipe, patience=0), Splits(plan.splits.train)
     return Phase(model, recipe, splits, scorer, image_batches(plan, job), plan.loss)
@@ -194,6 +194,5 @@ def _extracted(
 
 def _half_type(recipe: Recipe) -> torch.dtype | None:
     """That in which a GPU extracts features. A CPU gains nothing over ONNX Runtime."""
-    device = hardware.default_device()
-    wanted = recipe.mixed_precision and device.type != "cpu"
-    return hardware.half_precision(device) if wanted else None
+    wanted = recipe.mixed_precision and not extracts_on_cpu()
+    return hardware.half_precision(devices.default_device()) if wanted else None

@@ -16,6 +16,7 @@ from mlic_fast._checks import check_number
 from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet
 from mlic_fast.data.images import StrPath
+from mlic_fast.inference.devices import follow_quota
 from mlic_fast.inference.features import Extracted, FeatureSource
 from mlic_fast.inference.grouping import groups_of
 from mlic_fast.inference.loading import read_run, restore_run
@@ -103,6 +104,7 @@ def train(
         track: Draws progress bars.
         note: Receives what the user should know, and how a long run is getting on.
     """
+    follow_quota()
     started, folder, processes = time.monotonic(), Path(out), join()
     earlier = None if init is None else WarmStart.of(init, processes)
     if earlier and earlier.run.is_untrained:

@@ -16,7 +16,7 @@ from mlic_fast._progress import Note, unnoted
 from mlic_fast.data import LabelSet, Preprocessing, load_image
 from mlic_fast.data.images import fitting_levels
 from mlic_fast.data.names import counted
-from mlic_fast.inference import hardware
+from mlic_fast.inference import devices, hardware
 from mlic_fast.inference.checking import labels_digest
 from mlic_fast.inference.features import Features
 from mlic_fast.inference.grouping import Known
@@ -94,7 +94,7 @@ class Plan:
                 train, self.recipe, self.vectors, own, unnoted, plan.precomputed.get(train)
             )
             model.backbone = self.model.backbone
-        loss = make_loss(self.recipe, train.counts, own.loss).to(hardware.default_device())
+        loss = make_loss(self.recipe, train.counts, own.loss).to(devices.default_device())
         return dataclasses.replace(plan, model=model, loss=loss)
 
     @property
@@ -137,7 +137,7 @@ class Plan:
         return fingerprint(self.known().marks.tobytes(), labels, repr(shapes))
 
     def announcement(self, processes: int) -> str:
-        recipe, train, device = self.recipe, self.splits.train, hardware.default_device().type
+        recipe, train, device = self.recipe, self.splits.train, devices.default_device().type
         network = recipe.model
         if self.precomputed:
             network += f" on features of shape {list(self.precomputed[train].row_shape)}"
@@ -163,7 +163,7 @@ def make_plan(
     begun: Begun | None,
 ) -> Plan:
     """Check and split the images, resolve the recipe, and build the model and its loss."""
-    processes, note, device = job.processes, job.remark, hardware.default_device()
+    processes, note, device = job.processes, job.remark, devices.default_device()
     record: Any = begun.record if begun else {"choices": {"base": choices.base, **choices.values}}
     choices, habits = begun.new_choices(choices) if begun else choices, record.get("habits", [])
     with processes.together():
@@ -279,7 +279,7 @@ def _as_used(
     recipe: Recipe, model: Model, size: int, splits: Splits, own: Own, note: Note
 ) -> Recipe:
     """Refuse what this model cannot do, and write down what the recipe left to it."""
-    frozen, on_cpu = recipe.freeze_backbone, hardware.default_device().type == "cpu"
+    frozen, on_cpu = recipe.freeze_backbone, devices.default_device().type == "cpu"
     extracts_once = frozen and own.features is None and own.transform is None
     if frozen and not model.can_freeze:
         raise ValueError(f"{model.name} is its own network, and has no backbone to freeze")

@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from mlic_fast.data.images import UnreadableImage
-from mlic_fast.inference import hardware
 from mlic_fast.inference.engines import fused
-from mlic_fast.inference.engines.choice import engine_named
+from mlic_fast.inference.engines.choice import engine_named, extracts_on_cpu
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.engine import Engine
 from mlic_fast.inference.engines.fused import Fused
@@ -59,12 +58,12 @@ def fused_backbone(plan: Plan, job: Job) -> Fused | None:
 
 
 def engine_of(plan: Plan, model: Model, job: Job, stand_in: StandIn) -> Engine:
-    on_cpu = hardware.default_device().type == "cpu"
-    name = engine_named("auto") if plan.recipe.onnx and on_cpu else "torch"
+    named, on_cpu = engine_named("auto"), extracts_on_cpu()
+    name = named if plan.recipe.onnx and on_cpu else "torch"
     engine = Engine.of(model, name, given_code=plan.own.model is not None, note=job.note)
     if isinstance(stand_in, Converted):
         engine.converted = stand_in
-    elif stand_in and on_cpu and fused.runs_under(engine_named("auto")):
+    elif stand_in and on_cpu and fused.runs_under(named):
         engine.fused = stand_in
     return engine
 

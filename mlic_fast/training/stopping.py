@@ -1,7 +1,5 @@
 """Ctrl-C and SIGTERM, put off until training is at a point where it can be saved."""
 
-import multiprocessing
-import os
 import signal
 import threading
 from collections.abc import Iterable, Iterator
@@ -44,22 +42,3 @@ class StopSignals:
         self._received = number
         if not self.deferred:
             raise Stopped(number)
-
-
-def shield_worker(worker: int) -> None:
-    """Make a loader's process last until the run is saved, and end only at its parent's word.
-
-    Ctrl-C goes to the whole process group. Slurm and systemd send SIGTERM to every process.
-    """
-    os.setpgid(0, 0)
-    parent = multiprocessing.parent_process()
-    if parent is None or not hasattr(signal, "sigwaitinfo"):  # macOS lacks it
-        return
-
-    def wait_for_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    threading.Thread(target=wait_for_parent, daemon=True).start()

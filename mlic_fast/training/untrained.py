@@ -13,6 +13,7 @@ from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data.images import StrPath
 from mlic_fast.data.label_texts import Names, label_texts
 from mlic_fast.inference.decisions import stored_cuts
+from mlic_fast.inference.devices import follow_quota
 from mlic_fast.inference.engines import fused
 from mlic_fast.inference.loading import Stored, read_run, restore_run
 from mlic_fast.inference.run import Run
@@ -47,6 +48,7 @@ def from_names(
         track: Draws progress bars.
         note: Receives what the user should know.
     """
+    follow_quota()
     started, folder, texts = time.monotonic(), Path(out), label_texts(names)
     chosen = {"backbone": backbone, "image_size": image_size}
     recipe = load_recipe(use_names=True, **{k: v for k, v in chosen.items() if v is not None})

@@ -19,7 +19,7 @@ from mlic_fast._progress import Note
 from mlic_fast.data import LabelSet
 from mlic_fast.data.images import StrPath
 from mlic_fast.data.names import counted, listing, name_key
-from mlic_fast.inference import hardware
+from mlic_fast.inference import devices, hardware
 from mlic_fast.inference.grouping import Known
 from mlic_fast.inference.loading import read_run, restore_run
 from mlic_fast.inference.processes import Processes
@@ -119,7 +119,7 @@ class WarmStart:
         torch.manual_seed(recipe.seed)
         counts, size = ops.cooccurrence(train.positives), self.run.preprocessing.size
         model = grown(self.model, train.names, ~self._staying(train), size, counts, vectors, bare)
-        hardware.place(model, hardware.default_device())
+        hardware.place(model, devices.default_device())
         return model
 
     def announce(self, train: LabelSet, recipe: Recipe, note: Note, *, vectors: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlic_fast.inference import hardware
+from mlic_fast.inference import devices, hardware
 from mlic_fast.inference.engines.extractor import Extractor
 from mlic_fast.inference.features import Extracted, Features
 from mlic_fast.models.backbones import copied
@@ -73,7 +73,7 @@ def stages_of(
 
 def _scoring(plan: Plan, stand_in: StandIn = None) -> float:
     """The seconds in which an image file passes through the network."""
-    on_cpu = hardware.default_device().type == "cpu"
+    on_cpu = devices.default_device().type == "cpu"
     paths = plan.splits.train.paths[: _TRIAL_IMAGES if on_cpu else 4 * plan.recipe.batch_size]
     extractor: Extractor = in_torch(plan, Job(), None)
     if stand_in is not None:
@@ -86,7 +86,7 @@ def _scoring(plan: Plan, stand_in: StandIn = None) -> float:
 
 def _learning(plan: Plan, recipe: Recipe) -> float:
     """The seconds that a training step spends on each of its images. A copy of the model learns."""
-    train, device = plan.splits.train, hardware.default_device()
+    train, device = plan.splits.train, devices.default_device()
     batches: Batches | None = image_batches(plan, Job()) if recipe is plan.recipe else None
     if batches is None:
         batches = FeatureBatches(train, _features(plan), plan.model.head.widened)

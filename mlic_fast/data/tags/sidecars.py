@@ -52,6 +52,7 @@ class Sidecars:
     dry_run: bool = False
     for_all: bool = True
     _shared: dict[str, set[str]] = field(default_factory=dict, init=False, repr=False)
+    _capitals: set[str] = field(default_factory=set, init=False, repr=False)
     _journal: Journal = field(default_factory=Journal, init=False, repr=False)
     _started: float = field(default_factory=time.time, init=False, repr=False)
 
@@ -89,12 +90,19 @@ class Sidecars:
         folder = str(image).removesuffix(whole)
         shared = stem in self._shared_stems(folder)
         bases = [whole] if shared and not self.adobe and kind == "xmp" else [whole, stem]
-        names = (f"{base}.{end}" for base in bases for end in (kind, kind.upper()))
-        found = [name for name in names if os.access(folder + name, os.F_OK, follow_symlinks=False)]
+        found = [name for base in bases for name in self._spellings(folder, base)]
         files = dict.fromkeys(found, True)
         if not found or (self.adobe and all(name[:-4] != stem for name in found)):
             files[f"{stem if self.adobe or kind == 'txt' else whole}.{kind}"] = False
         return files
+
+    def _spellings(self, folder: str, base: str) -> list[str]:
+        """Which of ``base.xmp`` and ``base.XMP`` exist. A disk that ignores case has only one."""
+        small, large = f"{base}.{self.kind}", f"{base}.{self.kind.upper()}"
+        found = [name for name in (small, large) if os.path.lexists(folder + name)]
+        if len(found) == 2 and os.path.samestat(*(os.lstat(folder + name) for name in found)):
+            return [large if folder + large in self._capitals else small]
+        return found
 
     def _shared_stems(self, folder: str) -> set[str]:
         """As ``photo`` is, of ``photo.jpg`` and ``photo.png``. It also clears what a kill left."""
@@ -103,6 +111,7 @@ class Sidecars:
             names = os.listdir(place) if place.is_dir() and os.access(place, os.R_OK) else ()  # noqa: PTH208
             stems = Counter(name.rpartition(".")[0] for name in names if is_image_name(name))
             self._shared[folder] = {stem for stem, count in stems.items() if count > 1}
+            self._capitals.update(folder + n for n in names if n.endswith(self.kind.upper()))
             if not self.dry_run and any(name.endswith(PARTIAL) for name in names):
                 remove_partial(place, before=self._started, holding=(".xmp", ".txt"))
         return self._shared[folder]

@@ -7,6 +7,7 @@ import torch
 
 from mlic_fast._checks import check_choice
 from mlic_fast.data import Preprocessing
+from mlic_fast.inference.devices import default_device
 from mlic_fast.inference.engines import graph_cache
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.converting import convert
@@ -16,7 +17,8 @@ from mlic_fast.inference.engines.in_fused import FusedExtractor
 from mlic_fast.inference.engines.in_onnx import OnnxExtractor
 from mlic_fast.inference.engines.in_torch import TorchExtractor
 
-ENGINES = ("auto", "torch", "onnx", "int8", "fused")
+CPU_ENGINES = ("onnx", "int8", "fused")
+ENGINES = ("auto", "torch", *CPU_ENGINES)
 """``torch`` and ``onnx`` compute in float32."""
 
 # Converting takes one core about seven seconds, which ONNX Runtime wins back on so many images.
@@ -30,6 +32,11 @@ def engine_named(name: str) -> str:
         name = os.environ.get("MLIC_FAST_ENGINE") or name
         check_choice("MLIC_FAST_ENGINE", name, ("auto", "torch", "onnx", "fused"))
     return name
+
+
+def extracts_on_cpu() -> bool:
+    """Whether training does. Beside a GPU it does so only if ``MLIC_FAST_ENGINE`` asks for it."""
+    return engine_named("auto") in CPU_ENGINES or default_device().type == "cpu"
 
 
 def choose_extractor(

@@ -11,6 +11,7 @@ from torch import Tensor
 from mlic_fast.inference.batching import Function, OnError, Rows
 from mlic_fast.inference.engines.extractor import Extractor, Stage, threads_apart
 from mlic_fast.inference.engines.fused import Fused
+from mlic_fast.inference.hardware import device_of, send
 from mlic_fast.inference.pictures import Picture, normalised
 from mlic_fast.models.backbones import evaluating, share_of_cells
 
@@ -54,7 +55,7 @@ class FusedExtractor(Extractor):
         def finish(maps: Sequence[np.ndarray]) -> Tensor:
             patches = torch.from_numpy(np.concatenate(maps)).permute(0, 3, 1, 2)
             with evaluating(self.head):
-                return function(self.fused.finished(patches)).float()
+                return function(send(self.fused.finished(patches), device_of(self.head))).float()
 
         size = min(self.batch_size, max(_MOST_PIXELS // steps.size**2, 1))
         return Stage(lambda pixels: map_of(normalised(pixels, steps)), finish, threads, size)

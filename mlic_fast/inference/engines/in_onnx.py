@@ -11,6 +11,7 @@ from torch import Tensor
 from mlic_fast.inference.batching import Function
 from mlic_fast.inference.engines.converted import Converted
 from mlic_fast.inference.engines.extractor import Extractor, Stage, threads_apart
+from mlic_fast.inference.hardware import device_of, send
 from mlic_fast.inference.pictures import normalised
 from mlic_fast.models.backbones import evaluating
 
@@ -49,7 +50,8 @@ class OnnxExtractor(Extractor):
 
         def finish(loaded: Sequence[list[np.ndarray]]) -> Tensor:
             with evaluating(self.head):
-                return function(as_features(stacked(loaded))).float()
+                maps = [send(stage, device_of(self.head)) for stage in stacked(loaded)]
+                return function(as_features(maps)).float()
 
         size = min(self.batch_size, max(_MOST_PIXELS // steps.size**2, 1))
         return Stage(maps, finish, threads, size)

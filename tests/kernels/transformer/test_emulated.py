@@ -1,4 +1,4 @@
-"""The variants that this processor may lack: ARM's under qemu, and VNNI's in plain C++."""
+"""The variants with VNNI, which this processor may lack, with its instructions in plain C++."""
 
 import platform
 import shutil
@@ -13,15 +13,7 @@ from mlic_fast.kernels import transformer as kernel
 from tests.kernels.transformer.common import case, errors
 
 HERE = Path(__file__).parent
-ARM = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-cpu", "max"]
-X86 = "g++", []
-VNNI = ["-DMLIC_VNNI", "-include", HERE / "emulated_vnni.h"]
-FORMS = {
-    "dotprod": (*ARM, ["-DMLIC_LANES=4", "-march=armv8.2-a+dotprod"]),
-    "baseline": (*ARM, ["-DMLIC_LANES=4"]),
-    "avx_vnni": (*X86, ["-DMLIC_LANES=8", *VNNI]),
-    "avx512_vnni": (*X86, ["-DMLIC_LANES=16", *VNNI]),
-}
+LANES = {"avx_vnni": 8, "avx512_vnni": 16}
 CASES = [
     {"width": 48, "hidden": 600, "blocks": 2, "sides": (43, 44), "prefix": 5},
     {"wide": True, "sides": (12, 12), "sharpness": 4.0},
@@ -40,16 +32,16 @@ def computed(command, given):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", FORMS)
+@pytest.mark.parametrize("variant", LANES)
 def test_an_emulated_variant_follows_the_reference(variant, tmp_path):
-    compiler, emulator, flags = FORMS[variant]
-    if platform.machine() != "x86_64" or not all(map(shutil.which, [compiler, *emulator[:1]])):
-        pytest.skip(f"needs x86-64, and {' with '.join([compiler, *emulator[:1]])}")
-    build = [compiler, "-std=c++17", "-O2", "-static", "-fno-strict-aliasing", "-ffp-contract=fast"]
+    if platform.machine() != "x86_64" or not shutil.which("g++"):
+        pytest.skip("needs g++ on x86-64")
+    flags = [f"-DMLIC_LANES={LANES[variant]}", "-DMLIC_VNNI", "-include", HERE / "emulated_vnni.h"]
+    build = ["g++", "-std=c++17", "-O2", "-fopenmp", "-fno-strict-aliasing", "-ffp-contract=fast"]
     build += ["-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-Wno-ignored-attributes", *flags]
     build += [f"-DMLIC_VARIANT={variant}", "-I", HERE.parents[2] / "csrc", HERE / "driver.cpp"]
     subprocess.run([*build, "-o", tmp_path / "driver"], check=True)
     for settings, limit in zip(CASES, (0.03, 0.004, 0.006), strict=True):
         given = case(**settings)
-        found = computed([*emulator, tmp_path / "driver"], given)
+        found = computed([tmp_path / "driver"], given)
         assert errors(found, given.expected()).max() < limit

@@ -1,0 +1,78 @@
+"""What Windows and macOS do otherwise, imitated on Linux."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mlic_fast import _system
+from mlic_fast.data.tags.sidecars import Sidecars
+from tests.fixtures import make_squares
+
+HERE = Path(__file__).parent
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the imitation reads /proc")
+
+
+def as_on_windows(*arguments, folder):
+    variables = {"PYTHONPATH": str(HERE / "windows"), "PYTHONIOENCODING": "cp1252"}
+    variables |= {"PYTHONWARNDEFAULTENCODING": "1", "MLIC_FAST_DEVICE": "cpu"}
+    command, environment = [sys.executable, *arguments], os.environ | variables
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, timeout=600)
+
+
+@on_linux
+@pytest.mark.slow
+def test_a_script_with_no_guard_trains_resumes_and_tags(tmp_path):
+    make_squares(tmp_path, 24, names=("红", "green", "blue"))
+    done = as_on_windows(HERE / "windows_job.py", folder=tmp_path)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-4000:]
+    assert (tmp_path / "started").read_text() == "once " and (tmp_path / "workers").exists()
+    assert "000.png,红," in done.stdout.decode()
+    assert "红" in (tmp_path / "000.txt").read_text("utf-8")
+    assert "红" in (tmp_path / "000.png.xmp").read_text("utf-8")
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [
+        ("import fcntl", "Windows has no fcntl"),
+        ("import os; os.setpgid", "Windows has no os.setpgid"),
+        ("import os; f = open('a', 'wb'); os.remove('a')", "being used"),
+        ("open('a', 'w')", "EncodingWarning"),
+    ],
+)
+def test_the_imitation_catches_a_planted_fault(tmp_path, code, error):
+    done = as_on_windows("-c", f"__name__ = 'mlic_fast.planted'; {code}", folder=tmp_path)
+    assert done.returncode == 1 and error in done.stderr.decode()
+
+
+@pytest.mark.parametrize("windows", [False, True])
+def test_a_change_that_keeps_the_size_and_the_mtime_is_seen(tmp_path, monkeypatch, windows):
+    (file := tmp_path / "a.png").write_bytes(b"first")
+    facts = file.stat()
+    monkeypatch.setattr(_system, "_WINDOWS", windows)
+    before = _system.file_version(str(file))
+    while file.stat().st_ctime_ns == facts.st_ctime_ns:
+        file.write_bytes(b"other")
+    os.utime(file, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+    if windows:  # whose ctime stays
+        monkeypatch.setattr(os, "stat", lambda *_, **__: facts)
+    assert _system.file_version(str(file)) != before
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.TXT"])
+def test_a_disk_that_ignores_case_has_a_sidecar_once(tmp_path, monkeypatch, name):
+    (tmp_path / "a.jpg").touch()
+    (tmp_path / name).write_text("cat")
+    lstat = os.lstat
+
+    def ignoring_case(path, **how):
+        return lstat(tmp_path / name if Path(path).name.lower() == "a.txt" else path, **how)
+
+    monkeypatch.setattr(os, "lstat", ignoring_case)
+    changes = Sidecars("txt", "merge").write(tmp_path / "a.jpg", ["dog"])
+    assert [(change.file.name, change.action) for change in changes] == [(name, "updated")]
+    assert (tmp_path / name).read_text().split() == ["cat,", "dog"]
