@@ -85,7 +85,8 @@ MLIC_INLINE bool all(Ints mask) { return signs(mask) == (1u << kLanes) - 1; }
 MLIC_INLINE Vec load(const float* from) { return read<Vec>(from); }
 MLIC_INLINE void store(float* to, Vec x) {
   // Not memcpy, after which the compiler must assume that any variable has changed.
-  using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+  // Clang lowers the alignment only in a typedef, and ignores it after `using`.
+  typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
   *reinterpret_cast<Unaligned*>(to) = x;
 }
 
