@@ -1,4 +1,4 @@
-"""Options, the `race` fixture, and the results file. docs/benchmarks.md gives the method."""
+"""Options, the `race` fixture, and the results file. docs/results.md gives the method."""
 
 import ctypes
 import shlex

@@ -1,4 +1,4 @@
-"""Writes the tables and the plot of docs/benchmarks.md, and the README's, from the results."""
+"""Fills in the manual's tables, and draws those of the ops and the models from results.json."""
 
 import json
 import re
@@ -11,6 +11,7 @@ import matplotlib.pyplot as plt
 from benchmarks.timing import OURS
 
 ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", ROOT / "docs/results.md"]
 Row = dict[str, Any]
 HEADLINES = ("512 × 30,000", "9,605 nodes", "9,605 labels, dense", "32 × 512")
 HEADLINE_HEAD = ("ml_gcn head and loss", "9,605 labels, batch 16")
@@ -34,20 +35,36 @@ def race(row: Row) -> list[str]:
     return [row["op"], row["shape"], ours, name, figure(ms), speedup]
 
 
-def beside_twin(row: Row) -> list[str]:
-    return race(row)[:3] + race(row)[4:]
-
-
 def over_floor(row: Row) -> str:
     floors = [ms for name, ms in row["ms"].items() if name.startswith("floor")]
     return f"{row['ms'][OURS] / max(floors):.1f}×" if floors else ""
 
 
-def memory(row: Row) -> list[str]:
-    held = peers(row["peak_mb"])
-    ends = (min(held, key=held.__getitem__), max(held, key=held.__getitem__))
-    ours = figure(row["peak_mb"][OURS])
-    return [row["op"], row["shape"], ours, *(f"{figure(held[name])} ({name})" for name in ends)]
+def with_memory(row: Row) -> list[str]:
+    """mAP allocates outside torch, where its memory is not seen."""
+    held = row["peak_mb"][OURS], min(peers(row["peak_mb"]).values())
+    memory = "" if row["op"] == "mAP" else " / ".join(map(figure, held))
+    return [*race(row)[:4], race(row)[5], over_floor(row), memory]
+
+
+def speed_ups(rows: list[Row]) -> str:
+    ends = (f"{end(row['speedup'] for row in rows):.1f}×" for end in (min, max) if rows)
+    return " to ".join(dict.fromkeys(ends))
+
+
+def beside_twins(heads: list[Row], models: list[Row]) -> str:
+    def cell(rows: list[Row], op: str, shape: str = "") -> str:
+        found = (r for r in rows if r["op"] == op and r["shape"].startswith(shape))
+        return "".join(f"{row['speedup']:.2f}×" for row in found)
+
+    sizes = list(dict.fromkeys(row["shape"].partition(", ")[0] for row in heads))
+    lines = [
+        [f"`{name}`"]
+        + [cell(heads, f"{name} head and loss", size) for size in sizes]
+        + [cell(models, f"{name} {kind}") for kind in ("training step", "inference")]
+        for name in dict.fromkeys(row["op"].split()[0] for row in heads)
+    ]
+    return table(["Model", *sizes, "Whole step", "Inference"], lines)
 
 
 def throughput(row: Row) -> list[str]:
@@ -100,31 +117,33 @@ def blocks(results: dict[str, Any]) -> dict[str, str]:
         return [row for row in results["rows"] if row["section"] == name]
 
     def measured(header: list[str], rows: list[Row], cells: Callable[[Row], list[str]]) -> str:
-        """The table names each row's processor, unless all have that of the whole run."""
+        """A row names its processor, unless that is the one of the whole run."""
+        usual = described(results["machine"])
         names = [described(row.get("machine", results["machine"])) for row in rows]
-        if set(names) <= {described(results["machine"])}:
+        if set(names) <= {usual}:
             return table(header, list(map(cells, rows)))
-        lines = [[*cells(row), name] for row, name in zip(rows, names, strict=True)]
-        return table([*header, "Processor"], lines)
+        pairs = zip(rows, names, strict=True)
+        return table([*header, "Processor"], [[*cells(r), n * (n != usual)] for r, n in pairs])
 
     header = ["Op", "Shape", "ms", "Fastest peer", "Its ms", "Speed-up"]
-    twins = ["Model", "Shape", "ms", "Twin's ms", "Speed-up"]
+    whole = [*header[:4], "Speed-up", "Over its floor", "MB, and the leanest peer's"]
     by_size = ([r for r in section("reading") if r["rows"] == rows] for rows in (10**5, 10**6))
     # A case that two sections time is published once.
-    ops, papers = _without(section("ops"), section("heads")), section("papers")
+    ops = _without(section("ops"), section("heads"))
     ops.sort(key=lambda row: [other["op"] for other in section("ops")].index(row["op"]))
-    fused = [row for row in section("ops") if row["op"] != "mAP"]  # it allocates outside torch
     headlines = [row for row in ops if row["shape"].startswith(HEADLINES)]
     headlines += [row for row in section("heads") if (row["op"], row["shape"]) == HEADLINE_HEAD]
+    sizes = section("papers"), section("odd")
+    others = [
+        [op, *(speed_ups([row for row in rows if row["op"] == op]) for rows in sizes)]
+        for op in dict.fromkeys(row["op"] for row in sizes[0])
+    ]
     return {
         "machine": machine(results["machine"], section("floor")),
-        "ops": measured([*header, "Over its floor"], ops, lambda r: [*race(r), over_floor(r)]),
-        "memory": measured(["Op", "Shape", "MB", "Leanest peer", "Largest"], fused, memory),
+        "ops": measured(whole, ops, with_memory),
         "headlines": measured(header, headlines, race),
-        "papers": measured(header, _without(papers, ops), race),
-        "odd": measured(header, section("odd"), race),
-        "models": measured(twins, section("models"), beside_twin),
-        "heads": measured(twins, section("heads"), beside_twin),
+        "other_sizes": table(["Op", "At the papers' sizes", "At odd sizes"], others),
+        "twins": beside_twins(section("heads"), section("models")),
         "training": measured(
             ["Setting", "Images a second", "Peer", "Its images a second", "Speed-up"],
             section("training"),
@@ -149,11 +168,16 @@ def _without(rows: list[Row], others: list[Row]) -> list[Row]:
 
 def fill(text: str, generated: dict[str, str]) -> str:
     def block(match: re.Match[str]) -> str:
-        if match[1] not in generated:  # the README has tables from several benchmarks
+        if match[1] not in generated:  # a page has tables from several benchmarks
             return match[0]
         return f"<!-- {match[1]} -->\n{generated[match[1]]}\n<!-- end -->"
 
     return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", block, text, flags=re.DOTALL)
+
+
+def write(generated: dict[str, str]) -> None:
+    for page in PAGES:
+        page.write_text(fill(page.read_text("utf-8"), generated), "utf-8")
 
 
 def plot(rows: list[Row], path: Path) -> None:
@@ -190,9 +214,7 @@ def read_results() -> dict[str, Any]:
 
 
 def main() -> None:
-    results = read_results()
-    for page in (ROOT / "README.md", ROOT / "docs/benchmarks.md"):
-        page.write_text(fill(page.read_text("utf-8"), blocks(results)), "utf-8")
+    write(blocks(results := read_results()))
     plot(results["rows"], ROOT / "docs/growth.png")
 
 

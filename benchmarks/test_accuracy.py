@@ -39,9 +39,9 @@ def test_an_altered_image_is_its_negative_upside_down(voc):
     assert np.array_equal(after, 255 - before[::-1, ::-1]) and altered.targets.equal(plain.targets)
 
 
-def test_a_frozen_head_trains_faster_than_its_model_predicts(voc):
-    row = speed(voc, Variant("linear", TINY))
-    assert row["training"] > row["predicting"] > 0
+def test_a_larger_size_is_timed_as_slower(voc):
+    small, large = (speed(voc, Variant("linear", TINY | {"image_size": s})) for s in (32, 448))
+    assert small["predicting"] > large["predicting"] > 0
 
 
 def test_every_planned_run_has_a_recipe_and_only_one_that_is_scored_on_a_sample_is_split():

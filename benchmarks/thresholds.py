@@ -131,7 +131,7 @@ def table(rows: list[Row], card: str) -> str:
     text = (
         f"# Written by `python -m benchmarks.thresholds`, from timings on an {card}.\n"
         "# A GPU call takes the first route whose `work` and `shape` it reaches, or else `cuda`.\n"
-        "# docs/gpu.md says what the two measure for each op.\n"
+        "# thresholds.py says what the two measure for each op.\n"
     )
     for (op, dtype), group in sorted(groups.items()):
         if rules := fit(group):

@@ -1,5 +1,6 @@
 import json
 import re
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
@@ -34,17 +35,22 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-def test_the_published_figures_are_those_of_the_results_file():
-    results = publish.read_results()
-    for page in ("README.md", "docs/benchmarks.md"):
-        text = (ROOT / page).read_text()
-        assert publish.fill(text, publish.blocks(results)) == text
+def test_the_published_figures_are_those_of_the_results_files():
+    owners = tables, imperfect, jobs, many_labels, names, papers, resolution, review, small_sets
+    parts = [publish.blocks(publish.read_results()), *(owner.blocks() for owner in owners)]
+    blocks = {name: text for part in parts for name, text in part.items()}
+    for page in PAGES:
+        assert publish.fill(page.read_text(), blocks) == page.read_text(), page.name
+    # Each table stands once in the manual. The README may repeat one, or have a short form.
+    shown = [re.findall(r"<!-- (?!end)(\w+) -->", page.read_text()) for page in PAGES]
+    in_manual = [name for page in shown[1:] for name in page]
+    assert sorted([*in_manual, *set(shown[0]) - set(in_manual)]) == sorted(chain(*parts))
 
 
 def test_a_merged_row_is_published_with_its_own_machine(tmp_path):
     results = publish.read_results()
     rows = [row for row in results["rows"] if "machine" not in row]
-    changed = next(row for row in rows if row["section"] == "odd") | {"speedup": 77}
+    changed = next(row for row in rows if row["shape"] == "128 × 9,605") | {"speedup": 77}
     part, whole = tmp_path / "part.json", tmp_path / "whole.json"
     write(part, results["machine"] | {"device": "Other", "threads": 1}, [changed])
     write(whole, results["machine"], rows)
@@ -53,17 +59,6 @@ def test_a_merged_row_is_published_with_its_own_machine(tmp_path):
     merged = json.loads(whole.read_text("utf-8"))
     assert len(merged["rows"]) == len(rows)
     blocks = publish.blocks(merged)
-    (line,) = (line for line in blocks["odd"].splitlines() if "| Other (" in line)
+    (line,) = (line for line in blocks["ops"].splitlines() if "| Other (" in line)
     assert changed["shape"] in line and "77.00×" in line and "1 thread |" in line
     assert "Other" not in blocks["machine"]
-
-
-def test_the_accuracy_tables_are_those_of_the_runs():
-    for page in tables.PAGES:
-        text = page.read_text()
-        assert publish.fill(text, tables.blocks()) == text
-    for own in (jobs, imperfect, names, papers, resolution, review, small_sets):
-        for page in own.PAGES:
-            assert publish.fill(page.read_text(), own.blocks()) == page.read_text()
-    text = many_labels.PAGE.read_text()
-    assert publish.fill(text, many_labels.blocks()) == text

@@ -18,7 +18,7 @@ from tests.fixtures import make_squares
 from tests.names.common import save_siglip
 from tests.test_docs import PAGES, ROOT
 
-QUICK = ("README.md", "ops.md", "migrating.md", "tutorial.md")
+QUICK = ("README.md", "ops.md", "tutorial.md")
 NAMES = ("dog", "sofa", "person")
 
 
@@ -109,7 +109,7 @@ def test_the_examples_run(page, users_files, own_registries, cli):
         else:
             outcome = cli(*example)
             is_goal = {"--recall", "--precision"} & {*example}
-            if page.name == "decisions.md" and is_goal:  # these are 16 images
+            if page.name == "using.md" and is_goal:  # these are 16 images
                 assert "That promise needs" in outcome.err
                 continue
             assert outcome.code == 0 and outcome.out, (example, outcome.err)

@@ -1,4 +1,4 @@
-"""Trains the models on VOC 2007, and writes the tables of docs/accuracy.md and choosing.md."""
+"""Trains the models on VOC 2007, and writes their tables."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.accuracy.plan import TABLES, TIMED
+from benchmarks.accuracy.plan import TABLES
 from benchmarks.accuracy.runs import measure
 from benchmarks.accuracy.sets import Voc
 from benchmarks.accuracy.speed import speed
@@ -38,7 +38,7 @@ def main() -> None:
     with ProcessPoolExecutor(arguments.jobs, spawn, torch.set_num_threads, (1,)) as pool:
         for run in as_completed([pool.submit(measure, voc, *each) for each in missing]):
             _record(RESULTS, run.result())
-    for variant in TIMED if "speed" in arguments.only else []:
+    for variant in TABLES["backbones"] if "speed" in arguments.only else []:
         if variant.name not in {row["run"] for row in read_rows(SPEEDS)}:
             _record(SPEEDS, speed(voc, variant))
     publish()

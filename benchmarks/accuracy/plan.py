@@ -1,4 +1,4 @@
-"""Every run of docs/accuracy.md and docs/choosing.md, by table."""
+"""Every run of this benchmark, by table."""
 
 from typing import Any, NamedTuple
 
@@ -68,9 +68,3 @@ TABLES = {
         for settings in ({}, {"image_size": 112}, {"backbone": CONVNEXT}, {"backbone": RESNET})
     ],
 }
-
-TIMED = [
-    *TABLES["backbones"],
-    *(variant for variant in TABLES["models"] if variant.model != "ml_gcn"),  # it is among those
-    *TABLES["tuning"][2::2],
-]

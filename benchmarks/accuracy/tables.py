@@ -1,16 +1,15 @@
-"""The tables of docs/accuracy.md and docs/choosing.md, from the recorded runs."""
+"""Its tables in docs/results.md, from the recorded runs."""
 
 import json
 import statistics
 from pathlib import Path
 from typing import Any
 
-from benchmarks.accuracy.plan import SMALL_SETS, TABLES, TIMED, Variant
-from benchmarks.publish import ROOT, figure, fill, table
+from benchmarks.accuracy.plan import SMALL_SETS, TABLES, Variant
+from benchmarks.publish import figure, table, write
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 SPEEDS = Path(__file__).with_name("speeds.jsonl")
-PAGES = [ROOT / "docs/accuracy.md", ROOT / "docs/choosing.md"]
 METRICS = ("mAP", "CF1", "OF1")
 PUBLISHED = {
     "linear": "93.0, at 448 px",
@@ -43,9 +42,9 @@ def scores(variant: Variant) -> list[str]:
     return [f"`{variant.name}`", *(percent(variant, metric) for metric in METRICS)]
 
 
-def rates(variant: Variant, *kinds: str) -> list[str]:
+def rate(variant: Variant) -> str:
     timed = {row["run"]: row for row in read_rows(SPEEDS)}.get(variant.name)
-    return [figure(timed[kind]) if timed else "not run" for kind in kinds]
+    return figure(timed["predicting"]) if timed else "not run"
 
 
 def across_sets(variants: list[Variant]) -> list[list[str]]:
@@ -55,7 +54,6 @@ def across_sets(variants: list[Variant]) -> list[list[str]]:
 
 
 def blocks() -> dict[str, str]:
-    speeds = ["Training, images a second", "Predicting"]
     return {
         "models": table(
             ["Run", *METRICS, "Published mAP"],
@@ -68,15 +66,10 @@ def blocks() -> dict[str, str]:
         "tuning": table(["Run", "Photographs", "Altered"], across_sets(TABLES["tuning"])),
         "backbones": table(
             ["Run", "mAP", "Images a second"],
-            [[f"`{v.name}`", percent(v), *rates(v, "predicting")] for v in TABLES["backbones"]],
-        ),
-        "speed": table(
-            ["Run", *speeds],
-            [[f"`{v.name}`", *rates(v, "training", "predicting")] for v in TIMED],
+            [[f"`{v.name}`", percent(v), rate(v)] for v in TABLES["backbones"]],
         ),
     }
 
 
 def publish() -> None:
-    for page in PAGES:
-        page.write_text(fill(page.read_text("utf-8"), blocks()), "utf-8")
+    write(blocks())

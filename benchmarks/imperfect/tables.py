@@ -1,14 +1,13 @@
-"""The tables of docs/imperfect-labels.md and docs/decisions.md, from the recorded trials."""
+"""Its tables in docs/results.md, from the recorded trials."""
 
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
 from benchmarks.accuracy.tables import read_rows
-from benchmarks.publish import ROOT, fill, table
+from benchmarks.publish import table, write
 
 RESULTS = Path(__file__).with_name("results.jsonl")
-PAGES = [ROOT / "docs/imperfect-labels.md", ROOT / "docs/decisions.md"]
 
 
 def rows_with(key: str) -> list[dict[str, Any]]:
@@ -77,5 +76,4 @@ def blocks() -> dict[str, str]:
 
 
 def publish() -> None:
-    for page in PAGES:
-        page.write_text(fill(page.read_text("utf-8"), blocks()), "utf-8")
+    write(blocks())

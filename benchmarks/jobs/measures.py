@@ -1,6 +1,5 @@
 """``predict`` on ONNX Runtime, beside the peer. A measure gives rows for the results file."""
 
-import json
 import shutil
 import statistics
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,6 @@ from PIL import Image
 
 import mlic_fast as mf
 from benchmarks.jobs.commands import Commands, points
-from benchmarks.jobs.layer_times import profile
 
 RESNET, DINO = "resnet50.a1_in1k", "vit_small_patch14_dinov2.lvd142m"
 MODEL = "ml_gcn"
@@ -46,18 +44,10 @@ class Jobs:
         )
 
     def predict(self, backbone: str) -> Rows:
-        run, report = self._quantized(backbone)
-        yield {"quantize": _name(backbone)} | report
-        for engine in ("int8", "onnx"):
-            yield {"profile": f"{_name(backbone)}, {_kind(engine)}"} | profile(
-                run, engine, self.test
-            )
         yield from self._race(backbone, self.test, "", ["int8", "onnx"])
 
     def large(self, backbone: str, size: tuple[int, int] = (4000, 3000)) -> Rows:
         data = enlarged(self.test.subset(range(self.images)), self.commands.work / "large", size)
-        run, _ = self._quantized(backbone)
-        yield {"profile": f"{_name(backbone)}, int8, 12 MP"} | profile(run, "int8", data)
         what = ", 12-megapixel JPEGs"
         yield from self._race(backbone, data, what, ["int8"])
         yield from self._race(backbone, data, f"{what}, script with `draft`", ["int8"], "--draft")
@@ -74,28 +64,24 @@ class Jobs:
             cache="empty",
         )
 
-    def _quantized(self, backbone: str) -> tuple[Path, dict[str, Any]]:
-        """A copy of the float32 run after ``quantize`` on val, and what that reported."""
+    def _quantized(self, backbone: str) -> Path:
+        """A copy of the float32 run after ``quantize`` on val."""
         runs = self.commands.work / "runs"
-        run, saved = runs / f"{backbone}-quantized", runs / f"{backbone}.json"
-        if not saved.exists():
+        run = runs / f"{backbone}-quantized"
+        if not (run / "int8.safetensors").exists():
             if not (runs / backbone).exists():
                 self._train(backbone)
             shutil.copytree(runs / backbone, run, dirs_exist_ok=True)
-            seconds, out = self.commands.ours(
-                "quantize", run, self.data, "--split", "val", "--json"
-            )
-            report = {key: value for key, value in json.loads(out).items() if key != "file"}
+            self.commands.ours("quantize", run, self.data, "--split", "val")
             # Training leaves the float32 graph in the cache, but this training had its own cache.
             self.commands.our_predictions(run, self.test.subset([0]), "--engine", "onnx")
-            saved.write_text(json.dumps(report | {"seconds": seconds}))
-        return run, json.loads(saved.read_text())
+        return run
 
     def _race(
         self, backbone: str, data: mf.LabelSet, what: str, engines: list[str], *more: object
     ) -> Rows:
         """The sides take turns, on ``images`` at a time. The peer's scores are the float32 ones."""
-        run, _ = self._quantized(backbone)
+        run = self._quantized(backbone)
         flags = self.commands.fastest_peer(backbone, data, *more)
         head, peers = self.commands.head_of(run), {"peer": flags}
         if torch.cpu.get_capabilities().get("avx512_bf16"):  # the peer then computes in bfloat16

@@ -5,13 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.publish import ROOT, fill, processor, table, threads
+from benchmarks.publish import processor, table, threads, write
 
 RESULTS = Path(__file__).with_name("results.jsonl")
-PAGES = [ROOT / "README.md"]
-PAGES += [
-    ROOT / f"docs/{name}.md" for name in ("engines", "fused", "formats", "tagging", "training")
-]
 STEPS = {
     "decoding": "Decoding a JPEG",
     "resizing": "Resizing",
@@ -53,12 +49,6 @@ def _job(row: dict[str, Any]) -> list[str]:
     return [f"{row['images']:,}", *seconds, f"{speed_up:.2f}×", f"{lost:.2f}"]
 
 
-def _quantize(row: dict[str, Any]) -> list[str]:
-    kept = f"{row['float_layers']} of {row['float_layers'] + row['int8_layers']}"
-    scores = f"{row['float_mAP']:.2f}", f"{row['drop']:.2f}", f"{row['speed_up']:.2f}×"
-    return [kept, *scores, f"{row['seconds']:.0f}"]
-
-
 def _default(row: dict[str, Any]) -> list[str]:
     seconds = (f"{row[key]:.1f}" for key in ("seconds", "peer_seconds"))
     return [f"{row['images']:,}", *seconds, f"{row['peer_seconds'] / row['seconds']:.1f}×"]
@@ -82,7 +72,9 @@ def _steps() -> str:
     rows = rows_with("variant")
     parts = [(text, [name]) for name, text in STEPS.items()] + [("All", list(STEPS))]
     lines = [[text, *(cell(row, names) for row in rows)] for text, names in parts]
-    return table(["Step", *(f"`{r['variant']}` on {processor(r['machine'])}" for r in rows)], lines)
+    several = len({processor(row["machine"]) for row in rows}) > 1
+    names = (f"`{r['variant']}`" + f" on {processor(r['machine'])}" * several for r in rows)
+    return table(["Step", *names], lines)
 
 
 def _library(row: dict[str, Any]) -> list[str]:
@@ -118,8 +110,6 @@ def _timed(
 
 def blocks() -> dict[str, str]:
     job = ["Job", "Images", "Seconds", "The script's", "Speed-up", "mAP lost"]
-    quantize = ["Backbone", "Layers in float32", "mAP on val", "Drop", "Speed-up", "Seconds"]
-    profile = ["Engine", "Decoding", "Convolutions and matrix products", "Other layers"]
     library = ["Pictures", "New to the cache", "First run, s", "Second run, s", "Peak MB"]
     quantisers = [
         "Backbone",
@@ -137,10 +127,6 @@ def blocks() -> dict[str, str]:
         "steps": _steps(),
         "alone": _timed("alone", ["Engine", "Images a second"], lambda r: [f"{r['rate']:.0f}"]),
         "quantisers": _timed("quantisers", quantisers, _quantisers),
-        "quantize": _timed("quantize", quantize, _quantize),
-        "profile": _timed(
-            "profile", profile, lambda r: [str(r[key]) for key in ("decoding", "products", "other")]
-        ),
         "library": _timed("library", library, _library),
         "forms": _timed(
             "form",
@@ -158,5 +144,4 @@ def blocks() -> dict[str, str]:
 
 
 def publish() -> None:
-    for page in PAGES:
-        page.write_text(fill(page.read_text("utf-8"), blocks()), "utf-8")
+    write(blocks())

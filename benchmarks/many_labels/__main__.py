@@ -1,4 +1,4 @@
-"""Measures what benchmarks/many_labels/results.jsonl lacks, and writes docs/many-labels.md."""
+"""Measures what benchmarks/many_labels/results.jsonl lacks, and writes its tables."""
 
 import argparse
 import json

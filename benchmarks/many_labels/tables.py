@@ -1,4 +1,4 @@
-"""The tables of docs/many-labels.md, from the recorded runs."""
+"""Its tables in docs/results.md, from the recorded runs."""
 
 import statistics
 from pathlib import Path
@@ -8,10 +8,9 @@ from benchmarks.accuracy.plan import Variant
 from benchmarks.accuracy.tables import read_rows
 from benchmarks.many_labels import top_five
 from benchmarks.many_labels.accuracy import FIGURES, TABLES
-from benchmarks.publish import ROOT, figure, fill, table
+from benchmarks.publish import figure, table, write
 
 RESULTS = Path(__file__).with_name("results.jsonl")
-PAGE = ROOT / "docs/many-labels.md"
 
 
 def rows_with(**values: Any) -> list[dict[str, Any]]:
@@ -58,7 +57,7 @@ def blocks() -> dict[str, str]:
                 for kind in ("none", "chosen", "strong")
             ],
         ),
-        "speed": table(
+        "many_speed": table(
             ["The command, s", "Its epochs, s", "mAP on `val`"],
             [
                 list(map(figure, (row["seconds"], row["epoch_seconds"], 100 * row["mAP"])))
@@ -73,4 +72,4 @@ def blocks() -> dict[str, str]:
 
 
 def publish() -> None:
-    PAGE.write_text(fill(PAGE.read_text("utf-8"), blocks()), "utf-8")
+    write(blocks())

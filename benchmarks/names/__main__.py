@@ -1,4 +1,4 @@
-"""Measures runs from names, and writes the tables of docs/names.md."""
+"""Measures runs from names, and writes their tables."""
 
 import argparse
 import json

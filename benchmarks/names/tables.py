@@ -1,14 +1,13 @@
-"""The tables of docs/names.md."""
+"""Its tables in docs/results.md, from the recorded runs."""
 
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
 from benchmarks.accuracy.tables import METRICS, read_rows
-from benchmarks.publish import ROOT, described, fill, table
+from benchmarks.publish import described, table, write
 
 RESULTS = Path(__file__).with_name("results.jsonl")
-PAGES = [ROOT / "docs/names.md"]
 
 _STARTS = {
     "names": "The names",
@@ -46,5 +45,4 @@ def blocks() -> dict[str, str]:
 
 
 def publish() -> None:
-    for page in PAGES:
-        page.write_text(fill(page.read_text("utf-8"), blocks()), "utf-8")
+    write(blocks())

@@ -17,8 +17,8 @@ from benchmarks.papers.claims import CLAIMS, arms_of
 from benchmarks.papers.plots import plot
 from benchmarks.papers.runs import Runner
 from benchmarks.papers.sets import Sets
-from benchmarks.papers.tables import PAGES, RESULTS, Results, blocks
-from benchmarks.publish import fill
+from benchmarks.papers.tables import PAGE, RESULTS, Results, blocks
+from benchmarks.publish import fill, write
 from benchmarks.results import machine
 from mlic_fast.inference import devices
 
@@ -53,7 +53,7 @@ def main() -> None:
     if re.search(given.only, "steps") and not any("step" in row for row in Results().rows):
         for row in steps.timed(device):
             _record(row | {"machine": machine(device)})
-    publish(Results(given.full), given.work if given.full else PAGES[0].parent)
+    publish(Results(given.full), given.work if given.full else PAGE.parent)
     sys.exit(failed)
 
 
@@ -74,7 +74,9 @@ def missing(runner: Runner, pattern: str) -> list[tuple[Arm, int]]:
 
 
 def publish(results: Results, folder: Path) -> None:
-    (folder / PAGES[0].name).write_text(fill(PAGES[0].read_text("utf-8"), blocks(results)), "utf-8")
+    (folder / PAGE.name).write_text(fill(PAGE.read_text("utf-8"), blocks(results)), "utf-8")
+    if folder == PAGE.parent:
+        write(blocks(results))
     for paper in CLAIMS:
         plot(results, paper, folder / f"{paper}.png")
 

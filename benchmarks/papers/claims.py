@@ -31,6 +31,7 @@ class Claim:
         published: The paper's own figure.
         level: For a claim about one arm, the score that it reaches. Only a full run can test it.
         only_in_full: Why two cores cannot test it, if its arms are too long for them.
+        rival: For a claim about speed, the network whose step is timed beside that of the arm.
         repeats: Whether a CPU tests it on another set, so that only the full page lists it.
     """
 
@@ -42,6 +43,7 @@ class Claim:
     by: float = LEAST_GAIN
     level: float = 0.0
     only_in_full: str = ""
+    rival: str = ""
     repeats: bool = False
 
     @property
@@ -161,13 +163,8 @@ CLAIMS = {
         Claim("Interactions help", "+3", [CNN], [CNN.but(interactions=False)], "OF1"),
         Claim("Five blocks beat three and one", "a gain", [CNN], BLOCKS.others(), "OF1"),
         Claim("It beats AlexNet", "+7.8", [CNN], [CNN.but("alexnet")], "OF1"),
-        Claim(
-            "It trains in fewer seconds than AlexNet",
-            "4 times",
-            [CNN.but("alexnet")],
-            [CNN],
-            "seconds",
-        ),
+        Claim("It trains faster than AlexNet", "4 times", [CNN], rival="alexnet"),
+        Claim("It trains faster than VGG16", "faster", [CNN], rival="vgg16"),
         Claim("It beats VGG16", "+12.1", [CNN], [CNN.but("vgg16")], "OF1", only_in_full="too long"),
     ],
     "sk_fusion": [

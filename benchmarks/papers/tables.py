@@ -12,12 +12,13 @@ from benchmarks.papers.verdicts import FAILS, HOLDS, UNTOLD, above, all_of, diff
 from benchmarks.publish import ROOT, described, figure, table
 
 RESULTS = Path(__file__).with_name("results.jsonl")
-PAGES = [ROOT / "docs/papers.md"]
+PAGE = ROOT / "docs/papers.md"
 NOT_RUN = "not run"
 _COLUMNS = {
     "mlcnn_if": ("mAP", "OF1", "accuracy"),
     "sk_fusion": ("mAP", "P@5 by label", "R@5 by label", "F1@5", "N+"),
 }
+_CLEARLY = 1.1  # the ratio of two times that is more than noise
 _NEAR = 0.5  # points below a published score that still count as reaching it
 
 
@@ -33,7 +34,7 @@ class Results:
 
     def scores(self, arm: Arm, metric: str) -> list[float]:
         """In points, for each seed. There are none until all the seeds have been run."""
-        rows, scale = self.of(arm), 1 if metric in ("N+", "seconds") else 100
+        rows, scale = self.of(arm), 1 if metric == "N+" else 100
         name, _, epoch = metric.partition(" at epoch ")
         values = (row[f"{name} by epoch"][int(epoch) - 1] if epoch else row[name] for row in rows)
         return [scale * value for value in values] if len(rows) >= len(SEEDS) else []
@@ -45,6 +46,8 @@ class Results:
     def judged(self, claim: Claim) -> tuple[str, str]:
         """Our figure, and the verdict. Of several pairs of arms, the one that decides is shown."""
         first, metric = claim.better[0], claim.metric
+        if claim.rival:
+            return self.raced(first.paper, claim.rival)
         if claim.only_in_full and not (self.full and claim.worse):
             return "", f"{UNTOLD}: {claim.only_in_full}"
         if not all(self.scores(arm, metric) for arm in claim.arms):
@@ -63,6 +66,17 @@ class Results:
         side = 1 if verdict == FAILS else -1
         gap, doubt = min((difference(*pair) for pair in pairs), key=lambda d: d[0] + side * d[1])
         return f"{gap:+.2f} ± {doubt:.2f}", verdict
+
+    def raced(self, paper: str, rival: str) -> tuple[str, str]:
+        """By the steps, which were timed in turns. Whole runs share the machine with others."""
+        if (row := self.timed(paper)) is None:
+            return "", NOT_RUN
+        ratio = row["ms"][rival] / row["ms"]["ours"]
+        verdict = HOLDS if ratio > _CLEARLY else FAILS if ratio < 1 / _CLEARLY else UNTOLD
+        return f"{ratio:.2g} times", verdict
+
+    def timed(self, paper: str) -> dict[str, Any] | None:
+        return next((row for row in reversed(self.rows) if row.get("step") == paper), None)
 
     def claims(self, paper: str) -> str:
         claims = claims_of(paper, full=self.full)
@@ -95,8 +109,7 @@ class Results:
         return f"![Its curves]({paper}.png)" if drawn else "No curve has all its runs."
 
     def step(self, paper: str) -> str:
-        row = next((row for row in reversed(self.rows) if row.get("step") == paper), None)
-        if row is None:
+        if (row := self.timed(paper)) is None:
             return "Its step has not been timed."
         names = {"twin": "its twin", "alexnet": "AlexNet", "vgg16": "VGG16"}
         others = ", ".join(
@@ -106,8 +119,24 @@ class Results:
         return f"A step takes {ours} ms, against {others}, on {where}."
 
 
+def verdicts(results: Results) -> str:
+    """How many of each paper's claims got each verdict."""
+    kinds = [HOLDS, FAILS, UNTOLD, NOT_RUN]
+    found = {
+        paper: [results.judged(claim)[1] for claim in claims_of(paper, full=results.full)]
+        for paper in CLAIMS
+    }
+    kinds = [k for k in kinds if any(v.startswith(k) for own in found.values() for v in own)]
+    rows = [
+        [f"`{paper}`", *(str(sum(each.startswith(kind) for each in own)) for kind in kinds)]
+        for paper, own in found.items()
+    ]
+    return table(["Its claims", *(kind.capitalize() for kind in kinds)], rows)
+
+
 def blocks(results: Results | None = None) -> dict[str, str]:
     results = results or Results()
     parts = {"claims": results.claims, "runs": results.runs, "step": results.step}
     parts["plot"] = results.picture
-    return {f"{paper}_{name}": part(paper) for paper in CLAIMS for name, part in parts.items()}
+    own = {f"{paper}_{name}": part(paper) for paper in CLAIMS for name, part in parts.items()}
+    return own | {"verdicts": verdicts(results)}

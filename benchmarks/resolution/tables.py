@@ -1,13 +1,12 @@
-"""The table and the plot of docs/choosing.md."""
+"""Its tables in docs/results.md, from the recorded runs."""
 
 from pathlib import Path
 from typing import Any
 
 from benchmarks.accuracy.tables import read_rows
-from benchmarks.publish import ROOT, fill, table
+from benchmarks.publish import ROOT, table, write
 
 RESULTS = Path(__file__).with_name("results.jsonl")
-PAGES = [ROOT / "docs/choosing.md"]
 PLOT = ROOT / "docs/resolution.png"
 
 
@@ -51,5 +50,4 @@ def plot() -> None:
 
 def publish() -> None:
     plot()
-    for page in PAGES:
-        page.write_text(fill(page.read_text("utf-8"), blocks()), "utf-8")
+    write(blocks())

@@ -1,14 +1,13 @@
-"""The tables of docs/review.md, and those of serving and of unfamiliar pictures."""
+"""Its tables in docs/results.md, from the recorded runs."""
 
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
 from benchmarks.accuracy.tables import read_rows
-from benchmarks.publish import ROOT, described, fill, table
+from benchmarks.publish import described, table, write
 
 RESULTS = Path(__file__).with_name("results.jsonl")
-PAGES = [ROOT / f"docs/{name}.md" for name in ("review", "deploy", "imperfect-labels")]
 
 _WAYS = {
     "none": "Nothing",
@@ -76,5 +75,4 @@ def blocks() -> dict[str, str]:
 
 
 def publish() -> None:
-    for page in PAGES:
-        page.write_text(fill(page.read_text("utf-8"), blocks()), "utf-8")
+    write(blocks())

@@ -1,4 +1,4 @@
-"""Measures the default run on small sets, and writes the tables of docs/scores.md."""
+"""Measures the default run on small sets, and writes its tables."""
 
 import argparse
 import json

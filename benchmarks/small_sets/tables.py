@@ -1,14 +1,13 @@
-"""The tables of docs/scores.md and the small audit of docs/imperfect-labels.md."""
+"""Its tables in docs/results.md, from the recorded runs."""
 
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
 from benchmarks.accuracy.tables import read_rows
-from benchmarks.publish import ROOT, fill, table
+from benchmarks.publish import table, write
 
 RESULTS = Path(__file__).with_name("results.jsonl")
-PAGES = [ROOT / "docs/scores.md", ROOT / "docs/imperfect-labels.md"]
 
 _FIGURES = {
     "shown mAP": "mAP shown",
@@ -54,5 +53,4 @@ def blocks() -> dict[str, str]:
 
 
 def publish() -> None:
-    for page in PAGES:
-        page.write_text(fill(page.read_text("utf-8"), blocks()), "utf-8")
+    write(blocks())

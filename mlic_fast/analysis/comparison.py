@@ -76,7 +76,7 @@ def compare_runs(
 
     Runs that differ only in their seed are one method. Each run decides at its own thresholds,
     unless a ``threshold`` is given for all. ``features`` take the place of the images. The result
-    is what ``mlic-fast compare --json`` prints; ``docs/metrics.md`` lists its keys.
+    is what ``mlic-fast compare --json`` prints; ``docs/file-formats.md`` lists its keys.
     """
     if len(runs) < 2:
         raise ValueError(f"a comparison needs at least two runs; got {len(runs)}")

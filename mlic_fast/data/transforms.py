@@ -56,7 +56,7 @@ class Preprocessing:
         check_choice("interpolation", self.interpolation, _INTERPOLATIONS)
 
     def reduced(self) -> "Preprocessing":
-        """With the ``min_side`` that hardly moves a score. ``docs/engines.md`` has the figures."""
+        """With the ``min_side`` that hardly moves a score. ``docs/results.md`` has the figures."""
         return replace(self, min_side=self.size * 3 // 2)
 
 

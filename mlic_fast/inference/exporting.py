@@ -1,4 +1,4 @@
-"""A run as one file that works without this package. ``docs/deploy.md`` describes the format."""
+"""A run as one file that works without this package. ``docs/file-formats.md`` describes it."""
 
 import dataclasses
 import io

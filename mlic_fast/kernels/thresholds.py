@@ -2,6 +2,15 @@
 
 A route is a back end, or a path: another way to compute the op, over torch's matrix products.
 ``python -m benchmarks.thresholds`` writes ``thresholds.toml`` from a card's timings.
+
+A rule holds when a call reaches both its ``work`` and its ``shape``.
+
+- ``graph_attention``: the work is edges × heads × features × batch. The shape is the share of node
+  pairs that are edges, or 0 if the scores of the route ``dense`` would pass 512 MiB.
+- ``interaction_linear``: the work is multiply-adds. The shape is the outputs, or 0 if the route
+  ``expanded`` would hold over 256 MiB.
+- ``peak_scores``: the work is the forward pass's multiply-adds, and the shape is the labels.
+- ``aggregate``: the work is edges × features × batch. For the other ops it is the input's elements.
 """
 
 import tomllib

@@ -101,6 +101,16 @@ class ResidualAttentionHead(Head):
 
 @register
 class CSRA(Model):
+    """Each head has classifiers and a temperature of its own.
+
+    Args:
+        heads: 1, 2, 4, 6 or 8. With several, the last temperature is infinite, which takes the
+            maximum.
+        lam: λ. The paper takes one head and 0.1 on VOC, and four heads and 0.5 on COCO.
+        affine: Centre the features, and learn a scale and a bias for each label, which a frozen
+            backbone needs. This is ours, and the default recipe sets it.
+    """
+
     name = "csra"
 
     def __init__(

@@ -147,6 +147,28 @@ class DualAttentionHead(Head):
 
 @register
 class DFA(Model):
+    """Two transformer encoders read the map, and then the map with a token for each label.
+
+    Args:
+        dim: The map is projected to this width. At 2,048 the head has 151 M parameters, so a CPU
+            needs about 256.
+        image_layers, joint_layers: The depths of the two encoders. With no joint layer, each label
+            reads the mean of the first one's tokens.
+        heads: The attention heads, which must divide the width.
+        dropout: That of the encoders.
+        stage: The backbone's stage that gives the map. The paper's "conv4" fits the last one, or
+            -2.
+        shortcut: Add the logits of a linear classifier that starts at zero. This is ours, and the
+            default recipe sets it. ``classifiers`` and ``embed`` describe the deep head alone.
+        pooling, peak_share: Whether the shortcut reads ``regions`` or standardised ``peaks``, as in
+            ``linear``.
+
+    Departures:
+        Positions: The paper names none. These are 2-D sines, which fit any image size.
+        Encoder layers: They have the sizes of the paper's baseline, C-Tran, with the norm after
+            each part and a feed-forward layer as wide as the model.
+    """
+
     name = "dfa"
 
     @classmethod

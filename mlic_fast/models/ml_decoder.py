@@ -132,6 +132,15 @@ class DecoderHead(Head):
 
 @register
 class MLDecoder(Model):
+    """Its cost hardly grows with the labels. It gives the logits of timm's layer of this name.
+
+    Args:
+        dim, feed_forward: The widths of the queries and of the feed-forward layer.
+        queries: The most queries. There are never more than labels.
+        heads, dropout: Those of the attention.
+        standardize: As in ``linear``. This is ours.
+    """
+
     name = "ml_decoder"
     default_backbone = "tresnet_l"
 

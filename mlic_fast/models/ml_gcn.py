@@ -90,6 +90,25 @@ def _propagate(gcn: GCN, _incompatible_keys: object = None) -> None:
 
 @register
 class MLGCN(GraphModel):
+    """Graph convolutions over the label vectors give the classifiers.
+
+    Args:
+        tau: The least P(j | i) that makes an edge.
+        p: The share of a label's weight that goes to its neighbours.
+        scheme: ``reweighted``, ``paper`` or ``binary``, as in ``ops.reweight_adjacency``.
+        hidden: The widths before the last layer. ``[1024, 1024]`` is the paper's three layers.
+        one_hot: Take the identity for the label vectors, for up to 10,000 labels.
+        residual: Give each label a classifier and a bias of its own, to which the graph adds. This
+            is ours, and the default recipe sets it.
+
+    Departures:
+        Pooling: The paper takes the maximum. The average scores higher behind a frozen backbone.
+        The graph: It is normalised as in the authors' code, which their checkpoints need.
+            ``scheme="paper"`` gives the printed form.
+        Label vectors: Unless given, they are random, 300 wide and of length 3, which trains as well
+            as GloVe. Their length acts like a learning rate.
+    """
+
     name = "ml_gcn"
 
     def __init__(

@@ -110,6 +110,28 @@ class GAT(Classifier):
 
 @register
 class MLMGAT(GraphModel):
+    """A label attends to itself, and to each label that it has been seen with.
+
+    Args:
+        residual: Mix by I + Z. ``False`` is the paper's Z, whose rows are nearly equal without the
+            edge weights.
+        edge_prior: Add log P(j | i) to the attention score, so that an edge's share is in
+            proportion to its weight. The paper names these weights, but gives no equation for them.
+        heads: The attention heads.
+        hidden: The width of the image's first layer. By default it is the backbone's.
+        label_dim: The width that the label vectors are projected to.
+        one_hot: As in ``ml_gcn``.
+
+    Departures:
+        The start: The paper gives none, and a random Z is nearly singular and stalls. Here the last
+            layer starts as the identity, and Z as the attention's shares.
+        Activation: The paper names none. ELU is that of the first graph attention network.
+        Label vectors: Unless given, they are random, 1,024 wide and of length 6, in place of
+            word2vec.
+        The backbone: The paper first trains it on the data set. The setting ``backbone_first`` does
+            that.
+    """
+
     name = "ml_m_gat"
 
     @classmethod

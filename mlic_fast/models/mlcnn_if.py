@@ -76,6 +76,24 @@ class Interactions(Classifier):
 
 @register
 class MLCNNIF(Model):
+    """Its own network of 8.9 M parameters, which takes no backbone and cannot be frozen.
+
+    Args:
+        interactions: ``False`` puts a plain linear layer in their place.
+        blocks: 1, 3 or 5, which are the first one, two or three stages.
+        hidden: The width of the hidden layer. On D precomputed features it has about hidden · D² /
+            2 weights.
+        normalize: Give each image's maxima mean 0 and variance 1. This is ours, and the default
+            recipe sets it.
+        first_pool, batch_norm: The side of the first max pooling, and a batch norm after the hidden
+            layer. ``--recipe paper`` takes those of Keras's SmallerVGGNet, which fits the paper's
+            text.
+
+    Departures:
+        Widths: The text has none. These give the paper's ratios of size to VGG16 and GoogLeNet.
+        Output: It is a sigmoid and not the paper's softmax, as an image has several labels.
+    """
+
     name = "mlcnn_if"
     default_backbone = ""
 

@@ -78,6 +78,17 @@ class Neighbours(Classifier):
 
 @register
 class NeighboursModel(GraphModel):
+    """A label's graph row holds itself and its nearest others, and adds up to 1. With n images for
+    a label or a pair, j's weight for i is (n[i, j] / √(n[i]·n[j]) · n[j] / (n[j] + 10))², so a
+    neighbour with few images counts less. Label vectors add as many neighbours again, weighted by
+    the fourth power of their centred cosine.
+
+    Args:
+        neighbours: The most neighbours that a label gets from the pair counts.
+        p: The odds of the neighbours' share are p / (1 − p) · √(750 / (n[i] + 3)). At 0.2 that is
+            74% for a label with 3 images, and 18% for one with 1,000. 0 gives no edges.
+    """
+
     name = "neighbours"
 
     def __init__(

@@ -136,6 +136,24 @@ def _smallest_image(backbone: nn.Module, side: int) -> int:
 
 @register
 class SKFusion(Model):
+    """Each tap must be 4 × 4 or more, so images need 64 px on VGG16 and 97 px on a ResNet. A frozen
+    run keeps all three taps, which at 224 px take 5.2 MB an image on VGG16 and 1.2 MB on DINOv2-S.
+
+    Args:
+        reduction_dim: The width of z. The paper also tries 64 and 128.
+        width: The channels of the 1 × 1 convolutions.
+        hidden, dropout: The hidden layers, and the dropout after each, which are VGG16's.
+        fusion: ``False`` is the paper's baseline, in which the last tap goes to the hidden layers
+            at 7 × 7.
+        shortcut, pooling, peak_share: As in ``dfa``.
+
+    Departures:
+        Taps: The text names none. VGG16's conv3_3, conv4_3 and conv5_3, 512 wide, give the paper's
+            77 M parameters. Other backbones give their last three stages.
+        Fusion: Each size has layers and a factor of its own. A factor starts at √width, which
+            undoes the L2 normalisation.
+    """
+
     name = "sk_fusion"
     default_backbone = "vgg16"
 

@@ -1,4 +1,4 @@
-"""The files of a run folder. ``docs/run-folder.md`` describes the format."""
+"""The files of a run folder. ``docs/file-formats.md`` describes the format."""
 
 import json
 from collections.abc import Mapping

@@ -30,10 +30,70 @@ class Choices:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The settings of one run. ``docs/training.md`` explains each; ``load_recipe`` makes one.
+    """The settings of one run. ``load_recipe`` makes one.
 
     The values here are neutral ones, for what a recipe file leaves unsaid. The tuned defaults
     are in ``recipes/default.toml``. A recipe that you build or copy yourself takes none of those.
+
+    Attributes:
+        model, backbone: The network. An empty backbone is the model's own.
+        pretrained: Start from the backbone's published weights.
+        freeze_backbone: Train only the head, on features that are extracted once.
+        head_first: Fit the head on frozen features before the backbone is tuned. ``lr`` is that of
+            the tuning alone, so without this, raise it and lower ``backbone_lr_scale``.
+        backbone_first: First train the backbone under a linear classifier, for as many epochs
+            again, as ML-M-GAT's paper does. It does nothing with a frozen backbone or ``--init``.
+        tune_stages: Tune only this many last stages or blocks, where 0 is all. The others keep
+            their batch statistics. The stages of your own backbone are its children with weights.
+        closed_form: Solve for the head before the first step. A head with no linear classifier for
+            each label gets only its biases, and features wider than 4,096 count as uncorrelated.
+        use_names: Start from the labels' names, on SigLIP.
+        image_size: The side of the square input. Unset, it is the size that the backbone was
+            pretrained at, but the default recipe gives DINOv2 224.
+        reduced_decoding: When scoring, decode a large JPEG at a half to an eighth of its size.
+        augment: ``none``, ``flip``, ``crop_flip``, ``randaugment`` (with flips), or
+            ``affine_noise`` (shift, rotation, brightness, contrast, noise and flip).
+        balance: Repeat each image until its rarest label is about as frequent as the commonest.
+        min_count: Leave out the labels that fewer images have, counted before any are held out.
+        val_fraction, test_fraction: The shares to hold out. The test part is taken first.
+        folds: The number of folds, or 0 for none.
+        half_maps: Keep a frozen backbone's maps in float16, which moves a logit by about 0.001.
+        cache_gb: The most gigabytes that they may take, where 0 is no limit. Past it the model's
+            ``grid`` is halved, or a head that is only a start learns from a sample.
+        onnx: On a CPU, extract a large set's frozen features on ONNX Runtime.
+        int8: Extract them there in int8.
+        fused: On a CPU, run a plain vision transformer on the fused int8 kernels.
+        loss: ``bce`` or ``soft_margin`` (the mean over elements), ``summed_bce`` (the sum over an
+            image's labels), ``asymmetric``, ``cost_sensitive``, ``missing_labels``, or one that you
+            registered.
+        loss_options: Options of the loss, for any that share a name with a setting or a model's
+            option.
+        gamma_pos, gamma_neg, clip: The options of ``asymmetric``.
+        beta, gamma: The options of ``cost_sensitive``.
+        optimizer: ``adamw``, which spares biases and norms from decay, ``adam`` or ``sgd``.
+        lr, weight_decay: The optimiser's rate and decay.
+        backbone_lr_scale: The backbone's rate over the head's.
+        bias_lr_scale: The rate of biases and norms over that of the other weights.
+        momentum: SGD's momentum, or Adam's first beta.
+        clip_norm: The largest norm of the gradient, or 0 for no limit.
+        ema: The decay per step of an average of the weights, or 0 for none. The average competes
+            with the raw weights, and without a validation set it is kept.
+        schedule: ``constant``, ``cosine``, ``one_cycle``, ``step``, or ``time_decay``, which is lr
+            / (1 + step · lr / epochs).
+        warmup: The share of all steps over which the rate rises.
+        step_epochs, step_factor: With ``step``, the rate is multiplied by the factor every so many
+            epochs.
+        epochs, min_steps: A small set gets more epochs, up to 100, until it has had ``min_steps``
+            steps. Giving ``epochs`` turns that off.
+        patience: Stop after this many epochs without a better validation score. 0 never stops.
+        batch_size, accumulate: The most images in a batch, and the most batches in a step.
+        max_batch_size: On a GPU, a tuned run's batch doubles up to this, while it keeps 2,000 steps
+            and the card has 1 GiB for each image of 224 px. ``lr`` grows with it for SGD, and with
+            its root for Adam, which are customary rules and not tuned ones. Giving ``batch_size``
+            or ``lr`` turns that off.
+        mixed_precision: Train in bfloat16 where the hardware has it, and in float16 on older GPUs.
+            A GPU also extracts frozen features in that type.
+        seed: For the split, the folds, the first weights, the order, augmentation and dropout.
     """
 
     name: str = "custom"

@@ -18,8 +18,13 @@ def explained(name, value):
     found = {}
     for key, table in WRITTEN.items():
         found |= table if name.endswith(f".{key}") else {}
-    text = inspect.getdoc(value) or ""
-    for block in re.findall(r"^(?:Args|Attributes):\n((?: .*\n?)+)", text, re.MULTILINE):
-        for names, meaning in re.findall(r"^ {4}(\S[^:]*): (.*(?:\n {5}.*)*)", block, re.MULTILINE):
-            found |= {each.strip("* "): plain(meaning) for each in names.split(",")}
+    for names, meaning in entries(value, "Args|Attributes").items():
+        found |= {each.strip("* "): meaning for each in names.split(",")}
     return found
+
+
+def entries(value, title):
+    """The lines "names: meaning" under this title of a docstring."""
+    blocks = re.findall(rf"^(?:{title}):\n((?: .*\n?)+)", inspect.getdoc(value) or "", re.MULTILINE)
+    lines = re.findall(r"^ {4}(\S[^:]*): (.*(?:\n {5}.*)*)", "".join(blocks), re.MULTILINE)
+    return {names: plain(meaning) for names, meaning in lines}

@@ -15,6 +15,7 @@ import typer
 
 import mlic_fast as mf
 from mlic_fast.cli import app
+from mlic_fast.models.registry import _MODELS
 from tests.promises import arguments
 
 RELEASED = Path(__file__).with_name("released.json")
@@ -43,11 +44,14 @@ The public names, with `import mlic_fast as mf`, and every flag. A program writt
 against the attributes that the other pages describe, keeps working in later releases. `help()`
 gives the full docstrings; the `track` and `processes` arguments there are internal.
 `python -m tests.promises.surface` generates this page.
+[Files and rules](file-formats.md) is its second part.
 
 ## Common arguments
 
 An argument is explained under its function. If it is not, it has the meaning that is given here.
 """
+SETTINGS = "These are the keys of a [recipe](training.md#recipes), of `--set` and of `load_recipe`."
+OPTIONS = "They go where settings go, or to `create_model`, whose defaults these are."
 
 
 def public():
@@ -175,6 +179,32 @@ def flag_entry(p):
     return f"- `{names}`: {p.help}"
 
 
+def settings():
+    yield from ["", "## Settings", "", SETTINGS, ""]
+    for names, text in arguments.entries(mf.training.Recipe, "Attributes").items():
+        yield f"- `{names.replace(', ', '`, `')}`: {text}"
+
+
+def model_options():
+    yield from ["", "## Model options", "", OPTIONS]
+    for name in sorted(mf.list_models(), key=lambda name: name != "linear"):
+        model, defaults = _MODELS[name], mf.models.model_options(name)
+        yield from ["", f"### `{name}`", "", summary(model), ""]
+        for names, text in arguments.entries(model, "Args").items():
+            values = (f"`{key}={shown(defaults.pop(key))}`" for key in names.split(", "))
+            yield f"- {', '.join(values)}: {text}"
+        if defaults:
+            assert defaults.keys() <= mf.models.model_options("linear").keys(), name
+            yield f"- `{'`, `'.join(defaults)}`: As in `linear`."
+        if departures := arguments.entries(model, "Departures"):
+            yield from [
+                "",
+                "These choices differ from the paper, or are left open by it.",
+                "",
+            ]
+            yield from (f"- *{part}.* {text}" for part, text in departures.items())
+
+
 def reference():
     lines, section, first = [INTRODUCTION], None, {}
     lines += (f"- `{name}`: {text}" for name, text in sorted(arguments.SHARED.items()))
@@ -195,9 +225,11 @@ def reference():
                 if package == "reference" and name != "mf.reference.twin"
                 else meanings(name, value)
             )
+            own = {} if value is mf.training.Recipe else own  # they have a section of their own
             lines += (f"{'  ' * member}  - *{key}*: {text}" for key, text in own.items() if text)
         elif not member:
             lines.append(f"- `{name.split('.')[-1]}`: The same as `{home}`.")
+    lines += [*settings(), *model_options()]
     shared = [p for p in commands()["inspect"].params if p.name in LABEL_OPTIONS]
     for name, command in commands().items():
         own = [p for p in command.params if not (is_flag(p) and p.name in LABEL_OPTIONS)]

@@ -3,8 +3,9 @@ import json
 import pytest
 
 import mlic_fast as mf
+from mlic_fast.training.recipe import SETTINGS
 from tests.models.common import small_model
-from tests.promises.arguments import SHARED
+from tests.promises.arguments import SHARED, explained
 from tests.promises.surface import (
     ATTRIBUTES,
     REFERENCE,
@@ -26,6 +27,10 @@ def test_the_attributes_that_the_pages_describe():
     model = small_model("ml_gcn")
     assert {*ATTRIBUTES[mf.models.Model], "name", "min_image_size"} <= set(dir(model))
     assert set(ATTRIBUTES[mf.Graph]) <= set(dir(model.label_graph))
+
+
+def test_every_setting_is_explained():
+    assert set(explained("Recipe", mf.training.Recipe)) == {*SETTINGS, "loss_options"}
 
 
 def test_the_reference_page_is_current():

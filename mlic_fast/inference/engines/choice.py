@@ -1,4 +1,4 @@
-"""Which extractor runs a backbone. ``docs/engines.md`` gives the rule."""
+"""Which extractor runs a backbone. ``docs/using.md`` gives the rule."""
 
 import os
 from typing import Any
