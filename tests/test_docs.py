@@ -49,7 +49,7 @@ def test_the_published_figures_are_those_of_the_results_files():
 
 def test_a_merged_row_is_published_with_its_own_machine(tmp_path):
     results = publish.read_results()
-    rows = [row for row in results["rows"] if "machine" not in row]
+    rows = [{k: v for k, v in row.items() if k != "machine"} for row in results["rows"]]
     changed = next(row for row in rows if row["shape"] == "128 × 9,605") | {"speedup": 77}
     part, whole = tmp_path / "part.json", tmp_path / "whole.json"
     write(part, results["machine"] | {"device": "Other", "threads": 1}, [changed])

@@ -164,7 +164,7 @@ CLAIMS = {
         Claim("Five blocks beat three and one", "a gain", [CNN], BLOCKS.others(), "OF1"),
         Claim("It beats AlexNet", "+7.8", [CNN], [CNN.but("alexnet")], "OF1"),
         Claim("It trains faster than AlexNet", "4 times", [CNN], rival="alexnet"),
-        Claim("It trains faster than VGG16", "faster", [CNN], rival="vgg16"),
+        Claim("It trains faster than VGG16", "11 times", [CNN], rival="vgg16"),
         Claim("It beats VGG16", "+12.1", [CNN], [CNN.but("vgg16")], "OF1", only_in_full="too long"),
     ],
     "sk_fusion": [
