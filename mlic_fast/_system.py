@@ -8,8 +8,10 @@ import sys
 import threading
 from contextlib import suppress
 from functools import cache
-from multiprocessing.context import BaseContext
+from multiprocessing.context import BaseContext, SpawnContext
 from pathlib import Path
+
+import torch
 
 from mlic_fast._fingerprint import fingerprint
 
@@ -18,27 +20,42 @@ BROKEN_PIPE = 141
 
 _WINDOWS = sys.platform == "win32"
 
+MAY_MAP = not _WINDOWS
+"""Whether a file that will be saved again may stay mapped. Windows could not replace it."""
+
+
+def slashed(path: str | Path) -> str:
+    """With ``/`` between its parts, which every system takes, so that it can be cut as text."""
+    return str(path).replace(os.sep, "/")
+
+
+def can_copy_ahead(device: torch.device) -> bool:
+    """Whether the host may go on before its copy arrives. mps may read a source that is freed."""
+    return device.type != "mps"
+
 
 @cache
 def cores() -> int:
     """How many this process may use, within its affinity and its container's quota."""
-    import loky
+    import joblib
 
-    return loky.cpu_count()
+    return joblib.cpu_count()
 
 
 def worker_context() -> BaseContext:
     """How to start the processes that load images.
 
-    Where they are not forked, Python's own way would run the user's script again in each. loky's
+    Where they are not forked, Python's own way would run the user's script again in each. joblib's
     does not, so a script needs no ``__main__`` guard, and its transform may be a lambda.
     """
     usual = "fork" if sys.platform == "linux" else "spawn"
     if (multiprocessing.get_start_method(allow_none=True) or usual) == "fork":
         return multiprocessing.get_context("fork")
-    from loky.backend.context import get_context
+    from joblib.externals.loky.backend.process import LokyProcess
 
-    return get_context("loky")
+    context = SpawnContext()  # whose queues, unlike loky's, pass tensors through shared memory
+    context.Process = LokyProcess  # type: ignore[misc]
+    return context
 
 
 def shield_worker() -> None:

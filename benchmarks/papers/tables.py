@@ -131,7 +131,7 @@ def verdicts(results: Results) -> str:
         [f"`{paper}`", *(str(sum(each.startswith(kind) for each in own)) for kind in kinds)]
         for paper, own in found.items()
     ]
-    return table(["Its claims", *(kind.capitalize() for kind in kinds)], rows)
+    return table(["Model", *(kind.capitalize() for kind in kinds)], rows)
 
 
 def blocks(results: Results | None = None) -> dict[str, str]:

@@ -27,6 +27,9 @@ function(add_cpu_kernels target)
     set(threads Threads::Threads)
   endif()
   target_sources(${target} PRIVATE ${here}/team.cpp)
+  if(WIN32) # or its mutex crashes under an older C++ runtime, which another package may have loaded
+    target_compile_definitions(${target} PRIVATE _DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
+  endif()
   target_link_libraries(${target} PRIVATE ${threads})
 
   set(transformer ${here}/transformer/network.cpp)

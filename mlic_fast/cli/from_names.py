@@ -21,7 +21,8 @@ def from_names(
     ] = None,
     encoding: Annotated[str, Option(help="That file's encoding.")] = "utf-8-sig",
     backbone: Annotated[
-        str | None, Option(help="Another SigLIP, as hf-hub:NAME or local-dir:FOLDER.")
+        str | None,
+        Option(help="Another SigLIP, as hf-hub:NAME or local-dir:FOLDER. Check its thresholds."),
     ] = None,
     image_size: Annotated[int | None, Option(help="Images are squashed to this square.")] = None,
 ) -> None:

@@ -17,6 +17,7 @@ from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from mlic_fast._checks import check_count
 from mlic_fast._embedded import open_file, parquet_file, picture_columns
 from mlic_fast._progress import Note, Track, unnoted, untracked
+from mlic_fast._system import slashed
 from mlic_fast.data.names import counted, listing
 from mlic_fast.data.pixels import Levels, as_rgb, checked_levels, value_range
 
@@ -212,7 +213,7 @@ def embedded_path(shard: Path, column: str, row: int, stored: str | None) -> str
 
 
 def files_under(root: Path) -> Iterator[str]:
-    """The files at any depth that are not hidden. Each name starts with ``root``.
+    """The files at any depth that are not hidden. Each name starts with ``root``, and has ``/``.
 
     A folder that several links lead to is entered once, and by its own name if it is inside.
     """
@@ -223,7 +224,7 @@ def files_under(root: Path) -> Iterator[str]:
                 children.clear()
                 continue
             seen.add(real)
-            start = folder if folder.endswith("/") else f"{folder}/"
+            start = slashed(folder).removesuffix("/") + "/"
             children[:] = sorted(name for name in children if not is_hidden(name))
             roots += filter(os.path.islink, (start + name for name in children))
             yield from (start + name for name in names if not is_hidden(name))

@@ -16,6 +16,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mlic_fast._checks import check_choice, check_tensor
+from mlic_fast._system import can_copy_ahead
 from mlic_fast.data import transforms
 from mlic_fast.data.images import StrPath, decoded, read_image
 from mlic_fast.data.transforms import AUGMENTATIONS, Preprocessing
@@ -37,7 +38,8 @@ class RawBatch(NamedTuple):
 
     def to(self, device: torch.device | str) -> "RawBatch":
         """A copy on ``device``. The host does not wait for a copy to a GPU from pinned memory."""
-        return RawBatch(*(part.to(device, non_blocking=part.is_cpu) for part in self))
+        ahead = can_copy_ahead(torch.device(device))
+        return RawBatch(*(part.to(device, non_blocking=ahead and part.is_cpu) for part in self))
 
 
 def split_transform(

@@ -10,10 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlic_fast import _system
+from mlic_fast._autocast import without_autocast
 
 VARIABLE = "MLIC_FAST_DEVICE"
 _CPU = torch.device("cpu")
 _TOLERANCE = 1e-2  # a GPU may round a convolution's inputs to TF32
+# With any of these the user has chosen. The last four pin this thread, which then sees one core.
+_THREAD_VARIABLES = ["OMP_NUM_THREADS", "MKL_NUM_THREADS"]
+_THREAD_VARIABLES += ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"]
 
 
 class Automatic(NamedTuple):
@@ -48,10 +52,8 @@ def automatic() -> Automatic:
     """An accelerator is taken only if a short trial gives the CPU's results."""
     if (found := _accelerator()) is None:
         return Automatic(_CPU)
-    # Under torchrun, each process tries its own card, and so takes no memory on the others.
-    own = int(os.environ.get("LOCAL_RANK", "0")) % torch.accelerator.device_count()
     try:
-        pairs = zip(_trial(torch.device(found.type, own)), _trial(_CPU), strict=True)
+        pairs = zip(_trial(torch.device(found.type, own_card())), _trial(_CPU), strict=True)
         if all((ours - true).norm() <= _TOLERANCE * true.norm() for ours, true in pairs):
             return Automatic(found)
         fault = "it gives other results than the CPU"
@@ -59,12 +61,23 @@ def automatic() -> Automatic:
         if _is_full(error):  # it works, and a job of hours should not move to the CPU unasked
             return Automatic(found)
         fault = str(error).strip().partition("\n")[0]
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:  # the others would wait for it on their cards
+        raise ValueError(
+            f"this process's {found.type} device failed a short trial: {fault}. "
+            "--device cpu runs all the processes on the CPU"
+        )
     reason = (
         f"The CPU is used, as the {found.type} device failed a short trial: {fault}. "
         f"--device {found.type} takes it all the same."
     )
     warnings.warn(reason, RuntimeWarning, stacklevel=1)
     return Automatic(_CPU, reason)
+
+
+def own_card() -> int | None:
+    """The number of this process's card under ``torchrun``. Otherwise it has the current one."""
+    rank = os.environ.get("LOCAL_RANK")
+    return None if rank is None else int(rank) % torch.accelerator.device_count()
 
 
 def _accelerator() -> torch.device | None:
@@ -83,15 +96,17 @@ def _trial(device: torch.device) -> list[Tensor]:
     shapes = (2, 3, 16, 16), (8, 3, 4, 4), (8, 8)
     drawn = (torch.randn(s, generator=random, dtype=torch.float32, device=_CPU) for s in shapes)
     images, kernel, weight = inputs = [each.to(device).requires_grad_() for each in drawn]
-    tokens = F.layer_norm(F.conv2d(images, kernel, stride=4).flatten(2).mT, [8])
-    out = F.gelu(tokens @ weight).log_softmax(2)
-    return [each.detach().cpu() for each in (out, *torch.autograd.grad(out.square().sum(), inputs))]
+    with without_autocast(images):
+        tokens = F.layer_norm(F.conv2d(images, kernel, stride=4).flatten(2).mT, [8])
+        out = F.gelu(tokens @ weight).log_softmax(2)
+        gradients = torch.autograd.grad(out.square().sum(), inputs)
+    return [each.detach().cpu() for each in (out, *gradients)]
 
 
 @cache
 def follow_quota() -> None:
     """Lower torch's threads to a container's quota. torch counts the cores of the whole host."""
-    if not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
+    if not any(map(os.environ.get, _THREAD_VARIABLES)):
         allowed = _system.cores()
         if allowed < min(torch.get_num_threads(), os.cpu_count() or 1):
             torch.set_num_threads(allowed)

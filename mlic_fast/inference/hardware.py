@@ -5,7 +5,7 @@ import os
 import torch
 from torch import Tensor, nn
 
-from mlic_fast import _system
+from mlic_fast._system import can_copy_ahead, cores
 
 _MAX_WORKERS = 24
 
@@ -43,7 +43,7 @@ def default_workers(device: torch.device) -> int:
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if device.type == "cpu":
         return 0
-    return min(max(_system.cores() // sharing - 1, 1), _MAX_WORKERS)  # one launches the kernels
+    return min(max(cores() // sharing - 1, 1), _MAX_WORKERS)  # one launches the kernels
 
 
 def card_memory(device: torch.device) -> int:
@@ -59,7 +59,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     """``tensor`` on ``device``. From pinned memory, the host need not wait for the copy."""
     if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=tensor.is_cpu)
+    return tensor.to(device, non_blocking=tensor.is_cpu and can_copy_ahead(device))
 
 
 def device_of(module: nn.Module) -> torch.device:

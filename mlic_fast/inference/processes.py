@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from mlic_fast._progress import Stopped
-from mlic_fast.inference.devices import default_device
+from mlic_fast.inference.devices import default_device, own_card
 
 T = TypeVar("T")
 
@@ -119,8 +119,7 @@ def join() -> Processes:
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "LOCAL_RANK" not in os.environ:
         return ALONE
     if (device := default_device()).type != "cpu":
-        own = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
-        torch.accelerator.set_device_index(own)
+        torch.accelerator.set_device_index(own_card() or 0)
     try:
         if not dist.is_initialized():
             dist.init_process_group(dist.get_default_backend_for_device(device))

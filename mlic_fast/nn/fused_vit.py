@@ -34,7 +34,7 @@ class FusedViT(nn.Module):
     Args:
         model: A plain ``VisionTransformer``, such as DINOv2, DeiT or SigLIP. Any other network, or
             one with a hook or a changed layer, raises ValueError.
-        examples: A few normalised images for that comparison. By default two are generated.
+        examples: A few normalised images to compare it with float32 on. By default two are made up.
 
     Attributes:
         wide: The names of the products that are in 12 bits.

@@ -12,6 +12,7 @@ from torch import Tensor
 from mlic_fast import __version__, _upgrade
 from mlic_fast._files import write_file
 from mlic_fast._json import to_json
+from mlic_fast._system import MAY_MAP
 
 FORMAT_VERSION = 3
 DESCRIPTION = "run.json"
@@ -85,7 +86,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if not path.is_file():  # opening a pipe would wait for ever
         raise ValueError(f"{path} is missing or damaged: it is not a file")
     try:
-        if str(path).isprintable():  # safetensors maps no file whose name is not UTF-8
+        if MAY_MAP and str(path).isprintable():  # safetensors maps no file whose name is not UTF-8
             return safetensors.torch.load_file(path)
         return safetensors.torch.load(path.read_bytes())
     except (OSError, SafetensorError) as error:

@@ -43,7 +43,8 @@ def from_names(
         names: A list of names, a dict from each name to a description or to a list of them, or
             a file with a line ``name`` or ``name: description | description`` for each.
         out: A folder that is absent or empty.
-        backbone: Another SigLIP, as ``hf-hub:NAME`` or ``local-dir:FOLDER``.
+        backbone: Another SigLIP, as ``hf-hub:NAME`` or ``local-dir:FOLDER``. The thresholds were
+            chosen for the default one.
         image_size: Another side than the backbone's own.
         track: Draws progress bars.
         note: Receives what the user should know.

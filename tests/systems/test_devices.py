@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import mlic_fast as mf
 from mlic_fast import _system
 from mlic_fast.inference import devices, hardware
 from tests.systems import device
@@ -35,6 +36,16 @@ def card(monkeypatch):
     devices.automatic.cache_clear()
 
 
+@pytest.fixture
+def afresh():
+    """The cores are counted anew in the test, and again after it."""
+    for function in (functions := (_system.cores, devices.follow_quota)):
+        function.cache_clear()
+    yield
+    for function in functions:
+        function.cache_clear()
+
+
 def raising(text):
     def function(_):
         raise RuntimeError(text)
@@ -46,7 +57,7 @@ def raising(text):
 def test_a_card_that_works_is_taken_and_no_random_number_is_drawn(card, function):
     card(function)
     before = torch.get_rng_state()
-    with torch.inference_mode():
+    with torch.inference_mode(), torch.autocast("cpu"):
         assert devices.default_device().type == "cuda"
     assert torch.get_rng_state().equal(before)
 
@@ -68,6 +79,19 @@ def test_a_card_that_fails_gives_way_to_the_cpu(card, cli, trained_run, squares,
         assert devices.default_device().type == "cpu"
 
 
+def test_the_trial_ignores_autocast():
+    with torch.autocast("cpu"):
+        inside = devices._trial(devices._CPU)
+    torch.testing.assert_close(inside, devices._trial(devices._CPU), rtol=0, atol=0)
+
+
+def test_one_of_several_processes_does_not_leave_its_card_alone(card, monkeypatch):
+    card(raising(TOO_OLD))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match=r"no kernel image.*--device cpu"):
+        devices.default_device()
+
+
 def test_a_named_card_is_taken_without_a_trial(card, monkeypatch):
     card(raising(TOO_OLD))
     monkeypatch.setenv(devices.VARIABLE, "cuda")
@@ -83,16 +107,35 @@ def test_a_device_that_is_not_there_is_refused_before_any_work(card, cli, square
 
 
 @pytest.mark.parametrize(
-    ("quota", "variable", "threads"), [(2, None, 2), (64, None, 8), (2, "OMP_NUM_THREADS", 8)]
+    ("quota", "variable", "threads"),
+    [(2, None, 2), (64, None, 8), (2, "OMP_NUM_THREADS", 8), (1, "OMP_PLACES", 8)],
 )
-def test_threads_and_workers_follow_a_quota(monkeypatch, set_threads, quota, variable, threads):
+def test_threads_and_workers_follow_a_quota(
+    monkeypatch, set_threads, afresh, quota, variable, threads
+):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(_system, "cores", lambda: quota)
+    monkeypatch.setattr("joblib.cpu_count", lambda: quota)
     monkeypatch.setattr(os, "environ", {variable: "8"} if variable else {})
     set_threads(8)
-    devices.follow_quota.__wrapped__()
+    devices.follow_quota()
     assert torch.get_num_threads() == threads
-    assert hardware.default_workers(torch.device("cuda")) == min(quota - 1, 24)
+    assert hardware.default_workers(torch.device("cuda")) == min(max(quota - 1, 1), 24)
+
+
+@pytest.mark.parametrize("entry", ["command", "load", "train"])
+def test_each_way_in_heeds_the_quota(monkeypatch, set_threads, trained_run, cli, afresh, entry):
+    devices.follow_quota.cache_clear()
+    for name in devices._THREAD_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 1)
+    set_threads(8)
+    if entry == "train":
+        with pytest.raises(TypeError, match="read_labels"):
+            mf.training.train(None, "unused")
+    else:
+        cli("info") if entry == "command" else mf.load(trained_run)
+    assert torch.get_num_threads() == 1
 
 
 @pytest.mark.slow

@@ -1,13 +1,16 @@
 """What Windows and macOS do otherwise, imitated on Linux."""
 
+import ntpath
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from mlic_fast import _system
+from mlic_fast.data.tags import table
 from mlic_fast.data.tags.sidecars import Sidecars
 from tests.fixtures import make_squares
 
@@ -61,6 +64,20 @@ def test_a_change_that_keeps_the_size_and_the_mtime_is_seen(tmp_path, monkeypatc
     if windows:  # whose ctime stays
         monkeypatch.setattr(os, "stat", lambda *_, **__: facts)
     assert _system.file_version(str(file)) != before
+
+
+@pytest.mark.parametrize(
+    ("image", "cell"),
+    [
+        (r"C:\set\in\a.jpg", "in/a.jpg"),
+        (r"D:\a.jpg", "D:/a.jpg"),
+        (r"\\nas\p\a.jpg", "//nas/p/a.jpg"),
+    ],
+)
+def test_a_table_names_a_picture_from_its_own_folder(monkeypatch, image, cell):
+    for module in (_system, table):
+        monkeypatch.setattr(module, "os", SimpleNamespace(path=ntpath, sep=ntpath.sep))
+    assert table.image_cell(image, r"C:\set") == cell
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.TXT"])

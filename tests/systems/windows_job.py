@@ -6,8 +6,10 @@ import signal
 from pathlib import Path
 
 import torch
+from torch.utils.data import DataLoader
 
 import mlic_fast as mf
+from mlic_fast import _system
 from mlic_fast.cli import main
 from mlic_fast.inference import spooling
 
@@ -40,9 +42,14 @@ def command(*arguments):
 whole = mf.training.train(data, "whole", recipe, transform=mirrored, workers=0)
 with contextlib.suppress(KeyboardInterrupt):
     mf.training.train(data, "run", recipe, transform=mirrored, workers=1, track=stopping)
-assert Path("run/checkpoint.pt").exists() and not mf.load("run").summary["finished"]
+unfinished = mf.load("run")  # it stays open while its files are replaced
+assert Path("run/checkpoint.pt").exists() and not unfinished.summary["finished"]
 run = mf.training.train(data, "run", recipe, transform=mirrored, workers=1, resume=True)
 torch.testing.assert_close(run.logits(data.paths), whole.logits(data.paths), rtol=0, atol=0)
+
+context = _system.worker_context()
+(batch,) = DataLoader([torch.ones(9)], None, num_workers=1, multiprocessing_context=context)
+assert batch.is_shared()
 
 spooling.is_small = lambda _: False
 assert run.lazy_logits(data.paths)[2:5].equal(run.logits(data.paths)[2:5])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlic_fast._labels import UNKNOWN
+from mlic_fast._system import slashed
 from mlic_fast.data.images import files_under, is_image_name
 from mlic_fast.data.labelset import LabelSet
 from mlic_fast.data.names import counted, listing
@@ -71,7 +72,7 @@ def read(path: Path, options: Options) -> LabelSet:
             f"No image matches {counted(len(strays), 'file')} of boxes: {listing(strays)}."
         )
     root = Path(os.path.commonpath({image.rpartition("/")[0] for image in files}))
-    start = os.path.join(root, "")  # noqa: PTH118 (keeps the last slash)
+    start = slashed(os.path.join(root, ""))  # noqa: PTH118 (keeps the last slash)
     pairs = (
         (image.removeprefix(start), classes_in(file, names, options.encoding) if file else [])
         for image, file in files.items()

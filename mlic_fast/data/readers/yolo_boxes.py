@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
 
+from mlic_fast._system import slashed
 from mlic_fast.data.images import files_under, is_image_name
 from mlic_fast.data.names import listing, name_key
 from mlic_fast.data.readers.common import read_lines
@@ -74,7 +75,7 @@ def classes_in(file: str, names: dict[str, str], encoding: str) -> list[str]:
 
 
 def _spellings(folder: str) -> list[str]:
-    return [folder, os.path.realpath(folder)]
+    return [folder, slashed(os.path.realpath(folder))]
 
 
 def _texts(folder: Path) -> dict[str, str]:

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from mlic_fast._system import slashed
 from mlic_fast.data.images import files_under, is_image_name
 from mlic_fast.data.names import listing
 from mlic_fast.data.readers.common import Options, read_lines
@@ -107,4 +108,4 @@ def _images(place: _Place, root: Path, encoding: str) -> Iterator[tuple[str, _Pl
     for _, line in read_lines(place.path, encoding):
         if is_image_name(line):
             directory, _, name = line.replace("\\", "/").rpartition("/")
-            yield f"{folder(directory).path}/{name}", folder(directory)
+            yield f"{slashed(folder(directory).path)}/{name}", folder(directory)

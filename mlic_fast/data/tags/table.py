@@ -14,6 +14,7 @@ from typing import Any
 
 from mlic_fast._files import remove_partial, staged
 from mlic_fast._progress import Note, unnoted
+from mlic_fast._system import slashed
 from mlic_fast.data.labelset import LabelSet
 from mlic_fast.data.readers.table.words import AS_TEXT, DECLARED_HEADER, Flag, flag, has_meaning
 from mlic_fast.data.tags.journal import Journal
@@ -129,7 +130,7 @@ def header_cell(label: str) -> str:
 
 def image_cell(image: str | Path, home: str) -> str:
     """From the table's folder if the image is in there, and never like a formula or a comment."""
-    name = os.path.abspath(image).removeprefix(f"{home}/")  # noqa: PTH100
+    name = slashed(os.path.abspath(image)).removeprefix(f"{slashed(home)}/")  # noqa: PTH100
     if UNDECODED.search(name):
         raise ValueError(f"{name}: a table cannot hold this name, which is not UTF-8")
     return name if name[0].isalnum() or name[0] == "/" else f"./{name}"
