@@ -114,3 +114,5 @@ def _close(work: "Review") -> None:
     if count := int(work.answers.reviewed.sum()):
         console.result(f"{table} has {counted(count, 'answer')}. To learn from them, run:")
         console.result(f"mlic-fast train {table} {start} --out NEW_RUN")
+    else:
+        console.note("No answer was given.")

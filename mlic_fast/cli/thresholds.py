@@ -93,6 +93,7 @@ def thresholds(
     console.note(result["basis"])
     if measure:
         console.note(*_shortfalls(result, measure, has_data=path is not None))
+        console.note(*_costs(done))
     if not done:
         console.error("no threshold could be set, so the run is as it was")
         raise Exit(2)
@@ -123,6 +124,19 @@ def _data_and_values(
                 f"--set takes LABEL=P, as in dog=0.15; got {listing([word])}"
             ) from None
     return Path(paths[0]) if paths else None, values
+
+
+def _costs(done: dict[str, dict[str, Any]]) -> list[str]:
+    """With few examples, a promise of recall must catch the very hardest of them."""
+    from mlic_fast.data.names import listing
+
+    dear = [name for name, row in done.items() if row["precision"] < row["precision_before"] / 2]
+    if not dear:
+        return []
+    return [
+        f"That promise more than halves the precision of {listing(dear, 20)}, so most of its tags "
+        "will be wrong. A lower goal or more examples would cost less, and --reset goes back."
+    ]
 
 
 def _shortfalls(result: dict[str, Any], measure: str, *, has_data: bool) -> list[str]:

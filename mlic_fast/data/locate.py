@@ -251,6 +251,8 @@ def locate(
         )
     if not hits:
         note = f"Found none of the images in or near {home}; --images names their folder."
+    elif all(Path(name).is_absolute() and is_file(Path(name)) for name in probes):
+        note = "Images are where their full paths say."
     elif len(folders) == 1:
         note = f"Images are in {folders[0]}."
     else:

@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from string import ascii_lowercase
 
 MAX_LABELS = 100_000
 
@@ -32,6 +33,20 @@ def listing(names: Iterable[str], limit: int = 8) -> str:
 def counted(count: int, noun: str) -> str:
     """``1 image`` or ``1,200 images``."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def mistyped(word: str) -> Iterator[str]:
+    """Its likely slips. Another first or last letter more often makes a word, as in brain."""
+    yield f"{word}s"
+    for at, letter in enumerate(word):
+        before, after = word[:at], word[at + 1 :]
+        yield before + letter * 2 + after
+        yield before + after[:1] + letter + after[1:]
+        if at and len(word) > 3:
+            yield before + after
+            for other in ascii_lowercase:
+                yield before + other + after
+                yield before + other + letter + after
 
 
 class Vocabulary(dict[str, int]):

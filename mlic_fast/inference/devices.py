@@ -40,10 +40,10 @@ def named_device() -> torch.device | None:
     found = _accelerator()
     if found is not None and name == found.type:
         return found
-    offered = "auto or cpu" if found is None else f"auto, cpu or {found.type}"
+    offered = "auto or cpu, as torch sees no GPU" if found is None else f"auto, cpu or {found.type}"
     raise ValueError(
-        f"the device must be {offered} on this machine, with torch {torch.__version__}; "
-        f"--device or {VARIABLE} gave {name!r}"
+        f"--device or {VARIABLE} gave {name!r}, but here it must be {offered}. "
+        "mlic-fast info says more"
     )
 
 

@@ -79,7 +79,7 @@ def _data_uri(image: Image.Image) -> str:
 
 def _labelled(names: list[str]) -> str:
     if not names:
-        return "has no labels"
+        return "has none of the scored labels"
     more = f" and {len(names) - 4:,} more" if len(names) > 4 else ""
     return f"labelled {', '.join(names[:4])}{more}"
 

@@ -392,3 +392,13 @@ def test_the_commands_on_images(cli, tmp_path, settings, basis):
 def test_damaged_decisions_are_named(run, change, message):
     with pytest.raises(ValueError, match=message):
         edited(run, change)
+
+
+def test_a_goal_that_ruins_the_precision_says_so(cli, run, monkeypatch):
+    def outcome(cut):
+        cuts = np.full(3, cut)
+        monkeypatch.setattr("mlic_fast.analysis.decisions.goal_cuts", lambda *_: cuts.copy())
+        return cli("thresholds", run.folder, "--recall", "0.5", "--label", "dog", "--dry-run").err
+
+    assert "halves the precision of 'dog'" in outcome(-50.0)
+    assert "halves" not in outcome(run.cuts[1].item())

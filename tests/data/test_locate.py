@@ -120,3 +120,9 @@ def test_the_images_beside_a_file_win_over_a_neighbouring_data_set(read, tmp_pat
     make_images(tmp_path / "pets/img", "1.jpg")
     own = make_images(tmp_path / "pets_clean/img", "1.jpg")
     assert read(table_of("/home/ann/pets/img/1.jpg"), "pets_clean/labels.csv").paths == own
+
+
+def test_full_paths_are_not_said_to_be_beside_the_table(read, tmp_path):
+    (image,) = make_images(tmp_path / "far/away", "a.jpg")
+    data = read(f"image,labels / {image},cat|dog", "meta/labels.csv")
+    assert data.paths == [image] and "where their full paths say" in notes_of(data)

@@ -241,3 +241,14 @@ def test_a_files_name_does_not_stand_in_for_a_split_that_its_rows_lack(tmp_path)
     )
     with pytest.raises(ValueError, match="extra"):
         read_labels(file, split="val")
+
+
+@pytest.mark.parametrize(
+    ("rare", "count", "noted"),
+    [("dgo", 1, True), ("Dogs", 2, True), ("dgo", 3, False), ("fog", 1, False)],
+)
+def test_a_rare_label_beside_a_common_one_may_be_a_slip(read, rare, count, noted):
+    labels = ["dog|cat"] * 20 + [rare] * count
+    data = read(" / ".join(["image,labels", *(f"{i}.jpg,{cell}" for i, cell in enumerate(labels))]))
+    assert rare in data.names
+    assert (f"slips: {rare!r} for 'dog'." in " ".join(data.notes)) == noted

@@ -5,6 +5,7 @@ import re
 from array import array
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from mlic_fast.data.labelset import (
     mark_matrix,
 )
 from mlic_fast.data.locate import ImagePaths, locate
-from mlic_fast.data.names import MAX_LABELS, Vocabulary, counted, listing, name_key
+from mlic_fast.data.names import MAX_LABELS, Vocabulary, counted, listing, mistyped, name_key
 from mlic_fast.data.readers.split_names import split_word
 
 MAX_ROWS = 100_000_000
@@ -32,6 +33,8 @@ MAX_DEPTH = 100
 
 MEANINGS = {"negative": NEGATIVE, "unknown": UNSURE, "positive": POSITIVE}
 _NUMBERS = {"0": "negative", str(UNKNOWN): "unknown", "1": "positive"}
+
+_MOST_LABELS_FOR_SLIPS = 200
 
 
 @dataclass(frozen=True)
@@ -280,4 +283,25 @@ def count_notes(data: LabelSet) -> list[str]:
     if always := np.flatnonzero(((data.counts == known) & (known > 1)).numpy()).tolist():
         names = listing(data.names[index] for index in always)
         notes.append(f"Never negative, so a model can only learn to say yes: {names}.")
+    if slips := _slips(data):
+        pairs = (f"{listing([slip])} for {listing([name])}" for slip, name in slips.items())
+        notes.append(f"These rare labels may be slips: {', '.join(islice(pairs, 8))}.")
     return notes
+
+
+def _slips(data: LabelSet) -> dict[str, str]:
+    """Labels of one or two images that are a keystroke from a far commoner one.
+
+    In a large vocabulary, such neighbours are words of their own.
+    """
+    if len(data.names) > _MOST_LABELS_FOR_SLIPS:
+        return {}
+    counts = dict(zip(data.names, data.counts.tolist(), strict=True))
+    rare = {name_key(name): name for name, count in counts.items() if 0 < count <= 2}
+    return {
+        rare[slip]: name
+        for name, count in counts.items()
+        if rare and count >= 5 and name.replace(" ", "").isalpha() and len(name) < 40
+        for slip in mistyped(name_key(name))
+        if slip in rare and 5 * counts[rare[slip]] <= count
+    }

@@ -2,12 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
-from string import ascii_lowercase
 
 from mlic_fast.data.locate import SPLIT_FOLDER
-from mlic_fast.data.names import name_key, tidy
+from mlic_fast.data.names import mistyped, name_key, tidy
 
 USUAL = ("train", "val", "test")
 
@@ -50,22 +49,8 @@ def slip_problem(name: str) -> str:
 
 @cache
 def _slips() -> dict[str, str]:
-    slips = {slip: split for word, split in _SYNONYMS.items() for slip in _mistyped(word)}
+    slips = {slip: split for word, split in _SYNONYMS.items() for slip in mistyped(word)}
     return {slip: split for slip, split in slips.items() if slip not in _REAL_WORDS}
-
-
-def _mistyped(word: str) -> Iterator[str]:
-    """Another first or last letter makes a real name, such as brain, eval or testA."""
-    yield f"{word}s"
-    for at, letter in enumerate(word):
-        before, after = word[:at], word[at + 1 :]
-        yield before + letter * 2 + after
-        yield before + after[:1] + letter + after[1:]
-        if at and len(word) > 3:
-            yield before + after
-            for other in ascii_lowercase:
-                yield before + other + after
-                yield before + other + letter + after
 
 
 def split_counts(splits: Iterable[str]) -> dict[str, int]:
