@@ -130,11 +130,11 @@ def _costs(done: dict[str, dict[str, Any]]) -> list[str]:
     """With few examples, a promise of recall must catch the very hardest of them."""
     from mlic_fast.data.names import listing
 
-    dear = [name for name, row in done.items() if row["precision"] < row["precision_before"] / 2]
+    dear = [name for name, row in done.items() if row["precision"] < row["precision_before"] / 1.5]
     if not dear:
         return []
     return [
-        f"That promise more than halves the precision of {listing(dear, 20)}, so most of its tags "
+        f"That promise costs {listing(dear, 20)} over a third of the precision, so many more tags "
         "will be wrong. A lower goal or more examples would cost less, and --reset goes back."
     ]
 

@@ -53,7 +53,7 @@ def automatic() -> Automatic:
     if (found := _accelerator()) is None:
         return Automatic(_CPU)
     try:
-        pairs = zip(_trial(torch.device(found.type, own_card())), _trial(_CPU), strict=True)
+        pairs = zip(_trial(own_card(found)), _trial(_CPU), strict=True)
         if all((ours - true).norm() <= _TOLERANCE * true.norm() for ours, true in pairs):
             return Automatic(found)
         fault = "it gives other results than the CPU"
@@ -74,10 +74,11 @@ def automatic() -> Automatic:
     return Automatic(_CPU, reason)
 
 
-def own_card() -> int | None:
-    """The number of this process's card under ``torchrun``. Otherwise it has the current one."""
-    rank = os.environ.get("LOCAL_RANK")
-    return None if rank is None else int(rank) % torch.accelerator.device_count()
+def own_card(kind: torch.device) -> torch.device:
+    """This process's card under ``torchrun``, and otherwise the current one."""
+    if (rank := os.environ.get("LOCAL_RANK")) is None:
+        return kind
+    return torch.device(kind.type, int(rank) % torch.accelerator.device_count())
 
 
 def _accelerator() -> torch.device | None:

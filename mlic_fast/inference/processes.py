@@ -119,7 +119,7 @@ def join() -> Processes:
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "LOCAL_RANK" not in os.environ:
         return ALONE
     if (device := default_device()).type != "cpu":
-        torch.accelerator.set_device_index(own_card() or 0)
+        torch.accelerator.set_device_index(own_card(device))
     try:
         if not dist.is_initialized():
             dist.init_process_group(dist.get_default_backend_for_device(device))

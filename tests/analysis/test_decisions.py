@@ -400,5 +400,5 @@ def test_a_goal_that_ruins_the_precision_says_so(cli, run, monkeypatch):
         monkeypatch.setattr("mlic_fast.analysis.decisions.goal_cuts", lambda *_: cuts.copy())
         return cli("thresholds", run.folder, "--recall", "0.5", "--label", "dog", "--dry-run").err
 
-    assert "halves the precision of 'dog'" in outcome(-50.0)
-    assert "halves" not in outcome(run.cuts[1].item())
+    assert "costs 'dog' over a third" in outcome(-50.0)
+    assert "over a third" not in outcome(run.cuts[1].item())
