@@ -121,7 +121,7 @@ def test_every_lower_bound(wheel, tmp_path):
     assert all(re.fullmatch(r"[\w-]+>=[\d.]+", each) for each in wanted)
     venv.create(tmp_path, with_pip=True)
     oldest = [each.replace(">=", "==") for each in wanted]
-    tools = ["pytest", "httpx"]
+    tools = ["pytest", "httpx", "psutil"]
     run(tmp_path / "bin/pip", "install", "--no-compile", wheel, *oldest, *tools, cwd=tmp_path)
     follow_the_tutorial(tmp_path)
     for command in (
@@ -133,7 +133,8 @@ def test_every_lower_bound(wheel, tmp_path):
         "demo --scenes 200",
     ):
         run(tmp_path / "bin/mlic-fast", *command.split(), cwd=tmp_path)
-    shutil.copytree(ROOT / "tests", tmp_path / "tests")
+    for name in ("tests", "benchmarks"):
+        shutil.copytree(ROOT / name, tmp_path / name)
     tests = ["tests/test_torch_names.py", "tests/web/test_serve.py", "tests/cli/test_inspect.py"]
     tests += ["tests/systems/test_windows.py", "tests/promises/test_stored_runs.py"]
     run(tmp_path / "bin/python", "-m", "pytest", "-q", *tests, cwd=tmp_path)
