@@ -137,6 +137,8 @@ def test_every_lower_bound(wheel, tmp_path):
         shutil.copytree(ROOT / name, tmp_path / name)
     tests = ["tests/test_torch_names.py", "tests/web/test_serve.py", "tests/cli/test_inspect.py"]
     tests += ["tests/systems/test_windows.py", "tests/promises/test_stored_runs.py"]
+    # That run's losses are pinned to a thousandth, which holds only for the versions that CI has.
+    tests += ["-k", "not (ends_where and format1 and tuned)"]
     run(tmp_path / "bin/python", "-m", "pytest", "-q", *tests, cwd=tmp_path)
 
 
