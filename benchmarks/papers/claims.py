@@ -162,6 +162,7 @@ CLAIMS = {
         Claim("F1 on clothes", "95.5", [CNN], metric="OF1", only_in_full="other pictures"),
         Claim("Interactions help", "+3", [CNN], [CNN.but(interactions=False)], "OF1"),
         Claim("Five blocks beat three and one", "a gain", [CNN], BLOCKS.others(), "OF1"),
+        Claim("Centring the maxima helps", "not tried", [CNN.but(normalize=True)], [CNN], "OF1"),
         Claim("It beats AlexNet", "+7.8", [CNN], [CNN.but("alexnet")], "OF1"),
         Claim("It trains faster than AlexNet", "4 times", [CNN], rival="alexnet"),
         Claim("It trains faster than VGG16", "11 times", [CNN], rival="vgg16"),
