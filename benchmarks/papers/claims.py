@@ -115,6 +115,7 @@ def _ml_m_gat(arm: Arm, on: str, published: str) -> Claim:
 
 
 _PLAIN_VGG, _PLAIN_LOSS = SK.but(fusion=False), SK.but(loss="bce")
+_STARTED_CNN = CNN.but(normalize=True, closed_form=True)
 _TUNED_PAIR = [TUNED_GCN], [TUNED_GCN.but("linear")]
 CLAIMS = {
     "ml_gcn": [
@@ -162,8 +163,11 @@ CLAIMS = {
         Claim("F1 on clothes", "95.5", [CNN], metric="OF1", only_in_full="other pictures"),
         Claim("Interactions help", "+3", [CNN], [CNN.but(interactions=False)], "OF1"),
         Claim("Five blocks beat three and one", "a gain", [CNN], BLOCKS.others(), "OF1"),
-        Claim("Centring the maxima helps", "not tried", [CNN.but(normalize=True)], [CNN], "OF1"),
         Claim("It beats AlexNet", "+7.8", [CNN], [CNN.but("alexnet")], "OF1"),
+        Claim("Our start helps", "not tried", [_STARTED_CNN], [CNN], "OF1"),
+        Claim(
+            "With it, it beats AlexNet", "not tried", [_STARTED_CNN], [CNN.but("alexnet")], "OF1"
+        ),
         Claim("It trains faster than AlexNet", "4 times", [CNN], rival="alexnet"),
         Claim("It trains faster than VGG16", "11 times", [CNN], rival="vgg16"),
         Claim("It beats VGG16", "+12.1", [CNN], [CNN.but("vgg16")], "OF1", only_in_full="too long"),
