@@ -20,6 +20,7 @@ from mlic_fast.data.tags.answers import Answer, Answers
 from mlic_fast.inference import Run
 from mlic_fast.inference.batching import Rows
 from mlic_fast.inference.familiar import Verdict
+from mlic_fast.inference.score_cache import score_key
 from mlic_fast.inference.store import Store
 from mlic_fast.metrics.calibration import calibrated
 from mlic_fast.metrics.matrices import whole
@@ -188,7 +189,8 @@ class Review:
         """A model agrees with the labels that it learned, even with the wrong ones."""
         run, data = self.run, self.answers.labelled(np.array(rows), len(self.run.labels))
         model = fingerprint(named(run.engine.outline().head.state_dict()), run.cuts)
-        keys = [f"{model} {path!a}" for path in data.paths.written]
+        # A picture inside a Parquet file has no times of its own, and goes by its path.
+        keys = [score_key(model, path) or f"{model} {path!a}" for path in data.paths.written]
         if len(kept := self._store.get(keys)) == len(keys):
             content = bytearray().join(kept[key] for key in keys)
             return torch.frombuffer(content, dtype=torch.float32).view(len(rows), -1)

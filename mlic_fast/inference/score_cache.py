@@ -40,12 +40,12 @@ def cached_scores(
     ahead = size * max(_MOST_NUMBERS // (size * len(config["labels"])), 1)
     for start in extractor.track(starts, "Images", len(starts)):
         if not start % ahead:
-            keys = {i: _key(model, images[i]) for i in indices[start : start + ahead]}
+            keys = {i: score_key(model, images[i]) for i in indices[start : start + ahead]}
             stored = store.get(keys.values())
         found = {index: stored.get(keys[index], b"") for index in indices[start : start + size]}
         if missing := [index for index, row in found.items() if not row]:
             # An earlier look may be minutes old, and the file may have changed since.
-            keys |= {index: _key(model, images[index]) for index in missing}
+            keys |= {index: score_key(model, images[index]) for index in missing}
             for done, rows in judged(quiet, head, familiar, images, missing, on_error):
                 found |= dict(zip(done, map(bytes, rows.numpy().astype("<f4")), strict=True))
             if new := {keys[i]: found[i] for i in missing if keys[i] and found[i]}:
@@ -55,7 +55,7 @@ def cached_scores(
             yield order, torch.from_numpy(values.reshape(len(order), -1))
 
 
-def _key(model: str, image: Picture) -> str:
+def score_key(model: str, image: Picture) -> str:
     """The keys of one folder lie side by side in the store, which is then read in order."""
     if not isinstance(image, str | os.PathLike):
         return ""

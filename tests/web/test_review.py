@@ -1,5 +1,7 @@
 """The order of a review, and its server."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -108,6 +110,15 @@ def test_held_out_scores_are_kept_and_can_be_stopped(learned, tmp_path, monkeypa
     first = scored(learned[0], answers.file, learned[1])
     monkeypatch.setattr("mlic_fast.analysis.reviewing.audited_scores", None)
     assert (scored(learned[0], answers.file, learned[1]).logits == first.logits).all()
+
+
+def test_a_replaced_picture_does_not_keep_its_held_out_score(learned, tmp_path):
+    own = shutil.copytree(learned[1].parent, tmp_path / "own")
+    before = scored(learned[0], tmp_path / "table.csv", own / "labels.csv").logits
+    other = np.abs(before - before[:, :1]).sum(0).argmax()
+    shutil.copyfile(own / f"{other:03}.png", own / "000.png")
+    after = scored(learned[0], tmp_path / "table.csv", own / "labels.csv").logits
+    assert np.abs(after[:, 0] - before[:, other]).sum() < np.abs(after[:, 0] - before[:, 0]).sum()
 
 
 def test_a_file_that_is_corrected_in_place_is_read_with_its_flags(cli, learned, pool, monkeypatch):
