@@ -36,7 +36,7 @@ from mlic_fast.cli import app
 app(sys.argv[1:], standalone_mode=False)
 sys.modules["mlic_fast"].load(sys.argv[2]).predict(sys.argv[3])
 assert "mlic_fast.inference.run" in sys.modules
-loaded = [name for name in sys.modules if name.startswith("mlic_fast.training")]
+loaded = [name for name in sys.modules if name.startswith(("mlic_fast.training", "accelerate"))]
 assert not loaded, loaded
 """
     command = ["predict", trained_run, squares.with_name("000.png")]

@@ -87,11 +87,10 @@ class Recipe:
             steps. Giving ``epochs`` turns that off.
         patience: Stop after this many epochs without a better validation score. 0 never stops.
         batch_size, accumulate: The most images in a batch, and the most batches in a step.
-        max_batch_size: On a GPU, a tuned run's batch doubles up to this for each process,
-            while it keeps 2,000 steps
-            and the card has 1 GiB for each image of 224 px. ``lr`` grows with it for SGD, and with
-            its root for Adam, which are customary rules and not tuned ones. Giving ``batch_size``
-            or ``lr`` turns that off.
+        max_batch_size: On a GPU, a tuned run's batch doubles up to this for each process, while it
+            keeps 2,000 steps and the card has 1 GiB for each image of 224 px. ``lr`` grows with it
+            for SGD, and with its root for Adam, which are customary rules and not tuned ones.
+            Giving ``batch_size`` or ``lr`` turns that off.
         mixed_precision: Train in bfloat16 where the hardware has it, and in float16 on older GPUs.
             A GPU also extracts frozen features in that type.
         seed: For the split, the folds, the first weights, the order, augmentation and dropout.

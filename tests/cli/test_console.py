@@ -46,7 +46,7 @@ def test_every_command_has_help(cli, command):
 def test_help_imports_no_heavy_library():
     code = "import sys, mlic_fast.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"timm", "sklearn", "matplotlib", "torchvision"} & set(loaded)
+    assert not {"timm", "accelerate", "sklearn", "matplotlib", "torchvision"} & set(loaded)
 
 
 def test_a_padded_table_aligns_wide_characters_and_numbers(capsys):
