@@ -40,10 +40,14 @@ def export(
     tried = "generated inputs"
     if written.own_pictures:
         tried += f" and {counted(written.own_pictures, 'picture')} of the run"
+    within = f"they are within {written.difference:.2g} of those that predict gives on a CPU"
+    gap = f"On {tried}, {within}."
+    # Generated inputs show no label, so their probabilities are near 0 and hardly feel rounding.
+    if (run.uses_fused or run.uses_int8) and not (written.int8 or written.own_pictures):
+        gap = "The run has no pictures of its own on which to measure their gap to predict's."
     console.note(
         f"It maps {kind} [batch, {shape}] to probabilities [batch, {len(run.labels)}], "
-        f"{precision}. On {tried}, they are within {written.difference:.2g} of those that "
-        "predict gives on a CPU."
+        f"{precision}. {gap}"
     )
     if run.uses_fused and not written.int8:
         console.note("That gap is the rounding of the fused engine, which predict uses in int8.")

@@ -225,6 +225,14 @@ def test_export_follows_predict_and_states_its_gap_to_it(cli, quantized, tmp_pat
     assert gap <= 1.05 * stated + 1e-6 and (stated < 1e-4) == int8
 
 
+def test_export_states_no_gap_that_only_generated_inputs_gave(
+    cli, quantized, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(mf.inference.Run, "_own_pictures", lambda *_: [])
+    said = " ".join(cli("export", quantized, tmp_path / "m.pt2").err.split())
+    assert "no pictures of its own" in said and "are within" not in said
+
+
 def test_a_run_that_predicts_in_float32_is_exported_so(quantized, tmp_path):
     changed = mf.load(quantized)
     with torch.no_grad():
