@@ -5,15 +5,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import mlic_fast as mf
 from benchmarks.papers import arms, features
+from benchmarks.papers.__main__ import missing
 from benchmarks.papers.claims import CLAIMS, Claim, arms_of
 from benchmarks.papers.plots import plot
 from benchmarks.papers.runs import Runner, recipe_of, retrieval
 from benchmarks.papers.sets import COCO, Sets
 from benchmarks.papers.tables import NOT_RUN, Results
-from benchmarks.papers.verdicts import FAILS, HOLDS, UNTOLD
+from benchmarks.papers.verdicts import FAILS, HOLDS, UNTOLD, difference
 from tests.fixtures import make_squares
 
 GCN = arms.GCN[COCO]
@@ -36,6 +38,23 @@ def test_a_gain_must_clear_the_bar_and_the_seeds_doubt(scores, verdict):
     plain = GCN.but("linear")
     results = Results(rows=rows(GCN, scores) + rows(plain, [50.0, 50.05, 50.1]))
     assert results.judged(Claim("", "", [GCN], [plain]))[1] == verdict
+
+
+def test_the_doubt_is_welchs_interval():
+    first, second = [31.0, 28.5, 33.7], [25.1, 25.9, 26.2]
+    gap, doubt = difference(first, second)
+    expected = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
+    assert (gap - doubt, gap + doubt) == pytest.approx(tuple(expected))
+
+
+def test_runs_that_lack_a_file_are_left_out_and_a_wrong_pattern_is_refused(tmp_path, capsys):
+    make_squares(tmp_path / "coco", 8)
+    runner = Runner(Sets(tmp_path, tmp_path), full=True)
+    found = {arm.name for arm, _ in missing(runner, "ml_gcn COCO")}
+    assert found == {"linear", "ml_gcn one_hot=True", "ml_gcn vectors=random"}
+    assert capsys.readouterr().err.count("coco_glove.npy is missing") == 1
+    with pytest.raises(ValueError, match="no run matches"):
+        missing(runner, "ml-gcn")
 
 
 def test_a_published_score_is_never_judged_on_another_backbone():

@@ -107,3 +107,10 @@ def test_a_stored_graph_is_checked_when_it_is_loaded():
     state["held.edge_index"][0, 0] = 7
     with pytest.raises(ValueError, match="node 7"):
         Product(None).load_state_dict(state)
+
+
+def test_weights_that_were_given_a_gradient_afterwards_are_refused():
+    graph = mf.Graph.from_dense(torch.eye(2))
+    graph.weight.requires_grad_()
+    with pytest.raises(ValueError, match="edge_weight"):
+        graph @ torch.ones(2, 3)

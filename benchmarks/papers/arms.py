@@ -66,6 +66,9 @@ class Arm:
         budget = "full" if full else self.budget.name
         return {"paper": self.paper, "data": self.data, "budget": budget, "run": self.name}
 
+    def title(self, full: bool) -> str:
+        return " ".join(self.key(full).values())
+
 
 def _own(paper: str, data: str, budget: Budget) -> Arm:
     return Arm(paper, data, budget, paper)

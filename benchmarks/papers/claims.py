@@ -160,7 +160,9 @@ CLAIMS = {
         Claim("Three joint layers are best", "a curve", [DFA[COCO]], LAYERS[1].others()),
     ],
     "mlcnn_if": [
-        Claim("F1 on clothes", "95.5", [CNN], metric="OF1", only_in_full="other pictures"),
+        Claim(
+            "F1 on clothes", "95.5", [CNN], metric="OF1", only_in_full="its set could not be had"
+        ),
         Claim("Interactions help", "+3", [CNN], [CNN.but(interactions=False)], "OF1"),
         Claim("Five blocks beat three and one", "a gain", [CNN], BLOCKS.others(), "OF1"),
         Claim("It beats AlexNet", "+7.8", [CNN], [CNN.but("alexnet")], "OF1"),
@@ -170,7 +172,14 @@ CLAIMS = {
         ),
         Claim("It trains faster than AlexNet", "4 times", [CNN], rival="alexnet"),
         Claim("It trains faster than VGG16", "11 times", [CNN], rival="vgg16"),
-        Claim("It beats VGG16", "+12.1", [CNN], [CNN.but("vgg16")], "OF1", only_in_full="too long"),
+        Claim(
+            "It beats VGG16",
+            "+12.1",
+            [CNN],
+            [CNN.but("vgg16")],
+            "OF1",
+            only_in_full="it needs a GPU",
+        ),
     ],
     "sk_fusion": [
         Claim("It beats plain VGG16", "a gain", [SK], [_PLAIN_VGG], "F1@5"),

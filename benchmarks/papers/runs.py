@@ -85,10 +85,14 @@ class Runner:
         rounded = {key: round(value, 5) for key, value in figures.items()}
         return arm.key(self.full) | {"seed": seed} | rounded | row
 
+    def files(self, arm: Arm) -> list[Path]:
+        """Those of the data folder that it reads."""
+        return [file for file in (self.sets.source(arm.data), self._vectors(arm)) if file]
+
     def _trained(self, arm: Arm, seed: int, given: Any) -> mf.inference.Run:
         """A run that was stopped goes on from its checkpoint, and a finished one is opened."""
         (train, test), more = self.sets.pair(arm.data), {}
-        name = re.sub(r"[^\w.=]+", "-", " ".join([*arm.key(self.full).values(), str(seed)]))
+        name = re.sub(r"[^\w.=]+", "-", f"{arm.title(self.full)} {seed}")
         if arm.model not in mf.list_models():
             torch.manual_seed(seed)
             more["model"] = rival(arm.model, len(train.names))

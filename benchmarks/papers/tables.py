@@ -56,16 +56,17 @@ class Results:
             reached = statistics.mean(self.scores(first, metric)) >= claim.level - _NEAR
             verdict = (HOLDS if reached else FAILS) if self.full else f"{UNTOLD}: another backbone"
             return self.shown(first, metric), verdict
-        pairs = [
-            (self.scores(better, metric), self.scores(worse, metric))
-            for better in claim.better
-            for worse in claim.worse
-            if better != worse
-        ]
-        verdict = all_of([above(*pair, claim.by) for pair in pairs])
+        pairs = {
+            f"`{one.name}` − `{other.name}`": (self.scores(one, metric), self.scores(other, metric))
+            for one in claim.better
+            for other in claim.worse
+            if one != other
+        }
+        verdict = all_of([above(*pair, claim.by) for pair in pairs.values()])
         side = 1 if verdict == FAILS else -1
-        gap, doubt = min((difference(*pair) for pair in pairs), key=lambda d: d[0] + side * d[1])
-        return f"{gap:+.2f} ± {doubt:.2f}", verdict
+        gaps = ((*difference(*pair), name) for name, pair in pairs.items())
+        gap, doubt, name = min(gaps, key=lambda each: each[0] + side * each[1])
+        return f"{gap:+.2f} ± {doubt:.2f} {metric}, as {name}", verdict
 
     def raced(self, paper: str, rival: str) -> tuple[str, str]:
         """By the steps, which were timed in turns. Whole runs share the machine with others."""
@@ -73,7 +74,7 @@ class Results:
             return "", NOT_RUN
         ratio = row["ms"][rival] / row["ms"]["ours"]
         verdict = HOLDS if ratio > _CLEARLY else FAILS if ratio < 1 / _CLEARLY else UNTOLD
-        return f"{ratio:.2g} times", verdict
+        return f"{ratio:.2g} times as fast", verdict
 
     def timed(self, paper: str) -> dict[str, Any] | None:
         return next((row for row in reversed(self.rows) if row.get("step") == paper), None)

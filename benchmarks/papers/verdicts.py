@@ -4,20 +4,25 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from scipy import stats
+
 HOLDS, FAILS, UNTOLD = "holds", "does not hold", "cannot be told here"
 
 LEAST_GAIN = 0.2
 """A smaller difference, in points, counts as none."""
-_ERRORS = 2  # standard errors of a difference between two means
 
 Scores = Sequence[float]
 """One for each seed, in points."""
 
 
 def difference(first: Scores, second: Scores) -> tuple[float, float]:
-    """That of the means, and by how much the seeds leave it in doubt."""
-    error = math.sqrt(sum(statistics.variance(each) / len(each) for each in (first, second)))
-    return statistics.mean(first) - statistics.mean(second), _ERRORS * error
+    """That of the means, and half the width of Welch's 95% interval around it."""
+    parts = [(statistics.variance(each) / len(each), len(each) - 1) for each in (first, second)]
+    gap, variance = statistics.mean(first) - statistics.mean(second), sum(v for v, _ in parts)
+    if not variance:
+        return gap, 0.0
+    freedom = variance**2 / sum(v**2 / own for v, own in parts)
+    return gap, float(stats.t.ppf(0.975, freedom)) * math.sqrt(variance)
 
 
 def above(first: Scores, second: Scores, by: float = LEAST_GAIN) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mlic_fast import metrics
 from mlic_fast._progress import Track, untracked
-from mlic_fast.analysis.methods import Method, methods_of
+from mlic_fast.analysis.methods import Method, check_same_features, methods_of
 from mlic_fast.analysis.thresholds import overlap_warnings, thresholds_used, training_counts
 from mlic_fast.data import LabelSet
 from mlic_fast.data.names import listing, name_key
@@ -42,14 +42,23 @@ class PairedTest:
 
 def paired_t_test(first: Tensor, second: Tensor) -> PairedTest:
     """Test two models' scores [n] on the same items. A pair that holds a NaN is left out."""
-    from scipy import stats
-
     if first.ndim != 1 or first.shape != second.shape:
         raise ValueError(
             f"first and second must both be [n]; got {list(first.shape)} and {list(second.shape)}"
         )
-    differences = (first.cpu().double() - second.cpu().double()).detach()
-    differences = differences[~differences.isnan()]
+    return _over_seeds(first[None], second[None])
+
+
+def _over_seeds(first: Tensor, second: Tensor) -> PairedTest:
+    """Of scores [seeds, n]. The doubt is that from the items, plus that from each side's seeds.
+
+    The degrees of freedom are Welch's. With one seed a side, this is the plain paired test.
+    """
+    from scipy import stats
+
+    sides = [side.detach().cpu().double() for side in (first, second)]
+    differences = sides[0].mean(0) - sides[1].mean(0)
+    differences = differences[known := ~differences.isnan()]
     pairs, mean = len(differences), float(differences.mean())
     if pairs < 2:
         return PairedTest(pairs, mean, note="too few pairs to test")
@@ -57,9 +66,12 @@ def paired_t_test(first: Tensor, second: Tensor) -> PairedTest:
         return PairedTest(pairs, 0.0, (0.0, 0.0), 0.0, 1.0, "equal on every pair")
     if differences.max() - differences.min() < 1e-12:  # t would be infinite, even for two pairs
         return PairedTest(pairs, mean, note="the same difference on every pair")
-    test = stats.ttest_1samp(differences.numpy(), 0)
-    low, high = map(float, test.confidence_interval())
-    return PairedTest(pairs, mean, (low, high), float(test.statistic), float(test.pvalue))
+    samples = [differences, *(side[:, known].mean(1) for side in sides if len(side) > 1)]
+    parts = [(float(sample.var()) / len(sample), len(sample) - 1) for sample in samples]
+    error = math.sqrt(sum(variance for variance, _ in parts))
+    t = stats.t(error**4 / sum(variance**2 / freedom for variance, freedom in parts))
+    reach, ratio = float(t.ppf(0.975)) * error, mean / error
+    return PairedTest(pairs, mean, (mean - reach, mean + reach), ratio, float(2 * t.sf(abs(ratio))))
 
 
 def compare_runs(
@@ -69,14 +81,15 @@ def compare_runs(
     threshold: float | None = None,
     batch_size: int = 32,
     feature_cache: str | os.PathLike[str] | None = None,
-    features: FeatureSource | None = None,
+    features: FeatureSource | list[FeatureSource] | None = None,
     track: Track = untracked,
 ) -> dict[str, Any]:
     """Score ``runs`` on the labels that they share, and test every pair of methods.
 
     Runs that differ only in their seed are one method. Each run decides at its own thresholds,
-    unless a ``threshold`` is given for all. ``features`` take the place of the images. The result
-    is what ``mlic-fast compare --json`` prints; ``docs/file-formats.md`` lists its keys.
+    unless a ``threshold`` is given for all. ``features`` take the place of the images, and may be
+    a list with those of each run. The result is what ``mlic-fast compare --json`` prints;
+    ``docs/file-formats.md`` lists its keys.
     """
     if len(runs) < 2:
         raise ValueError(f"a comparison needs at least two runs; got {len(runs)}")
@@ -90,13 +103,11 @@ def compare_runs(
     aligned = data.aligned(names)
     notes += aligned.notes[len(data.notes) :]
     runs[0].decision_rule(threshold)  # refused before any image is read
-    paths, given = data.paths if features is None else None, None
-    if features is not None:
-        numbered, opened = paired_features(data, features, "features")
-        given = opened.of(numbered)
+    paths = data.paths if features is None else None
+    inputs = [_rows_for(data, source) for source in for_each_run(runs, features)]
 
     rows, paired = [], []
-    for run, own in zip(runs, columns, strict=True):
+    for run, own, given in zip(runs, columns, inputs, strict=True):
         cache = feature_cache if feature_cache and run.engine.outline().can_freeze else None
         logits = run.lazy_logits(
             paths, features=given, batch_size=batch_size, feature_cache=cache, track=track
@@ -118,9 +129,14 @@ def compare_runs(
         paired.append(_paired(counted))
 
     methods = methods_of(runs)
-    rivals = (
-        methods if len(methods) > 1 else [Method(row["run"], [i]) for i, row in enumerate(rows)]
-    )
+    rivals = methods
+    if len(methods) == 1:
+        rivals = [Method(row["run"], [place]) for place, row in enumerate(rows)]
+        notes.append("These runs differ only in their seed, so any difference is the seed's luck.")
+    elif any(len(method.runs) == 1 for method in methods):
+        notes.append(
+            "A method with one run is tested as that run, and another seed may change the verdict."
+        )
     return {
         "images": len(data),
         "labels": len(names),
@@ -131,12 +147,30 @@ def compare_runs(
     }
 
 
+def for_each_run(runs: Sequence[Run], features: Any) -> list[Any]:
+    """``features`` are those of all the runs, or a list with each one's."""
+    if not isinstance(features, list):
+        check_same_features([] if features is None else runs)
+        return [features] * len(runs)
+    if len(features) != len(runs):
+        raise ValueError(
+            f"give features once, or once for each of the {len(runs)} runs; got {len(features)}"
+        )
+    return features
+
+
+def _rows_for(data: LabelSet, source: FeatureSource | None) -> FeatureSource | None:
+    if source is None:
+        return None
+    numbered, opened = paired_features(data, source, "features")
+    return opened.of(numbered)
+
+
 def _tests(
     rivals: Sequence[Method], paired: Sequence[dict[str, Tensor]], measure: str
 ) -> Iterator[dict[str, Any]]:
-    """An item's score is its mean over a method's seeds."""
-    means = [torch.stack([paired[run][measure] for run in each.runs]).mean(0) for each in rivals]
-    results = [paired_t_test(*pair) for pair in combinations(means, 2)]
+    scores = [torch.stack([paired[run][measure] for run in each.runs]) for each in rivals]
+    results = [_over_seeds(*pair) for pair in combinations(scores, 2)]
     adjusted = _holm([result.p for result in results])
     for (first, second), result, p in zip(combinations(rivals, 2), results, adjusted, strict=True):
         between = {"measure": measure, "first": first.name, "second": second.name}

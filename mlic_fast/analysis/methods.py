@@ -48,6 +48,20 @@ def methods_of(runs: Sequence[Run]) -> list[Method]:
     return [Method(_name(folders, group), group) for group in groups]
 
 
+def check_same_features(runs: Sequence[Run]) -> None:
+    """Refuse runs that learned the same images from features of two kinds."""
+    first: dict[str, tuple[Run, str]] = {}
+    for run in runs:
+        digests = read_description(run.folder).get("digests", {})
+        if own := digests.get("training features"):
+            other, theirs = first.setdefault(digests["training set"], (run, own))
+            if theirs != own:
+                raise ValueError(
+                    f"{other.folder} and {run.folder} were trained on different features of the "
+                    "same images: give --features once for each run, in the order of the runs"
+                )
+
+
 def _without_seed(run: Run) -> Any:
     stored, recipe = read_description(run.folder), run.recipe | {"seed": None}
     digests, inputs = dict(stored.get("digests", {})), run.summary.get("inputs")
@@ -58,8 +72,9 @@ def _without_seed(run: Run) -> Any:
 
 
 def _name(folders: list[str], own: list[int]) -> str:
-    """The folders' shared beginning and a star, if that fits no other run. Else they are listed."""
+    """The folders' shared beginning and end around a star, if only they fit. Else a list."""
     names = [folders[place] for place in own]
     start = os.path.commonprefix(names)  # noqa: RUF071 (a part of a name is wanted)
-    fitting = sum(folder.startswith(start) for folder in folders)
-    return f"{start}*" if fitting == len(names) > 1 else ", ".join(names)
+    end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1]  # noqa: RUF071
+    fitting = sum(folder.startswith(start) and folder.endswith(end) for folder in folders)
+    return f"{start}*{end}" if fitting == len(names) > 1 and start + end else ", ".join(names)

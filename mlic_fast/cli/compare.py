@@ -15,7 +15,6 @@ from mlic_fast.cli.options import (
     BatchSize,
     EngineName,
     FeatureCache,
-    FeatureFile,
     Threshold,
 )
 
@@ -32,7 +31,13 @@ def compare(
     as_latex: Annotated[bool, Option("--latex", help="Print it as LaTeX, in percent.")] = False,
     batch_size: BatchSize = 32,
     feature_cache: FeatureCache = None,
-    features: FeatureFile = None,
+    features: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE.npy",
+            help="Features in place of images: one file for all the runs, or the flag for each.",
+        ),
+    ] = None,
     engine: EngineName = "auto",
     *,
     source: Judging,
@@ -42,22 +47,24 @@ def compare(
         raise ValueError("compare needs at least two runs; evaluate scores one")
     if as_json + as_csv + as_latex > 1:
         raise ValueError("give only one of --json, --csv and --latex")
-    from mlic_fast.analysis import compare_runs
+    from mlic_fast.analysis.comparison import compare_runs, for_each_run
     from mlic_fast.cli.opening import open_run
 
-    runs = [open_run(folder, engine=engine, on_features=features is not None) for folder in folders]
-    for run in runs if features is None else ():
+    runs = [open_run(folder, engine=engine, on_features=bool(features)) for folder in folders]
+    for run in () if features else runs:
         run.check_takes_images()
+    files = for_each_run(runs, features if features[1:] else features[0]) if features else None
     job = partial(
         compare_runs,
         runs,
         threshold=threshold,
         batch_size=batch_size,
         feature_cache=feature_cache,
-        features=features,
+        features=files,
         track=console.track,
     )
-    result = source.do_unseen(job, source.read(data, runs[0], features), *runs, features=features)
+    labelled = source.read(data, runs[0], files[0] if files else None)
+    result = source.do_unseen(job, labelled, *runs, features=files or ())
     console.note(*result["notes"])
     if len({row["thresholds"] for row in result["runs"]}) > 1:
         console.note("Only some runs have tuned thresholds; --threshold 0.5 treats all alike.")

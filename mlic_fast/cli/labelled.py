@@ -1,9 +1,10 @@
 """What the commands that score a run on labelled images share."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -86,16 +87,17 @@ class Judging(Labelled):
         job: Callable[["LabelSet"], T],
         data: "LabelSet",
         *runs: "Run",
-        features: Path | None = None,
+        features: Sequence[Path] = (),
     ) -> T:
-        """`do`, on the images that are `unseen` by these runs."""
+        """`do`, on the images that are `unseen` by these runs. Each may have its ``features``."""
         from mlic_fast.inference.features import open_features
 
         def on_unseen(kept: "LabelSet") -> T:
-            rows = None if features is None else open_features(features).of(kept)
-            return job(self.unseen(kept, *(run._trained_mask(kept.paths, rows) for run in runs)))
+            rows = (open_features(file).of(kept) for file in features)
+            masks = (run._trained_mask(kept.paths, own) for run, own in zip_longest(runs, rows))
+            return job(self.unseen(kept, *masks))
 
-        return self.do(on_unseen, data, features)
+        return self.do(on_unseen, data, features[0] if features else None)
 
 
 @dataclass(frozen=True, kw_only=True)

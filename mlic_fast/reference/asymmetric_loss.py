@@ -41,8 +41,11 @@ def check_tensors(
 
 
 def check_weight(name: str, factors: Tensor) -> None:
-    if (factors < 0).any():
+    low, high = map(float, factors.aminmax()) if factors.numel() else (0.0, 0.0)
+    if low < 0:
         raise ValueError(f"{name} must not be negative, which would reward a label's mistakes")
+    if not high < math.inf:
+        raise ValueError(f"{name} must be finite: was it divided by a label's count of 0?")
 
 
 def _can_be_read(tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Noticing that a model does no better than one which never looks at the pictures."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +24,7 @@ from mlic_fast.training.scores import on_training_sample
 # As shares of the loss of guessing: how little a stalled loss lies below that, and how little it
 # still moves in an epoch.
 _NEAR, _STILL = 0.1, 0.02
+_EPOCHS = 5  # over up to so many, as the loss of a small set jumps about from one to the next
 _LEARNED = 0.25  # the part of the way from chance to a perfect mAP that rules a stall out
 _MOST_TARGETS, _MOST_IMAGES = 1 << 21, 4096
 
@@ -53,8 +55,7 @@ class Stall:
         return [text] * (found - chance < _LEARNED * (1 - chance))
 
     def _is_at_rest(self) -> bool:
-        before, now = (record["loss"] / self._base for record in self.fit.history[-2:])
-        return now > 1 - _NEAR and abs(before - now) < _STILL
+        return is_at_rest([record["loss"] / self._base for record in self.fit.history])
 
     @cached_property
     def _base(self) -> float:
@@ -65,6 +66,13 @@ class Stall:
             rows[: min(_MOST_IMAGES, _MOST_TARGETS // len(data.names) + 1)].tolist()
         )
         return base_rate_loss(self.fit.trainer.loss, targets.to(device_of(phase.model)))
+
+
+def is_at_rest(losses: Sequence[float]) -> bool:
+    """``losses`` are those of each epoch, as shares of the loss of guessing."""
+    now, *earlier = losses[::-1][: _EPOCHS + 1]
+    moves = (abs(before - now) / epochs for epochs, before in enumerate(earlier, 1))
+    return now > 1 - _NEAR and any(move < _STILL for move in moves)
 
 
 def base_rate_loss(loss: nn.Module, targets: Tensor) -> float:

@@ -6,7 +6,8 @@ from scipy import stats
 
 from mlic_fast import UNKNOWN
 from mlic_fast.analysis import compare_runs, paired_t_test
-from mlic_fast.analysis.comparison import _holm, _paired
+from mlic_fast.analysis.comparison import _holm, _over_seeds, _paired
+from mlic_fast.analysis.methods import _name
 from mlic_fast.data import read_labels
 from mlic_fast.inference import load
 from mlic_fast.metrics.tallying import tally
@@ -31,6 +32,28 @@ def test_equals_scipys_paired_test_without_the_nan_pairs():
 def test_pairs_without_spread_say_so(first, p, note):
     test = paired_t_test(torch.tensor(first), torch.zeros(len(first)))
     assert test.p == pytest.approx(p, nan_ok=True) and note in test.note
+
+
+def test_methods_whose_seeds_differ_widely_get_welchs_test_of_those_seeds():
+    items = torch.randn(500, generator=torch.Generator().manual_seed(0)).double() / 1e4
+    first, second = torch.tensor([[0.5, 0.9, 0.7], [0.6, 0.55, 0.62]]).double()
+    test = _over_seeds(first[:, None] + items, second[:, None].expand(3, 500))
+    expected = stats.ttest_ind(first, second, equal_var=False)
+    assert test.p == pytest.approx(expected.pvalue, rel=1e-3) and test.p > 0.05
+    assert test.interval == pytest.approx(tuple(expected.confidence_interval()), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("folders", "name"),
+    [
+        (["seed1/gcn", "seed2/gcn", "seed1/plain"], "seed*/gcn"),
+        (["gcn_1", "gcn_11", "plain"], "gcn_1*"),
+        (["a", "b"], "a, b"),
+        (["gcn1", "gcn2", "gcn_wide"], "gcn1, gcn2"),
+    ],
+)
+def test_a_methods_name_fits_its_own_runs_and_no_others(folders, name):
+    assert _name(folders, [0, 1]) == name
 
 
 def test_holm_on_a_worked_example():

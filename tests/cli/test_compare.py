@@ -113,6 +113,26 @@ def test_the_table_for_a_spreadsheet_and_for_a_paper_keeps_names_as_text(compare
     assert compared("--csv", "--latex").code == 2
 
 
+def test_runs_on_two_kinds_of_features_are_each_scored_on_their_own(cli, seeds, tmp_path):
+    data, features = learnable(160, strength=1.5)
+    np.save(other := tmp_path / "other.npy", turned := features.flip(1))
+    settings = {"lr": 0.1, "closed_form": False, "val_fraction": 0.2, "min_steps": 0}
+    run = on_features(data.subset(range(100)), turned[:100], tmp_path / "run", **settings)
+    command = "compare", seeds / "50%&0", run.folder, "--data", seeds / "labels.csv", "--json"
+    own = "--features", seeds / "features.npy"
+    assert "different features of the same images" in " ".join(cli(*command, *own).err.split())
+    assert "each of the 2 runs" in cli(*command, *own, *own, *own).err
+    result = json.loads(cli(*command, *own, "--features", other).out)
+    first, second = (row["mAP"] for row in result["runs"])
+    assert result["images"] == 80 and second == pytest.approx(first, abs=1e-3)
+    assert "another seed may change" in result["notes"][-1]
+
+
+def test_seeds_alone_are_said_to_differ_by_luck(cli, seeds):
+    given = "--data", seeds / "labels.csv", "--features", seeds / "features.npy"
+    assert "only in their seed" in cli("compare", *seeds.glob("50*"), *given).err
+
+
 def test_runs_on_other_data_are_other_methods(cli, seeds, tmp_path):
     (data, features), settings = learnable(100, seed=1), {"closed_form": False, "val_fraction": 0.2}
     other = on_features(data, features, tmp_path, seed=1, lr=0.1, min_steps=0, **settings)

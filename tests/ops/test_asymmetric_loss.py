@@ -76,6 +76,13 @@ def test_a_pos_weight_of_zero_silences_even_an_infinite_cost(backend):
         mf.AsymmetricLoss(pos_weight=-torch.ones(2))
 
 
+@pytest.mark.parametrize("negatives", [5.0, 0.0])
+def test_the_usual_pos_weight_of_a_label_without_positives_is_refused(negatives):
+    factors = torch.tensor([3.0, negatives]) / torch.tensor([1.0, 0.0])
+    with pytest.raises(ValueError, match="pos_weight must be finite"):
+        mf.ops.asymmetric_loss(torch.zeros(2), torch.zeros(2), pos_weight=factors)
+
+
 @wide
 @pytest.mark.parametrize("options", EVERY_OPTION)
 @pytest.mark.parametrize("reduction", ["none", "mean"])

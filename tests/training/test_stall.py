@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import mlic_fast as mf
 from mlic_fast.training import keeping, load_recipe, train
-from mlic_fast.training.stall import base_rate_loss
+from mlic_fast.training.stall import base_rate_loss, is_at_rest
 from tests.training.sets import learnable, on_features
 
 RATES = torch.tensor([0.5, 0.2, 0.05, 0.01])
@@ -33,6 +33,18 @@ def test_only_a_run_that_learns_nothing_from_its_pictures_says_so(tmp_path, loss
     assert not stalls(
         on_features(data, features, tmp_path / "run", folds=0, **loss).summary["notes"]
     )
+
+
+@pytest.mark.parametrize(
+    ("losses", "at_rest"),
+    [
+        ([12.7, 1.08, 1.06, 1.04, 1.02, 1.01, 1.05, 1.02, 0.99], True),
+        ([3.0, 2.0, 1.5, 1.2, 1.1, 1.0], False),
+        ([0.5, 0.5], False),
+    ],
+)
+def test_a_loss_that_jumps_about_the_base_rates_is_at_rest(losses, at_rest):
+    assert is_at_rest(losses) == at_rest
 
 
 def test_a_long_run_says_so_once_on_its_way(tmp_path, monkeypatch):
