@@ -28,15 +28,17 @@ MAXIMA = Budget("frozen", _FROZEN, features="max")
 AVERAGES = Budget("frozen", _FROZEN, features="avg")
 SHORT_MAXIMA = Budget("frozen, short", _FROZEN | {"epochs": 50}, features="max")
 MAPS = Budget("frozen, short", _FROZEN | {"lr": 3e-4, "epochs": 10}, {"dim": 128}, "map")
-FEW_MAPS = replace(
-    MAPS, settings=_FROZEN | {"lr": 1e-3, "epochs": 6, "batch_size": 32, "accumulate": 1}
-)
+_QUICK = _FROZEN | {"lr": 1e-3, "batch_size": 32, "accumulate": 1}
+FEW_MAPS = replace(MAPS, settings=_QUICK | {"epochs": 16})
+FEWEST_MAPS = replace(MAPS, name="frozen, shortest", settings=_QUICK | {"epochs": 6})
 TUNED = Budget(
     "tuned", {"backbone": "resnet18.tv_in1k", "image_size": 128, "epochs": 4, "step_epochs": 3}
 )
 SECOND_STAGE = Budget("second stage", _FROZEN, features="tuned")
 TAPS = Budget(
-    "frozen", _FROZEN | {"image_size": 112, "epochs": 10}, {"width": 128, "hidden": [1024, 1024]}
+    "frozen",
+    _FROZEN | {"image_size": 112, "epochs": 10, "lr": 1e-3},
+    {"width": 128, "hidden": [1024, 1024]},
 )
 WHOLE = Budget("whole", {"balance": False})
 
@@ -81,10 +83,10 @@ FIRST_STAGE = TUNED_GCN.but("linear")
 GAT = {data: _own("ml_m_gat", data, AVERAGES) for data in (VOC, COCO)}
 STAGED_GAT = _own("ml_m_gat", VOC, SECOND_STAGE)
 DFA = {VOC: _own("dfa", VOC, MAPS), COCO: _own("dfa", COCO, FEW_MAPS)}
+SHORTEST_DFA = _own("dfa", COCO, FEWEST_MAPS)
 PLAIN_DFA = {
     data: Arm("dfa", data, replace(AVERAGES, settings=_FROZEN | {"lr": 3e-4}), "linear")
     for data in DFA
 }
 CNN = _own("mlcnn_if", CROPS, WHOLE)
 SK = _own("sk_fusion", WORDS, TAPS)
-LINEAR_SK = Arm("sk_fusion", WORDS, replace(TAPS, settings={**TAPS.settings, "lr": 1e-2}), "linear")

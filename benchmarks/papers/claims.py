@@ -9,9 +9,9 @@ from benchmarks.papers.arms import (
     DFA,
     GAT,
     GCN,
-    LINEAR_SK,
     PLAIN_DFA,
     SHORT_GCN,
+    SHORTEST_DFA,
     SK,
     STAGED_GAT,
     TUNED_GCN,
@@ -76,7 +76,7 @@ _DEEPER = [[1024], [1024, 1024], [1024, 1024, 1024]]
 TAU = {data: Curve(arm, "tau", 0.4, (0.0, 0.2, 0.4, 0.6, 0.8)) for data, arm in SHORT_GCN.items()}
 P = {data: Curve(arm, "p", 0.2, (0.0, 0.2, 0.5, 0.8, 1.0)) for data, arm in SHORT_GCN.items()}
 DEPTH = {data: Curve(arm, "hidden", [1024], _DEEPER) for data, arm in SHORT_GCN.items()}
-LAYERS = [Curve(DFA[COCO], f"{part}_layers", 3, (1, 2, 3, 4)) for part in ("image", "joint")]
+LAYERS = [Curve(SHORTEST_DFA, f"{part}_layers", 3, (1, 2, 3, 4)) for part in ("image", "joint")]
 BLOCKS = Curve(CNN, "blocks", 5, (1, 3, 5), "OF1")
 REDUCTION = Curve(SK, "reduction_dim", 32, (32, 64, 128), "F1@5")
 
@@ -156,8 +156,8 @@ CLAIMS = {
             )
             for data, arm in DFA.items()
         ),
-        Claim("Three image layers are best", "a curve", [DFA[COCO]], LAYERS[0].others()),
-        Claim("Three joint layers are best", "a curve", [DFA[COCO]], LAYERS[1].others()),
+        Claim("Three image layers are best", "a curve", [SHORTEST_DFA], LAYERS[0].others()),
+        Claim("Three joint layers are best", "a curve", [SHORTEST_DFA], LAYERS[1].others()),
     ],
     "mlcnn_if": [
         Claim(
@@ -183,7 +183,7 @@ CLAIMS = {
     ],
     "sk_fusion": [
         Claim("It beats plain VGG16", "a gain", [SK], [_PLAIN_VGG], "F1@5"),
-        Claim("It beats a linear classifier", "not tried", [SK], [LINEAR_SK], "F1@5"),
+        Claim("It beats a linear classifier", "not tried", [SK], [SK.but("linear")], "F1@5"),
         Claim(
             "The cost-sensitive loss raises recall", "a gain", [SK], [_PLAIN_LOSS], "R@5 by label"
         ),
