@@ -47,7 +47,10 @@ def test_the_doubt_is_welchs_interval():
     assert (gap - doubt, gap + doubt) == pytest.approx(tuple(expected))
 
 
-def test_runs_that_lack_a_file_are_left_out_and_a_wrong_pattern_is_refused(tmp_path, capsys):
+def test_runs_that_lack_a_file_are_left_out_and_a_wrong_pattern_is_refused(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(Results, "of", lambda *_: [])
     make_squares(tmp_path / "coco", 8)
     runner = Runner(Sets(tmp_path, tmp_path), full=True)
     found = {arm.name for arm, _ in missing(runner, "ml_gcn COCO")}

@@ -138,7 +138,8 @@ class Graph:
     def __matmul__(self, x: Tensor) -> Tensor:
         """``to_dense() @ x`` for x of [N] or [..., N, F], summed in float32 or wider."""
         check_tensor("x", x, device=self.device)
-        _check_constant("graph.weight", self.weight)
+        if torch.is_grad_enabled():
+            _check_constant("graph.weight", self.weight)
         node_dim = max(x.dim() - 2, 0)
         if x.dim() == 0 or x.shape[node_dim] != self.num_nodes:
             raise ValueError(

@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 import torch
 
@@ -43,7 +44,7 @@ def main() -> None:
         wanted = missing(runner, given.only)
     except re.error as error:
         parser.error(f"--only is not a regular expression: {error}")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ParseError) as error:
         parser.error(str(error))
     given.work.mkdir(parents=True, exist_ok=True)
     # On a CPU, two runs at a time get through more than one with all the threads.

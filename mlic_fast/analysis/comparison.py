@@ -52,7 +52,8 @@ def paired_t_test(first: Tensor, second: Tensor) -> PairedTest:
 def _over_seeds(first: Tensor, second: Tensor) -> PairedTest:
     """Of scores [seeds, n]. The doubt is that from the items, plus that from each side's seeds.
 
-    The degrees of freedom are Welch's. With one seed a side, this is the plain paired test.
+    Both hold the noise of single scores, so the test errs on the careful side. The degrees of
+    freedom are Welch's. With one seed a side, this is the plain paired test.
     """
     from scipy import stats
 
@@ -132,7 +133,7 @@ def compare_runs(
     rivals = methods
     if len(methods) == 1:
         rivals = [Method(row["run"], [place]) for place, row in enumerate(rows)]
-        notes.append("These runs differ only in their seed, so any difference is the seed's luck.")
+        notes.append("These runs are seeds of one method, so the tests rank runs and not methods.")
     elif any(len(method.runs) == 1 for method in methods):
         notes.append(
             "A method with one run is tested as that run, and another seed may change the verdict."
@@ -149,14 +150,15 @@ def compare_runs(
 
 def for_each_run(runs: Sequence[Run], features: Any) -> list[Any]:
     """``features`` are those of all the runs, or a list with each one's."""
-    if not isinstance(features, list):
+    given = [*features] if isinstance(features, list | tuple) else [features]
+    if len(given) == 1:
         check_same_features([] if features is None else runs)
-        return [features] * len(runs)
-    if len(features) != len(runs):
+        return given * len(runs)
+    if len(given) != len(runs):
         raise ValueError(
-            f"give features once, or once for each of the {len(runs)} runs; got {len(features)}"
+            f"give features once, or once for each of the {len(runs)} runs; got {len(given)}"
         )
-    return features
+    return given
 
 
 def _rows_for(data: LabelSet, source: FeatureSource | None) -> FeatureSource | None:

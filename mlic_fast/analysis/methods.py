@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlic_fast.inference import Run
+from mlic_fast.runs import training_images
 from mlic_fast.runs.folder import read_description
+
+_PARTS = ("train", "validation", "test")
 
 
 class Method(NamedTuple):
@@ -49,17 +52,19 @@ def methods_of(runs: Sequence[Run]) -> list[Method]:
 
 
 def check_same_features(runs: Sequence[Run]) -> None:
-    """Refuse runs that learned the same images from features of two kinds."""
-    first: dict[str, tuple[Run, str]] = {}
+    """Refuse runs that seem to have learned one set from features of two kinds.
+
+    Those have the same labels and as many images, and yet no row of features in common.
+    """
+    first: dict[Any, Run] = {}
     for run in runs:
-        digests = read_description(run.folder).get("digests", {})
-        if own := digests.get("training features"):
-            other, theirs = first.setdefault(digests["training set"], (run, own))
-            if theirs != own:
-                raise ValueError(
-                    f"{other.folder} and {run.folder} were trained on different features of the "
-                    "same images: give --features once for each run, in the order of the runs"
-                )
+        images = sum(run.summary.get(f"{part}_images", 0) for part in _PARTS)
+        other = first.setdefault((images, *run.labels), run)
+        if training_images.share_no_row(other.folder, run.folder):
+            raise ValueError(
+                f"{other.folder} and {run.folder} were trained on different features. Give "
+                "--features once for each run, in their order, even if one file fits several"
+            )
 
 
 def _without_seed(run: Run) -> Any:

@@ -35,7 +35,7 @@ def compare(
         list[Path] | None,
         Option(
             metavar="FILE.npy",
-            help="Features in place of images: one file for all the runs, or the flag for each.",
+            help="Features in place of images: one file for all the runs, or one for each in turn.",
         ),
     ] = None,
     engine: EngineName = "auto",
@@ -53,7 +53,7 @@ def compare(
     runs = [open_run(folder, engine=engine, on_features=bool(features)) for folder in folders]
     for run in () if features else runs:
         run.check_takes_images()
-    files = for_each_run(runs, features if features[1:] else features[0]) if features else None
+    files = for_each_run(runs, features) if features else None
     job = partial(
         compare_runs,
         runs,

@@ -43,13 +43,13 @@ def export(
     within = f"they are within {written.difference:.2g} of those that predict gives on a CPU"
     gap = f"On {tried}, {within}."
     # Generated inputs show no label, so their probabilities are near 0 and hardly feel rounding.
-    if (run.uses_fused or run.uses_int8) and not (written.int8 or written.own_pictures):
-        gap = "The run has no pictures of its own on which to measure their gap to predict's."
+    if (run.uses_fused or run.uses_int8 != written.int8) and not written.own_pictures:
+        gap = "Their gap to predict's was not measured, as no picture of the run can be read."
     console.note(
         f"It maps {kind} [batch, {shape}] to probabilities [batch, {len(run.labels)}], "
         f"{precision}. {gap}"
     )
     if run.uses_fused and not written.int8:
-        console.note("That gap is the rounding of the fused engine, which predict uses in int8.")
+        console.note("The gap comes from the fused engine, with which predict computes in int8.")
     if run.uses_int8 and not written.int8:
         console.note("predict uses int8, and this file does not. An .onnx file can hold int8.")

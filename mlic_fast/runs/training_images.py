@@ -74,6 +74,14 @@ def among_rows(folder: Path, marks: np.ndarray) -> np.ndarray | None:
     return None if stored is None or _NUMBERS not in stored[:, 0] else np.isin(marks, stored[:, 1])
 
 
+def share_no_row(first: Path, second: Path) -> bool:
+    """Whether two runs both trained on rows of features, and never on the same one."""
+    if (stored := _stored(first)) is None or _NUMBERS not in stored[:, 0]:
+        return False
+    shared = among_rows(second, stored[:, 1])
+    return shared is not None and not shared.any()
+
+
 def _of_kind(kind: int, marks: np.ndarray) -> np.ndarray:
     return np.stack([np.full_like(marks, kind), marks], axis=1)
 

@@ -72,7 +72,8 @@ def is_at_rest(losses: Sequence[float]) -> bool:
     """``losses`` are those of each epoch, as shares of the loss of guessing."""
     now, *earlier = losses[::-1][: _EPOCHS + 1]
     moves = (abs(before - now) / epochs for epochs, before in enumerate(earlier, 1))
-    return now > 1 - _NEAR and any(move < _STILL for move in moves)
+    is_leaving = now < min(earlier) - 2 * _STILL
+    return now > 1 - _NEAR and not is_leaving and any(move < _STILL for move in moves)
 
 
 def base_rate_loss(loss: nn.Module, targets: Tensor) -> float:

@@ -117,24 +117,25 @@ def test_runs_on_two_kinds_of_features_are_each_scored_on_their_own(cli, seeds, 
     data, features = learnable(160, strength=1.5)
     np.save(other := tmp_path / "other.npy", turned := features.flip(1))
     settings = {"lr": 0.1, "closed_form": False, "val_fraction": 0.2, "min_steps": 0}
-    run = on_features(data.subset(range(100)), turned[:100], tmp_path / "run", **settings)
+    run = on_features(data.subset(range(100)), turned[:100], tmp_path / "run", seed=1, **settings)
     command = "compare", seeds / "50%&0", run.folder, "--data", seeds / "labels.csv", "--json"
     own = "--features", seeds / "features.npy"
-    assert "different features of the same images" in " ".join(cli(*command, *own).err.split())
+    assert "trained on different features" in " ".join(cli(*command, *own).err.split())
     assert "each of the 2 runs" in cli(*command, *own, *own, *own).err
     result = json.loads(cli(*command, *own, "--features", other).out)
-    first, second = (row["mAP"] for row in result["runs"])
-    assert result["images"] == 80 and second == pytest.approx(first, abs=1e-3)
+    alike = json.loads(cli("compare", seeds / "50%&0", seeds / "50%&1", *command[3:], *own).out)
+    assert result["images"] == alike["images"] < 80
+    assert result["runs"][1]["mAP"] == pytest.approx(alike["runs"][1]["mAP"], abs=1e-3)
     assert "another seed may change" in result["notes"][-1]
 
 
-def test_seeds_alone_are_said_to_differ_by_luck(cli, seeds):
+def test_seeds_alone_are_said_to_be_one_method(cli, seeds):
     given = "--data", seeds / "labels.csv", "--features", seeds / "features.npy"
-    assert "only in their seed" in cli("compare", *seeds.glob("50*"), *given).err
+    assert "seeds of one method" in cli("compare", *seeds.glob("50*"), *given).err
 
 
 def test_runs_on_other_data_are_other_methods(cli, seeds, tmp_path):
-    (data, features), settings = learnable(100, seed=1), {"closed_form": False, "val_fraction": 0.2}
+    (data, features), settings = learnable(90, seed=1), {"closed_form": False, "val_fraction": 0.2}
     other = on_features(data, features, tmp_path, seed=1, lr=0.1, min_steps=0, **settings)
     given = "--data", seeds / "labels.csv", "--features", seeds / "features.npy", "--json"
     assert (

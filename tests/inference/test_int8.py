@@ -230,7 +230,7 @@ def test_export_states_no_gap_that_only_generated_inputs_gave(
 ):
     monkeypatch.setattr(mf.inference.Run, "_own_pictures", lambda *_: [])
     said = " ".join(cli("export", quantized, tmp_path / "m.pt2").err.split())
-    assert "no pictures of its own" in said and "are within" not in said
+    assert "was not measured" in said and "are within" not in said
 
 
 def test_a_run_that_predicts_in_float32_is_exported_so(quantized, tmp_path):

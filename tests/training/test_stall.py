@@ -40,6 +40,8 @@ def test_only_a_run_that_learns_nothing_from_its_pictures_says_so(tmp_path, loss
     [
         ([12.7, 1.08, 1.06, 1.04, 1.02, 1.01, 1.05, 1.02, 0.99], True),
         ([3.0, 2.0, 1.5, 1.2, 1.1, 1.0], False),
+        ([1.0, 1.0, 1.0, 1.0, 0.98, 0.91], False),
+        ([1.0, 3.0, 2.0, 1.5, 1.2, 0.95], False),
         ([0.5, 0.5], False),
     ],
 )
