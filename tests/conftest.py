@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ if not HAS_GPU:  # Triton reads this when a kernel is defined
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# A shell's background job ignores Ctrl-C, and the commands that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.backends", "tests.ops.common")
 
