@@ -1,10 +1,9 @@
 """How the runs of three seeds decide a claim. The rules are the same for every paper."""
 
-import math
 import statistics
 from collections.abc import Sequence
 
-from scipy import stats
+from mlic_fast.analysis.comparison import welch
 
 HOLDS, FAILS, UNTOLD = "holds", "does not hold", "cannot be told here"
 
@@ -17,12 +16,11 @@ Scores = Sequence[float]
 
 def difference(first: Scores, second: Scores) -> tuple[float, float]:
     """That of the means, and half the width of Welch's 95% interval around it."""
-    parts = [(statistics.variance(each) / len(each), len(each) - 1) for each in (first, second)]
-    gap, variance = statistics.mean(first) - statistics.mean(second), sum(v for v, _ in parts)
-    if not variance:
+    gap = statistics.mean(first) - statistics.mean(second)
+    if not (statistics.variance(first) or statistics.variance(second)):
         return gap, 0.0
-    freedom = variance**2 / sum(v**2 / own for v, own in parts)
-    return gap, float(stats.t.ppf(0.975, freedom)) * math.sqrt(variance)
+    *_, reach = welch([first, second])
+    return gap, reach
 
 
 def above(first: Scores, second: Scores, by: float = LEAST_GAIN) -> str:

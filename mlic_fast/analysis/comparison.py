@@ -68,11 +68,22 @@ def _over_seeds(first: Tensor, second: Tensor) -> PairedTest:
     if differences.max() - differences.min() < 1e-12:  # t would be infinite, even for two pairs
         return PairedTest(pairs, mean, note="the same difference on every pair")
     samples = [differences, *(side[:, known].mean(1) for side in sides if len(side) > 1)]
-    parts = [(float(sample.var()) / len(sample), len(sample) - 1) for sample in samples]
+    error, freedom, reach = welch([sample.tolist() for sample in samples])
+    p = float(2 * stats.t.sf(abs(mean / error), freedom))
+    return PairedTest(pairs, mean, (mean - reach, mean + reach), mean / error, p)
+
+
+def welch(samples: Sequence[Sequence[float]]) -> tuple[float, float, float]:
+    """The doubt in a sum or difference of the samples' means. Some sample must vary.
+
+    That is its standard error, its degrees of freedom, and half the width of its 95% interval.
+    """
+    from scipy import stats
+
+    parts = [(float(np.var(each, ddof=1)) / len(each), len(each) - 1) for each in samples]
     error = math.sqrt(sum(variance for variance, _ in parts))
-    t = stats.t(error**4 / sum(variance**2 / freedom for variance, freedom in parts))
-    reach, ratio = float(t.ppf(0.975)) * error, mean / error
-    return PairedTest(pairs, mean, (mean - reach, mean + reach), ratio, float(2 * t.sf(abs(ratio))))
+    freedom = error**4 / sum(variance**2 / own for variance, own in parts)
+    return error, freedom, float(stats.t.ppf(0.975, freedom)) * error
 
 
 def compare_runs(
