@@ -48,7 +48,7 @@ gpu-check:
 GPU_PYTHON ?= 3.12
 GPU_PLATFORM ?= manylinux2014_x86_64
 # The machine's own typing-extensions comes first, and may be too old for the newest pydantic.
-GPU_PACKAGES ?= 'pydantic==2.10.*' platformdirs filelock
+GPU_PACKAGES ?= 'pydantic==2.10.*' platformdirs
 gpu-packages:
 	rm -rf gpu-packages
 	$(PYTHON) -m pip install --quiet --no-compile --disable-pip-version-check --target gpu-packages \

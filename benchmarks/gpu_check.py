@@ -26,7 +26,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 CARRIED = ROOT / "gpu-packages"
 """``make gpu-packages`` fills this folder, by default with the packages of `MAY_BE_MISSING`."""
-MAY_BE_MISSING = ("pydantic", "platformdirs", "filelock")
+MAY_BE_MISSING = ("pydantic", "platformdirs")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 RESULTS = "{results}"
 """In a command, the name of a JSON file that it writes, which joins the check's results."""

@@ -62,7 +62,7 @@ def parquet_file(path: StrPath) -> Iterator[Any]:
     try:
         from pyarrow import ArrowException, parquet
     except ImportError:
-        raise ValueError("Parquet needs pyarrow: pip install 'mlic-fast[parquet]'") from None
+        raise ValueError('Parquet needs pyarrow: pip install "mlic-fast[parquet]"') from None
     with Path(path).open("rb") as file:
         try:
             yield parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)

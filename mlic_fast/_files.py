@@ -2,11 +2,13 @@
 
 import math
 import os
+import secrets
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from mlic_fast._system import make_staging
 
 PARTIAL = ".partial"
 
@@ -20,15 +22,18 @@ def staged(
     They move in the order of their names, and each replaces any file of that name at one stroke.
     With ``durable``, all are on the disk before the first moves, so they survive a power cut.
     """
-    with tempfile.TemporaryDirectory(PARTIAL, ".", folder) as name:
-        yield Path(name)
-        files = sorted(Path(name).iterdir())
+    make_staging(staging := folder.absolute() / f".{secrets.token_hex(6)}{PARTIAL}")
+    try:
+        yield staging
+        files = sorted(staging.iterdir())
         for file in files if durable else ():
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
         before_move()
         for file in files:
             file.replace(folder / file.name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -42,7 +47,7 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def replace_content(file: Path, content: bytes) -> None:
-    """Write a user's file at one stroke. It keeps its owner, rights and extended attributes.
+    """Write a user's file at one stroke. It keeps what Python can copy of its attributes.
 
     A file of another owner, or with a second name, cannot be replaced so. It is written in place,
     once a copy has shown that the disk has room.

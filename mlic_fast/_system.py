@@ -3,6 +3,8 @@
 import io
 import multiprocessing
 import os
+import re
+import shlex
 import signal
 import sys
 import threading
@@ -22,6 +24,21 @@ _WINDOWS = sys.platform == "win32"
 
 MAY_MAP = not _WINDOWS
 """Whether a file that will be saved again may stay mapped. Windows could not replace it."""
+
+
+def make_staging(folder: Path) -> None:
+    """Make a folder for files that will move out of it, and that nobody else may read till then.
+
+    On Windows they would stay private after the move, so there it has its parent's rights.
+    """
+    folder.mkdir(0o777 if _WINDOWS else 0o700)
+
+
+def shell_words(*words: str | Path) -> str:
+    """As a user must type them. Windows' ``cmd`` knows only double quotes."""
+    if not _WINDOWS:
+        return shlex.join(map(str, words))
+    return " ".join(w if re.fullmatch(r"[\w:./\\-]+", w) else f'"{w}"' for w in map(str, words))
 
 
 def slashed(path: str | Path) -> str:

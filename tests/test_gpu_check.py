@@ -54,7 +54,13 @@ def test_missing_packages_are_named_in_one_message(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="run make gpu-check itself")
-def test_rehearsal(tmp_path):
+def test_rehearsal(tmp_path, monkeypatch):
+    """It runs without the packages that a GPU machine is not expected to have."""
+    absent = "openpyxl fastapi starlette uvicorn python_multipart pillow_heif selenium datasets"
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))"
+    (tmp_path / "sitecustomize.py").write_text(hiding)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert subprocess.run([sys.executable, "-c", "import openpyxl"], capture_output=True).returncode
     path = tmp_path / "results.json"
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--no-build", "--out", path]
     code = subprocess.run(command, cwd=ROOT).returncode

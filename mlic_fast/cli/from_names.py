@@ -1,6 +1,5 @@
 """``mlic-fast from-names``."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +27,7 @@ def from_names(
 ) -> None:
     """Make a run from the names of its labels, with no training."""
     from mlic_fast import training
+    from mlic_fast._system import shell_words
     from mlic_fast.data.label_texts import label_texts
     from mlic_fast.data.names import counted, listing
 
@@ -47,4 +47,4 @@ def from_names(
     )
     console.result(f"Saved {out}, for {counted(len(run.labels), 'label')}: {listing(run.labels)}.")
     console.result("To tag a folder of pictures, run:")
-    console.result(f"mlic-fast predict {shlex.quote(str(out))} FOLDER")
+    console.result(f"mlic-fast predict {shell_words(out)} FOLDER")

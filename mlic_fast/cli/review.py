@@ -1,7 +1,6 @@
 """``mlic-fast review``."""
 
 import os
-import shlex
 import sys
 import threading
 import webbrowser
@@ -100,17 +99,18 @@ def _has_windows() -> bool:
 
 def _close(work: "Review") -> None:
     """A run that began from names does so again, if the table has all that it learned from."""
+    from mlic_fast._system import shell_words
     from mlic_fast.data.names import counted
 
-    run, table = work.run, shlex.quote(str(work.answers.file))
-    start = f"--init {shlex.quote(str(run.folder))}"
+    run, table = work.run, shell_words(work.answers.file)
+    start = f"--init {shell_words(run.folder)}"
     if (
         run.recipe["use_names"]
         and not run.is_untrained
         and work.seen >= run.summary["train_images"]
     ):
         names = run.summary.get("names_from")
-        start = f"--init {shlex.quote(names)}" if names and Path(names).is_dir() else "--use-names"
+        start = f"--init {shell_words(names)}" if names and Path(names).is_dir() else "--use-names"
     if count := int(work.answers.reviewed.sum()):
         console.result(f"{table} has {counted(count, 'answer')}. To learn from them, run:")
         console.result(f"mlic-fast train {table} {start} --out NEW_RUN")

@@ -111,7 +111,7 @@ def open_image(file: BinaryIO) -> Image.Image:
     try:
         import pillow_heif
     except ImportError:
-        raise _NeedsExtra("a HEIF photograph needs pip install 'mlic-fast[heif]'") from None
+        raise _NeedsExtra('a HEIF photograph needs pip install "mlic-fast[heif]"') from None
     pillow_heif.register_heif_opener()
     return Image.open(file)
 

@@ -58,7 +58,7 @@ def _encode(model: str, names: Sequence[str]) -> np.ndarray:
     except ImportError as error:
         raise ValueError(
             "file not found; to use a sentence-transformers model of this name, "
-            "pip install 'mlic-fast[text]'"
+            'pip install "mlic-fast[text]"'
         ) from error
     try:
         encoder = SentenceTransformer(model, device="cpu")

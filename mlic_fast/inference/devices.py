@@ -104,6 +104,17 @@ def _trial(device: torch.device) -> list[Tensor]:
     return [each.detach().cpu() for each in (out, *gradients)]
 
 
+def check_compiling() -> None:
+    """Refuse ``torch.compile`` where it cannot build, before a job has spent any time."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.zeros(2, device=default_device()))
+    except RuntimeError as error:
+        fault = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"--compile needs a C++ compiler, and on a GPU Triton. Its trial failed: {fault}"
+        ) from error
+
+
 @cache
 def follow_quota() -> None:
     """Lower torch's threads to a container's quota. torch counts the cores of the whole host."""

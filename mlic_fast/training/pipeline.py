@@ -16,7 +16,7 @@ from mlic_fast._checks import check_number
 from mlic_fast._progress import Note, Track, unnoted, untracked
 from mlic_fast.data import LabelSet
 from mlic_fast.data.images import StrPath
-from mlic_fast.inference.devices import follow_quota
+from mlic_fast.inference.devices import check_compiling, follow_quota
 from mlic_fast.inference.features import Extracted, FeatureSource
 from mlic_fast.inference.grouping import groups_of
 from mlic_fast.inference.loading import read_run, restore_run
@@ -112,6 +112,8 @@ def train(
     own = Own(model, loss, transform, features, validation_features, embeddings, earlier)
     sets, choices = [data] if validation is None else [data, validation], choices_of(recipe)
     _check_arguments(sets, folder, own, feature_cache, checkpoint_every)
+    if compile:
+        check_compiling()
     if not processes.is_main:
         track, note = untracked, unnoted
     notes, forecast = list(data.notes), Forecast(track, note)

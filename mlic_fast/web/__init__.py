@@ -3,4 +3,4 @@
 import importlib.util
 
 if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "python_multipart"))):
-    raise ValueError("review and serve need a web framework: pip install 'mlic-fast[web]'")
+    raise ValueError('review and serve need a web framework: pip install "mlic-fast[web]"')

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlic_fast import _system
+from mlic_fast import _files, _system
 from mlic_fast.data.tags import table
 from mlic_fast.data.tags.sidecars import Sidecars
 from tests.fixtures import make_squares
@@ -78,6 +78,50 @@ def test_a_table_names_a_picture_from_its_own_folder(monkeypatch, image, cell):
     for module in (_system, table):
         monkeypatch.setattr(module, "os", SimpleNamespace(path=ntpath, sep=ntpath.sep))
     assert table.image_cell(image, r"C:\set") == cell
+
+
+@pytest.mark.parametrize(
+    ("windows", "typed"),
+    [(False, r"'runs\a' 'my run' --delimiter '|'"), (True, r'runs\a "my run" --delimiter "|"')],
+)
+def test_a_printed_command_suits_the_shell(monkeypatch, windows, typed):
+    monkeypatch.setattr(_system, "_WINDOWS", windows)
+    assert _system.shell_words(r"runs\a", Path("my run"), "--delimiter", "|") == typed
+
+
+@on_linux
+@pytest.mark.parametrize("windows", [False, True])
+def test_files_are_staged_in_private_unless_they_would_stay_so(tmp_path, monkeypatch, windows):
+    monkeypatch.setattr(_system, "_WINDOWS", windows)
+    (usual := tmp_path / "usual").mkdir()
+    with _files.staged(tmp_path) as staging:
+        assert staging.stat().st_mode & 0o777 == (
+            usual.stat().st_mode & 0o777 if windows else 0o700
+        )
+    assert not staging.exists()
+
+
+def test_a_table_that_excel_holds_is_refused_before_the_work(tmp_path, monkeypatch):
+    (file := tmp_path / "tags.csv").touch()
+    assert table.checked_table(file) == file
+
+    def held(*_, **__):
+        raise PermissionError(13, "the file is being used by another process")
+
+    monkeypatch.setattr(Path, "open", held)
+    with pytest.raises(ValueError, match="open in another program"):
+        table.checked_table(file)
+
+
+@pytest.mark.slow
+def test_compiling_with_no_compiler_is_refused_in_one_message(tmp_path):
+    command = [sys.executable, "-m", "mlic_fast.cli", "train", make_squares(tmp_path, 8)]
+    variables = {"CXX": str(tmp_path / "absent"), "MLIC_FAST_DEVICE": "cpu"}
+    variables["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / "cache")
+    command += ["--out", tmp_path / "run", "--compile"]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 2 and "needs a C++ compiler" in done.stderr
+    assert "Traceback" not in done.stderr and not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.TXT"])

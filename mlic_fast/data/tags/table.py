@@ -121,6 +121,12 @@ def checked_table(path: str | os.PathLike[str]) -> Path:
         raise ValueError(f"--table must name a .csv file, not {path}")
     if not path.parent.is_dir():
         raise ValueError(f"--table: {path.parent} is not a folder")
+    try:  # now, as a table that Excel holds would otherwise fail only when the work is done
+        path.open("rb+").close()
+    except FileNotFoundError:
+        pass
+    except PermissionError:
+        raise ValueError(f"{path} is read-only, or is open in another program") from None
     return path
 
 

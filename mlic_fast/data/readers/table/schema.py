@@ -1,9 +1,9 @@
 """What each column of a table is for, and how the user is told."""
 
-import shlex
 from dataclasses import dataclass
 from itertools import groupby
 
+from mlic_fast._system import shell_words
 from mlic_fast.data.names import counted, listing
 from mlic_fast.data.readers.table.columns import Column, Table
 from mlic_fast.data.readers.table.words import REVIEWED_HEADER
@@ -26,7 +26,7 @@ class Schema:
         if self.delimiter is not None:
             flags += ["--delimiter", self.delimiter]
         kind = "a 0/1 column per label" if self.delimiter is None else "label names"
-        notes = [f"Read as a table with {kind}: {shlex.join(flags)}"]
+        notes = [f"Read as a table with {kind}: {shell_words(*flags)}"]
         if self.group is not None:
             notes.append(f"The images are grouped by {self.group}; --group-column changes that.")
         used = {self.images, self.split, self.group, self.confidence, *self.labels}
