@@ -84,8 +84,9 @@ def write_audit_table(
     """
     remarks: dict[Path, list[str]] = {}
     for each in found["suspects"]:
-        question = f"{'remove' if each['given'] else 'add'} {each['label']}?"
-        remarks.setdefault(each["image"], []).append(f"{question} ({each['probability']:.2f})")
+        # A question here would invite an answer in this column, which nothing reads.
+        doubt = f"{'doubtful' if each['given'] else 'perhaps missing'}: {each['label']}"
+        remarks.setdefault(each["image"], []).append(f"{doubt} ({each['probability']:.2f}).")
     for pair in found["duplicates"]:
         for image, other in (pair["images"], pair["images"][::-1]):
             remarks.setdefault(image, []).append(f"looks like {other.name}.")

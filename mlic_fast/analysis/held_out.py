@@ -125,6 +125,12 @@ def why_no_folds(run: Run, trained: np.ndarray) -> str:
     return next((reason for reason, holds in reasons.items() if holds), "")
 
 
+def could_add_training_set(run: Run, stored: HeldOut) -> bool:
+    """Whether folds on the run's training set would score more images than those ``stored``."""
+    trained = np.ones(run.summary["train_images"], bool)
+    return len(stored.paths) < len(trained) and not why_no_folds(run, trained)
+
+
 @dataclass(frozen=True)
 class Scorer:
     """The ways to score ``data``, which is over the run's labels. ``given`` are its features."""

@@ -50,7 +50,7 @@ def suggest(
         rows += indices
         parts.append(summary)
     if not rows:
-        raise ValueError("there is no new image that can be read")
+        raise ValueError(f"there is no new image {'that can be read' if paths else 'to label'}")
     summaries = torch.cat(parts)[torch.tensor(rows).argsort()]
     kept = min(_DOUBTFUL_LABELS, len(run.labels))
     entropies, labels, vectors = summaries.tensor_split([kept, 2 * kept], dim=1)

@@ -50,7 +50,9 @@ def audit(
         return
     # The table keeps the images and the labels that the audit had to leave out.
     analysis.write_audit_table(table, whole, found, note=console.note)
-    console.note(f"Correct {table}, whose column 'to check' says where, and train on it.")
+    console.note(
+        f"Correct the labels in {table}, and train on it. Its column 'to check' says where."
+    )
     write_audit(folder, found)
     if report and (page := renew_report(run)):
         console.note(f"The pictures are in {page}.")

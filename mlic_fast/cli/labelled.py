@@ -147,4 +147,4 @@ def renew_report(run: "Run") -> Path | None:
 def after_a_change(run: "Run") -> None:
     if (run.folder / "report.html").exists():
         renew_report(run)
-    console.note(f"Saved {run.folder}. A file that was exported earlier does not follow.")
+    console.note(f"Saved {run.folder}. If you have exported it, export it again.")

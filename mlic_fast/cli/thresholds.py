@@ -43,6 +43,7 @@ def thresholds(
 ) -> None:
     """Store thresholds that keep a recall or a precision on new images, or set them by hand."""
     from mlic_fast.analysis import decisions
+    from mlic_fast.analysis.held_out import could_add_training_set
     from mlic_fast.data.names import counted
     from mlic_fast.runs.folder import amendable
 
@@ -64,9 +65,10 @@ def thresholds(
     if not dry_run:
         amendable(folder)
     wants_scores = measure or path or source.split or source.features
+    scores = source.scores(run, path) if wants_scores else None
     result = decisions.set_thresholds(
         run,
-        source.scores(run, path) if wants_scores else None,
+        scores,
         recall=recall,
         precision=precision,
         values=values or None,
@@ -92,7 +94,8 @@ def thresholds(
         )
     console.note(result["basis"])
     if measure:
-        console.note(*_shortfalls(result, measure, has_data=path is not None))
+        unused = path is None and scores is not None and could_add_training_set(run, scores)
+        console.note(*_shortfalls(result, measure, unused=unused))
         console.note(*_costs(done))
     if not done:
         console.error("no threshold could be set, so the run is as it was")
@@ -139,13 +142,13 @@ def _costs(done: dict[str, dict[str, Any]]) -> list[str]:
     ]
 
 
-def _shortfalls(result: dict[str, Any], measure: str, *, has_data: bool) -> list[str]:
+def _shortfalls(result: dict[str, Any], measure: str, *, unused: bool) -> list[str]:
     from mlic_fast.data.names import listing
 
     left = {name: row["positives"] for name, row in result["labels"].items() if not row["set"]}
     needed, notes = result["positives_needed"], []
     if few := [f"{name} ({count})" for name, count in left.items() if count < needed]:
-        more = "" if has_data else " Give the training set as DATA, and its images count too."
+        more = " Give the training set as DATA, and its images count too." if unused else ""
         notes.append(
             f"That promise needs {needed:,} images with the label. These have fewer, and keep "
             f"their thresholds: {listing(few, 20)}.{more}"

@@ -15,7 +15,7 @@ from mlic_fast._json import plain
 from mlic_fast._progress import Note, unnoted
 from mlic_fast.data import LabelSet, Preprocessing, load_image
 from mlic_fast.data.images import fitting_levels
-from mlic_fast.data.names import counted
+from mlic_fast.data.names import counted, listing
 from mlic_fast.inference import devices, hardware
 from mlic_fast.inference.checking import labels_digest
 from mlic_fast.inference.features import Features
@@ -78,9 +78,15 @@ class Plan:
 
     def kept_apart(self, groups: np.ndarray, note: Note) -> "Plan":
         """The same run with no group on two sides. ``groups`` numbers the splitter's images."""
-        if shared := int((np.bincount(groups)[groups] > 1).sum()):
-            count = counted(int((np.bincount(groups) > 1).sum()), "group")
-            note(f"{shared:,} images form {count} of copies or of one subject. No group is split.")
+        sizes = np.bincount(groups)
+        if shared := int((sizes[groups] > 1).sum()):
+            paths = [path for data in self.splitter.given.named().values() for path in data.paths]
+            largest = [paths[row].name for row in np.flatnonzero(groups == sizes.argmax())]
+            count = counted(int((sizes > 1).sum()), "group")
+            note(
+                f"{shared:,} images form {count} of copies or of one subject, such as "
+                f"{listing(largest, 3)}. No group is split."
+            )
         splitter = dataclasses.replace(self.splitter, groups=groups)
         plan = dataclasses.replace(self, splitter=splitter, splits=(splits := splitter(note)))
         if _sizes(splits) != _sizes(self.splits):

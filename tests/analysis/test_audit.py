@@ -45,6 +45,9 @@ def test_an_audit_finds_the_faults_and_writes_a_table_to_correct(cli, audited):
 
     table = mf.read_labels(run / "audit.csv")
     assert labels_of(table) == labels_of(data)
+    first = found["suspects"][0]
+    remark = f"{'doubtful' if first['given'] else 'perhaps missing'}: {first['label']} ("
+    assert remark in (run / "audit.csv").read_text("utf-8").splitlines()[1]
     assert str(table.paths[0]) == found["suspects"][0]["image"]
     page = Page(run / "report.html")
     assert "Audit of the labels" in page.text and "only one has 'blue'" in page.text
@@ -132,7 +135,7 @@ def test_suggest_lists_only_new_images(cli, audited, tmp_path):
     chances = mf.load(run).probabilities(lists[0])
     entropies = torch.distributions.Bernoulli(chances).entropy()
     assert (entropies / entropies.sum(0)).sum(1).argmax() == 0
-    assert "no new image" in cli("suggest", run, data.paths[0]).err
+    assert "no new image to label" in cli("suggest", run, data.paths[0]).err
 
 
 def test_an_absent_tag_says_less_in_a_crowded_image(backend):

@@ -159,6 +159,16 @@ def test_a_recall_holds_on_new_images_and_can_be_undone(cli, run, trained):
     assert mf.load(run.folder).thresholds.equal(before)
 
 
+def test_the_training_set_is_asked_for_only_if_it_would_add_images(cli, run, tmp_path):
+    data, features = sample(60, 0)
+    folded = train(data, tmp_path / "folded", load_recipe(epochs=1), features=features)
+    with_a_share, with_folds = (
+        cli("thresholds", r.folder, "--recall", 0.99) for r in (run, folded)
+    )
+    assert "Give the training set" in with_a_share.err
+    assert "needs 299" in with_folds.err and "Give the training set" not in with_folds.err
+
+
 def test_a_promise_that_cannot_be_made_changes_nothing(cli, run):
     before = (run.folder / "run.json").read_bytes()
     for flags, message in {

@@ -64,6 +64,8 @@ def test_roboflows_copies_are_known_by_their_names(tmp_path):
     run = train(data, tmp_path / "run", tiny_recipe(epochs=1))
     sources = [path.name.partition("_")[0] for path in run.evaluation.paths]
     assert len(sources) == 3 * len(set(sources)) == 12
+    named = f"60 images form 20 groups of copies or of one subject, such as '{data.paths[0].name}'"
+    assert any(note.startswith(named) for note in run.summary["notes"])
 
 
 def test_a_tuned_run_resumes_with_the_groups_that_it_began_with(tmp_path):
