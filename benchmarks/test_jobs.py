@@ -6,7 +6,7 @@ import torch
 
 import mlic_fast as mf
 from benchmarks.jobs import upkeep
-from benchmarks.jobs.backbone import step_times
+from benchmarks.jobs.backbone import beside_float32, step_times
 from benchmarks.jobs.commands import Commands
 from benchmarks.jobs.default import DefaultJobs
 from benchmarks.jobs.forms import FORMS
@@ -35,9 +35,10 @@ def jobs(tmp_path, monkeypatch):
 def test_the_peer_computes_the_scores_that_we_do(jobs):
     jobs, backbone = jobs
     flags = "--backbone", backbone, "--no-report", *jobs.our_flags
-    default, commands = DefaultJobs(jobs.data, jobs.commands, 40, 1, backbone, flags), jobs.commands
+    commands = jobs.commands
+    default = DefaultJobs(jobs.data, commands, 40, 1, backbone, flags, camera=(800, 600))
     rows = list(default.whole_jobs())
-    assert [row["images"] for row in rows] == [40, 20, 1]
+    assert [row["images"] for row in rows] == [40, 20, 1, 5]
     head = commands.head_of(default.run)
     _, theirs = commands.peer("predict", backbone, jobs.test, "--head", head, "--float32")
     _, ours = commands.our_predictions(default.run, jobs.test, "--engine", "onnx")
@@ -52,6 +53,8 @@ def test_no_step_is_quicker_than_its_floor(jobs, tmp_path):
     for row in step_times(run.folder, data.paths[:5]):
         assert row["ms"].keys() == STEPS.keys()
         assert all(0 < floor < row["ms"][name] for name, floor in row["floors"].items())
+    (row,) = beside_float32(run.folder, data)
+    assert 0 < row["moved"][0] <= row["moved"][1] < 0.2
 
 
 def test_every_form_is_timed(tmp_path):

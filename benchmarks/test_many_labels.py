@@ -22,8 +22,8 @@ def test_a_run_learns(labels, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_command_takes_longer_than_its_epochs(labels, tmp_path):
-    row = speed.timed(labels, tmp_path / "cache", *TINY, "--model", "linear")
+def test_a_command_takes_longer_than_its_epochs(labels):
+    row = speed.timed(labels, *TINY, "--freeze-backbone")
     assert row["seconds"] > row["epoch_seconds"] > 0
 
 

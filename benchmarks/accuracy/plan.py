@@ -27,31 +27,28 @@ class Variant(NamedTuple):
 
 
 LOGISTIC = "logistic regression"
-RESNET, CONVNEXT = "resnet50.a1_in1k", "convnext_tiny.in12k_ft_in1k"
 TEST = Data("trainval", "test")
 SMALL_SETS = (100, 300, 1000)
 TUNING_SETS = (Data(images=500, scored_images=500), Data("train", "val", 500, 500, altered=True))
 TUNED = {"freeze_backbone": False, "image_size": 112, "epochs": 3}
+POOLINGS_AND_LOSSES = (
+    {},
+    {"peak_share": 0.2},
+    {"grid": 8},
+    {"grid": 4},
+    {"pooling": "avg"},
+    {"gamma_neg": 4.0, "clip": 0.05},
+)
+GRAPHS = ({}, {"p": 0.0}, {"embeddings": "GloVe"}, {"residual": False})
 
 TABLES = {
     "models": [
         *(Variant(name, {}, TEST, 3) for name in ("linear", "ml_gcn", "ml_m_gat")),
         *(Variant(name, {}, TEST) for name in ("csra", "dfa", "sk_fusion", "ml_decoder")),
-        Variant("mlcnn_if", {"freeze_backbone": False, "image_size": 64, "epochs": 8}, TEST),
     ],
     "options": [
-        Variant("ml_gcn", settings)
-        for settings in (
-            {},
-            {"peak_share": 0.2},
-            {"grid": 8},
-            {"grid": 4},
-            {"pooling": "avg"},
-            {"gamma_neg": 4.0, "clip": 0.05},
-            {"p": 0.0},
-            {"embeddings": "GloVe"},
-            {"residual": False},
-        )
+        *(Variant("linear", settings) for settings in POOLINGS_AND_LOSSES),
+        *(Variant("ml_gcn", settings) for settings in GRAPHS),
     ],
     "small": [
         Variant(model, {}, Data(images=images), 3)
@@ -59,12 +56,8 @@ TABLES = {
         for images in SMALL_SETS
     ],
     "tuning": [
-        Variant("ml_gcn", settings, data)
+        Variant("linear", settings, data)
         for settings in ({"image_size": 112}, TUNED | {"tune_stages": 2}, TUNED)
         for data in TUNING_SETS
-    ],
-    "backbones": [
-        Variant("ml_gcn", settings, Data(images=1000, scored_images=1000))
-        for settings in ({}, {"image_size": 112}, {"backbone": CONVNEXT}, {"backbone": RESNET})
     ],
 }

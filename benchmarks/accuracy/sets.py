@@ -12,6 +12,11 @@ from mlic_fast._files import staged
 from mlic_fast.data import LabelSet
 
 
+def drawn(data: LabelSet, images: int, seed: int = 0) -> LabelSet:
+    """So many of its images, at random, in their own order."""
+    return data.subset(np.sort(np.random.default_rng(seed).permutation(len(data))[:images]))
+
+
 @dataclass(frozen=True)
 class Voc:
     """The data set in ``folder``. Features and altered images are kept in ``scratch``."""
@@ -32,8 +37,7 @@ class Voc:
 
     def _drawn(self, split: str, images: int, seed: int) -> LabelSet:
         whole = mf.read_labels(self.folder, split=split)
-        rows = np.random.default_rng(seed).permutation(len(whole))[:images]
-        return whole.subset(sorted(rows.tolist())) if images else whole
+        return drawn(whole, images, seed) if images else whole
 
     def _altered(self, data: LabelSet) -> LabelSet:
         """Negatives of the photographs, upside down: no backbone was pretrained on such."""

@@ -1,15 +1,14 @@
 """Its tables in docs/results.md, from the recorded runs."""
 
-import json
 import statistics
 from pathlib import Path
 from typing import Any
 
 from benchmarks.accuracy.plan import SMALL_SETS, TABLES, Variant
-from benchmarks.publish import figure, table, write
+from benchmarks.publish import table, write
+from benchmarks.recording import read_rows
 
 RESULTS = Path(__file__).with_name("results.jsonl")
-SPEEDS = Path(__file__).with_name("speeds.jsonl")
 METRICS = ("mAP", "CF1", "OF1")
 PUBLISHED = {
     "linear": "93.0, at 448 px",
@@ -18,11 +17,6 @@ PUBLISHED = {
     "dfa": "94.6, at 576 px",
     "csra": "94.7",
 }
-
-
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    lines = path.read_text("utf-8").splitlines() if path.exists() else []
-    return [json.loads(line) for line in lines]
 
 
 def runs_of(variant: Variant) -> list[dict[str, Any]]:
@@ -42,11 +36,6 @@ def scores(variant: Variant) -> list[str]:
     return [f"`{variant.name}`", *(percent(variant, metric) for metric in METRICS)]
 
 
-def rate(variant: Variant) -> str:
-    timed = {row["run"]: row for row in read_rows(SPEEDS)}.get(variant.name)
-    return figure(timed["predicting"]) if timed else "not run"
-
-
 def across_sets(variants: list[Variant]) -> list[list[str]]:
     """A row for each run, with its mAP on each set."""
     names = dict.fromkeys(variant.name for variant in variants)
@@ -64,10 +53,6 @@ def blocks() -> dict[str, str]:
             ["Run", *(f"{images:,} images" for images in SMALL_SETS)], across_sets(TABLES["small"])
         ),
         "tuning": table(["Run", "Photographs", "Altered"], across_sets(TABLES["tuning"])),
-        "backbones": table(
-            ["Run", "mAP", "Images a second"],
-            [[f"`{v.name}`", percent(v), rate(v)] for v in TABLES["backbones"]],
-        ),
     }
 
 

@@ -1,7 +1,6 @@
 """Measures what benchmarks/imperfect/results.jsonl lacks, and writes its tables."""
 
 import argparse
-import json
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 import mlic_fast as mf
 from benchmarks.imperfect.measures import Trials
 from benchmarks.imperfect.tables import RESULTS, publish, rows_with
+from benchmarks.recording import record
 
 SEEDS = {"audit": 3, "missing": 2, "decisions": 5}
 TEST_IMAGES = 2000
@@ -28,10 +28,7 @@ def main() -> None:
     for step in given.only:
         for seed in (seed for seed in range(SEEDS[step]) if (step, seed) not in done):
             rows = getattr(trials, step)(seed)
-            lines = [json.dumps({"step": step, "seed": seed} | row) for row in rows]
-            print(*lines, sep="\n", flush=True)
-            with RESULTS.open("a", encoding="utf-8") as file:
-                file.writelines(f"{line}\n" for line in lines)
+            record(RESULTS, [{"step": step, "seed": seed} | row for row in rows])
     publish()
 
 

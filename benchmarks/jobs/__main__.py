@@ -1,7 +1,6 @@
 """Measures what benchmarks/jobs/results.jsonl lacks for this processor, and writes its tables."""
 
 import argparse
-import json
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +14,7 @@ from benchmarks.jobs.default import DefaultJobs
 from benchmarks.jobs.measures import CONVOLUTIONAL, DINO, RESNET, Jobs
 from benchmarks.jobs.quantisers import compared
 from benchmarks.jobs.tables import RESULTS, all_rows, publish
+from benchmarks.recording import record
 from benchmarks.results import machine
 from mlic_fast.training import load_recipe
 
@@ -40,9 +40,9 @@ def main() -> None:
         "default": default.whole_jobs(),
         "steps": backbone.step_times(default.run, some),
         "alone": backbone.beside_peers(default.run, some),
+        "closeness": backbone.beside_float32(default.run, jobs.test),
         "quantisers": (row for name in CONVOLUTIONAL for row in compared(train, val, name)),
         "resnet": jobs.predict(RESNET),
-        "large": jobs.large(RESNET),
         "more_labels": upkeep.more_labels(jobs, upkeeping),
         "library": upkeep.library(jobs, default.run),
         "reading": upkeep.reading(jobs.commands.work),
@@ -57,10 +57,7 @@ def main() -> None:
     }
     for name in given.only or steps:
         if (name, facts["device"]) not in {(r["step"], r["machine"]["device"]) for r in all_rows()}:
-            lines = [json.dumps({"step": name} | row | {"machine": facts}) for row in steps[name]]
-            print(*lines, sep="\n", flush=True)
-            with RESULTS.open("a", encoding="utf-8") as file:
-                file.writelines(f"{line}\n" for line in lines)
+            record(RESULTS, [{"step": name} | row | {"machine": facts} for row in steps[name]])
     publish()
 
 

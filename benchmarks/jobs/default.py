@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 import mlic_fast as mf
+from benchmarks.accuracy.sets import drawn
 from benchmarks.jobs.commands import Commands
-from benchmarks.jobs.measures import DINO, Rows, write_table
+from benchmarks.jobs.measures import DINO, Rows, enlarged, write_table
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,14 @@ class DefaultJobs:
     rounds: int = 3
     backbone: str = DINO
     flags: tuple[object, ...] = ()
+    camera: tuple[int, int] = (4000, 3000)
 
     @property
     def run(self) -> Path:
         return self.commands.work / "runs" / "default"
 
     def drawn(self, split: str) -> mf.LabelSet:
-        whole = mf.read_labels(self.data, split=split)
-        return whole.subset(
-            np.sort(np.random.default_rng(0).permutation(len(whole))[: self.images])
-        )
+        return drawn(mf.read_labels(self.data, split=split), self.images)
 
     def whole_jobs(self) -> Rows:
         train, test, commands = self.drawn("train"), self.drawn("test"), self.commands
@@ -43,15 +41,28 @@ class DefaultJobs:
             shutil.rmtree(self.run, ignore_errors=True)
             return commands.ours("train", table, "--out", self.run, *self.flags, cache="empty")[0]
 
-        def race(job: str, data: mf.LabelSet, ours: Callable[[], float], *peer: object) -> Rows:
-            sides = ours, lambda: commands.peer(str(peer[0]), self.backbone, data, *peer[1:])[0]
+        def race(
+            job: str,
+            data: mf.LabelSet,
+            ours: Callable[[], float],
+            peer: list[Any],
+            flags: list[Any],
+        ) -> Rows:
+            sides = ours, lambda: commands.peer(peer[0], self.backbone, data, *peer[1:], *flags)[0]
             times = [[side() for side in sides] for _ in range(self.rounds)]
             seconds, theirs = map(statistics.median, zip(*times, strict=True))
             row = {"default": job, "images": len(data), "seconds": seconds, "peer_seconds": theirs}
-            yield row | {"peer": best, "times": times}
+            yield row | {"peer": flags, "times": times}
 
-        yield from race("`train`", train, our_training, "fit", *best)
-        peer = "predict", "--head", commands.head_of(self.run), *best
-        for data in (test, test.subset([0])):
-            ours = lambda paths=data.paths: commands.ours("predict", self.run, *paths)[0]  # noqa: E731
-            yield from race("`predict`", data, ours, *peer)
+        def predicting(job: str, data: mf.LabelSet, flags: list[object]) -> Rows:
+            def ours() -> float:
+                return commands.ours("predict", self.run, *data.paths)[0]
+
+            return race(job, data, ours, ["predict", "--head", commands.head_of(self.run)], flags)
+
+        yield from race("`train`", train, our_training, ["fit"], best)
+        yield from predicting("`predict`", test, best)
+        yield from predicting("`predict`", test.subset([0]), best)
+        large = enlarged(test.subset(range(len(test) // 4)), commands.work / "large", self.camera)
+        best = commands.fastest_peer(self.backbone, large, "--draft")
+        yield from predicting("`predict`, 12-megapixel JPEGs", large, best)

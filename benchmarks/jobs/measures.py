@@ -16,7 +16,6 @@ import mlic_fast as mf
 from benchmarks.jobs.commands import Commands, points
 
 RESNET, DINO = "resnet50.a1_in1k", "vit_small_patch14_dinov2.lvd142m"
-MODEL = "ml_gcn"
 CONVOLUTIONAL = {
     "resnet18.a1_in1k": "ResNet-18",
     RESNET: "ResNet-50",
@@ -34,7 +33,7 @@ class Jobs:
     commands: Commands
     images: int = 1000
     rounds: int = 2
-    our_flags: Sequence[object] = ("--model", MODEL)
+    our_flags: Sequence[object] = ()
 
     @property
     def test(self) -> mf.LabelSet:
@@ -42,15 +41,6 @@ class Jobs:
         return whole.subset(
             np.random.default_rng(0).permutation(len(whole))[: self.rounds * self.images]
         )
-
-    def predict(self, backbone: str) -> Rows:
-        yield from self._race(backbone, self.test, "", ["int8", "onnx"])
-
-    def large(self, backbone: str, size: tuple[int, int] = (4000, 3000)) -> Rows:
-        data = enlarged(self.test.subset(range(self.images)), self.commands.work / "large", size)
-        what = ", 12-megapixel JPEGs"
-        yield from self._race(backbone, data, what, ["int8"])
-        yield from self._race(backbone, data, f"{what}, script with `draft`", ["int8"], "--draft")
 
     def _train(self, backbone: str) -> None:
         arguments = [self.data, "--split", "train", "--out", self.commands.work / "runs" / backbone]
@@ -77,12 +67,10 @@ class Jobs:
             self.commands.our_predictions(run, self.test.subset([0]), "--engine", "onnx")
         return run
 
-    def _race(
-        self, backbone: str, data: mf.LabelSet, what: str, engines: list[str], *more: object
-    ) -> Rows:
+    def predict(self, backbone: str) -> Rows:
         """The sides take turns, on ``images`` at a time. The peer's scores are the float32 ones."""
-        run = self._quantized(backbone)
-        flags = self.commands.fastest_peer(backbone, data, *more)
+        run, data, engines = self._quantized(backbone), self.test, ("int8", "onnx")
+        flags = self.commands.fastest_peer(backbone, data)
         head, peers = self.commands.head_of(run), {"peer": flags}
         if torch.cpu.get_capabilities().get("avx512_bf16"):  # the peer then computes in bfloat16
             peers["float32 peer"] = [*flags, "--float32"]
@@ -99,7 +87,7 @@ class Jobs:
         scores = {n: points(torch.cat([r[1] for r in rows]), data) for n, rows in results.items()}
         exact = list(peers)[-1]
         for engine in engines:
-            row = {"job": f"`predict`, {_name(backbone)}, {_kind(engine)}{what}"}
+            row = {"job": f"`predict`, {_name(backbone)}, {_kind(engine)}"}
             row |= {"images": self.images, "seconds": round(seconds[engine], 2), "peer": flags}
             row |= {"peer_seconds": round(seconds[exact if engine == "onnx" else "peer"], 2)}
             yield row | {"mAP": scores[engine], "float_mAP": scores[exact]}

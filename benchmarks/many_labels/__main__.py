@@ -1,16 +1,11 @@
 """Measures what benchmarks/many_labels/results.jsonl lacks, and writes its tables."""
 
 import argparse
-import json
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from benchmarks.many_labels import accuracy, scale, speed, top_five
 from benchmarks.many_labels.tables import RESULTS, publish, rows_with
+from benchmarks.recording import in_parallel, record
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -32,27 +27,18 @@ def main() -> None:
         for seed in range(variant.seeds)
         if not rows_with(run=variant.name, seed=seed)
     ]
-    with ProcessPoolExecutor(given.jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        for run in as_completed([pool.submit(accuracy.measure, *each) for each in missing]):
-            _record(run.result())
+    record(RESULTS, in_parallel(accuracy.measure, missing, given.jobs))
     for name in top_five.RUNS if "top_five" in given.only else []:
         for seed in range(top_five.SEEDS):
             if not rows_with(table="top_five", of=name, seed=seed):
-                for row in list(top_five.measure(given.labels, given.features, name, seed)):
-                    _record({"table": "top_five"} | row)
+                rows = top_five.measure(given.labels, given.features, name, seed)
+                record(RESULTS, [{"table": "top_five"} | row for row in rows])
     if "speed" in given.only and not rows_with(table="speed"):
-        flags = "--backbone", accuracy.RESNET["backbone"]
-        _record({"table": "speed"} | speed.timed(given.labels, given.features, *flags))
+        record(RESULTS, [{"table": "speed"} | speed.timed(given.labels)])
     for images, labels in scale.SIZES if "scale" in given.only else []:
         if not rows_with(table="scale", images=images, labels=labels):
-            _record({"table": "scale"} | scale.measure(images, labels))
+            record(RESULTS, [{"table": "scale"} | scale.measure(images, labels)])
     publish()
-
-
-def _record(row: dict[str, Any]) -> None:
-    print(line := json.dumps(row), flush=True)
-    with RESULTS.open("a", encoding="utf-8") as file:
-        file.write(f"{line}\n")
 
 
 if __name__ == "__main__":

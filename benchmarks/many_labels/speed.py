@@ -1,27 +1,24 @@
-"""The whole ``train`` command on cached features."""
+"""The whole ``train`` command, from the pictures to its score on the split ``test``."""
 
-import json
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
+import torch
 
-def timed(labels: Path, cache: Path, *flags: str) -> dict[str, Any]:
-    """A run of one epoch first fills the cache."""
+import mlic_fast as mf
+from benchmarks.jobs.commands import Commands
+from benchmarks.results import machine
+
+
+def timed(labels: Path, *flags: str) -> dict[str, Any]:
+    """Only a test gives ``flags``."""
     with tempfile.TemporaryDirectory() as name:
-        command = [sys.executable, "-m", "mlic_fast.cli", "train", str(labels), *flags]
-        command += ["--split", "train", "--val-split", "val", "--freeze-backbone", "--no-report"]
-        command += ["--feature-cache", str(cache)]
-        subprocess.run([*command, "--out", f"{name}/first", "--epochs", "1"], check=True)
-        started = time.perf_counter()
-        subprocess.run([*command, "--out", f"{name}/run"], check=True)
-        seconds = time.perf_counter() - started
-        history = list(map(json.loads, Path(name, "run/metrics.jsonl").read_bytes().splitlines()))
-    return {
-        "seconds": round(seconds, 1),
-        "epoch_seconds": round(sum(record["seconds"] for record in history), 1),
-        "mAP": round(max(record["mAP"] for record in history), 5),
-    }
+        seconds, _ = Commands(Path(name)).ours("train", labels, "--out", f"{name}/run", *flags)
+        run = mf.load(f"{name}/run")
+        return {
+            "seconds": seconds,
+            "epoch_seconds": round(sum(record["seconds"] for record in run.history), 2),
+            **{key: round(run.summary["test_metrics"][key], 5) for key in ("mAP", "P@5")},
+            "machine": machine(torch.device("cpu")),
+        }

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.accuracy.plan import Variant
-from benchmarks.accuracy.tables import read_rows
 from benchmarks.many_labels import top_five
 from benchmarks.many_labels.accuracy import FIGURES, TABLES
-from benchmarks.publish import figure, table, write
+from benchmarks.publish import figure, processor, table, write
+from benchmarks.recording import read_rows
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 
@@ -35,6 +35,11 @@ def _scale(row: dict[str, Any]) -> list[str]:
     return [f"{row['images']:,} × {row['labels']:,}", *costs, *sizes]
 
 
+def _speed(row: dict[str, Any]) -> list[str]:
+    values = row["seconds"], row["epoch_seconds"], 100 * row["mAP"], 100 * row["P@5"]
+    return [processor(row["machine"]), *map(figure, values)]
+
+
 def _top_five(name: str, kind: str) -> list[str]:
     runs, cells = rows_with(table="top_five", of=name, kind=kind), []
     weights = " to ".join(
@@ -58,11 +63,8 @@ def blocks() -> dict[str, str]:
             ],
         ),
         "many_speed": table(
-            ["The command, s", "Its epochs, s", "mAP on `val`"],
-            [
-                list(map(figure, (row["seconds"], row["epoch_seconds"], 100 * row["mAP"])))
-                for row in rows_with(table="speed")
-            ],
+            ["Processor", "Seconds", "Of which epochs", "mAP", "P@5"],
+            list(map(_speed, rows_with(table="speed"))),
         ),
         "scale": table(
             ["Images × labels", "`train`", "`evaluate`", "`report`", "Stored scores", "Page"],

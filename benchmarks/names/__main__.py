@@ -1,17 +1,16 @@
 """Measures runs from names, and writes their tables."""
 
 import argparse
-import json
 from pathlib import Path
 
 import torch
 
 import mlic_fast as mf
-from benchmarks.accuracy.tables import read_rows
 from benchmarks.names.measures import Named, Rows
 from benchmarks.names.tables import RESULTS, publish
 from benchmarks.papers.arms import SEEDS
 from benchmarks.papers.sets import COCO, VOC, Sets
+from benchmarks.recording import read_rows, record
 from benchmarks.results import machine
 
 TRAINED = [(20, "names"), (100, "names"), (300, "names"), (300, "meaningless"), (300, "nothing")]
@@ -38,12 +37,8 @@ def main() -> None:
         yield voc.speed(TIMED_IMAGES) | {"machine": machine(torch.device("cpu"))}
 
     for step, key in ((accuracy, "start"), (speed, "timed")):
-        if given.only in (None, step.__name__):
-            rows = [row for row in read_rows(RESULTS) if key not in row]
-            for row in step():
-                print(json.dumps(row), flush=True)
-                rows.append(row)
-            RESULTS.write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8")
+        if given.only in (None, step.__name__) and not any(key in r for r in read_rows(RESULTS)):
+            record(RESULTS, list(step()))
     publish()
 
 

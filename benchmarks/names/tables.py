@@ -4,8 +4,9 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from benchmarks.accuracy.tables import METRICS, read_rows
+from benchmarks.accuracy.tables import METRICS
 from benchmarks.publish import described, table, write
+from benchmarks.recording import read_rows
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.accuracy.tables import read_rows
 from benchmarks.papers.arms import SEEDS, Arm
 from benchmarks.papers.claims import CLAIMS, CURVES, Claim, Curve, arms_of, claims_of
 from benchmarks.papers.verdicts import FAILS, HOLDS, UNTOLD, above, all_of, difference
 from benchmarks.publish import ROOT, described, figure, table
+from benchmarks.recording import read_rows
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 PAGE = ROOT / "docs/papers.md"

@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,31 +13,21 @@ from benchmarks.results import machine
 BACKBONES = {
     "DINOv2-S": "vit_small_patch14_dinov2.lvd142m",
     "DINOv2-B": "vit_base_patch14_dinov2.lvd142m",
+    "ConvNeXt-T": "convnext_tiny.in12k_ft_in1k",
+    "ResNet-50": "resnet50.a1_in1k",
 }
-SIZES = (224, 336, 448)
-_TIMED_SECONDS = 3.0
+SETTINGS = [
+    *(("DINOv2-S", size) for size in (112, 224, 336, 448)),
+    *((name, 224) for name in list(BACKBONES)[1:]),
+]
 
 
-def trained(data: mf.LabelSet, folder: Path, backbone: str, size: int, **more: Any) -> Any:
-    recipe = mf.training.load_recipe(backbone=backbone, image_size=size, val_fraction=0.0, **more)
-    return mf.training.train(data, folder, recipe)
-
-
-def accuracy(train: mf.LabelSet, test: mf.LabelSet, backbone: str, size: int) -> dict[str, Any]:
+def measure(train: mf.LabelSet, test: mf.LabelSet, **settings: Any) -> dict[str, Any]:
+    """The rate is from files to logits. A few pictures go first, to start the engine."""
     with tempfile.TemporaryDirectory() as folder:
-        run = trained(train, Path(folder), backbone, size)
-    held_out = round(100 * run.summary["metrics"]["mAP"], 2)
-    return {"held_out": held_out, "mAP": points(run.logits(test.paths), test)}
-
-
-def speed(train: mf.LabelSet, test: mf.LabelSet, backbone: str, size: int) -> dict[str, Any]:
-    """From files to logits, without start-up. The head's weights do not change the time."""
-    with tempfile.TemporaryDirectory() as folder:
-        few = train.subset(range(16))
-        run = trained(few, Path(folder), backbone, size, epochs=1, folds=0)
-    count, seconds = 1, 0.0
-    while seconds < _TIMED_SECONDS and count < len(test):
-        count, started = min(4 * count, len(test)), time.perf_counter()
-        run.logits(test.paths[:count])
-        seconds = time.perf_counter() - started
-    return {"rate": round(count / seconds, 1), "machine": machine(torch.device("cpu"))}
+        mf.training.train(train, folder, mf.training.load_recipe(**settings))
+        (run := mf.load(folder)).logits(test.paths[:8])
+        started = time.perf_counter()
+        logits = run.logits(test.paths)
+        rate = round(len(test) / (time.perf_counter() - started), 1)
+    return {"mAP": points(logits, test), "rate": rate, "machine": machine(torch.device("cpu"))}

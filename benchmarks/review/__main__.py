@@ -1,7 +1,6 @@
 """Measures what benchmarks/review/results.jsonl lacks, and writes its tables."""
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 import torch
 
 import mlic_fast as mf
-from benchmarks.accuracy.tables import read_rows
 from benchmarks.papers.arms import SEEDS
 from benchmarks.papers.sets import COCO, VOC, Sets
+from benchmarks.recording import read_rows, record
 from benchmarks.results import machine
 from benchmarks.review import servers, unfamiliar
 from benchmarks.review.answers import Person, Rows
@@ -64,12 +63,7 @@ def main() -> None:
     }
     for name in given.only or steps:
         if name not in {row["step"] for row in read_rows(RESULTS)}:
-            lines = []
-            for row in steps[name]:
-                print(line := json.dumps({"step": name} | row), flush=True)
-                lines.append(f"{line}\n")
-            with RESULTS.open("a", encoding="utf-8") as file:
-                file.writelines(lines)
+            record(RESULTS, [{"step": name} | row for row in steps[name]])
     publish()
 
 

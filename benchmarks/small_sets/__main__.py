@@ -1,10 +1,11 @@
 """Measures the default run on small sets, and writes its tables."""
 
 import argparse
-import json
+import itertools
 from pathlib import Path
 
 import mlic_fast as mf
+from benchmarks.recording import read_rows, record
 from benchmarks.small_sets.measures import Trials, commonest
 from benchmarks.small_sets.tables import RESULTS, publish
 
@@ -31,13 +32,9 @@ def main() -> None:
         (f"Flickr8k, {WORDS} words", 300, captions.scores),
         ("VOC 2007", 300, objects.audit),
     ]
-    lines = []
-    for name, images, measure in cases:
-        for seed in range(SEEDS):
-            row = {"set": name, "images": images, "seed": seed} | measure(images, seed)
-            print(line := json.dumps(row), flush=True)
-            lines.append(f"{line}\n")
-    RESULTS.write_text("".join(lines), "utf-8")
+    done = len(read_rows(RESULTS))
+    for (name, images, measure), seed in list(itertools.product(cases, range(SEEDS)))[done:]:
+        record(RESULTS, [{"set": name, "images": images, "seed": seed} | measure(images, seed)])
     publish()
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from benchmarks.accuracy.tables import read_rows
 from benchmarks.publish import table, write
+from benchmarks.recording import read_rows
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 
