@@ -12,7 +12,7 @@ PYTEST := PATH="$(BIN):$(TOOLS)/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m p
 # Nothing is compiled at install, so Python must keep the bytecode of what it does import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-install lint format bench gpu-check gpu-packages xmp-readers
+.PHONY: demo test test-full test-install lint format bench figures gpu-check gpu-packages xmp-readers
 
 demo: $(VENV)/.built
 	$(BIN)/mlic-fast demo
@@ -39,6 +39,21 @@ format: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m pytest benchmarks -q --results benchmarks/results.json
 	$(BIN)/python -m benchmarks.publish
+
+# Measures what the files benchmarks/*/results.jsonl lack, except for the papers' claims.
+VOC = $(DATA)/VOC2007
+WORDS = $(DATA)/words/labels.csv
+figures: $(VENV)/.dev
+	@test -d "$(DATA)" -a -n "$(WORK)" || { echo "usage: make figures DATA=FOLDER WORK=FOLDER"; exit 2; }
+	$(PIP) openvino nncf cleanlab sentence-transformers
+	$(BIN)/python -m benchmarks.jobs "$(VOC)" --work "$(WORK)"
+	$(BIN)/python -m benchmarks.resolution "$(VOC)"
+	$(BIN)/python -m benchmarks.accuracy "$(VOC)" --features "$(WORK)" --glove "$(DATA)/voc_glove.npy"
+	$(BIN)/python -m benchmarks.small_sets "$(VOC)" "$(WORDS)" --features "$(WORK)/features"
+	$(BIN)/python -m benchmarks.imperfect "$(VOC)" --work "$(WORK)"
+	$(BIN)/python -m benchmarks.many_labels "$(WORDS)" --features "$(WORK)/features"
+	$(BIN)/python -m benchmarks.names "$(DATA)" --work "$(WORK)"
+	$(BIN)/python -m benchmarks.review "$(DATA)" --work "$(WORK)"
 
 # Uses the Python that is there, and downloads nothing.
 gpu-check:

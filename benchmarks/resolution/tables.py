@@ -31,8 +31,9 @@ def plot() -> None:
     axes = figure.subplots()
     for name in dict.fromkeys(row["backbone"] for row in rows):
         own = [row for row in rows if row["backbone"] == name]
-        axes.plot([r["rate"] for r in own], [r["mAP"] for r in own], "o-", label=name)
-        for row in own:
+        label = name if len(own) > 1 else f"{name}, {own[0]['size']} px"
+        axes.plot([r["rate"] for r in own], [r["mAP"] for r in own], "o-", label=label)
+        for row in own if len(own) > 1 else []:
             place = row["rate"], row["mAP"]
             axes.annotate(f"{row['size']} px", place, (5, 5), textcoords="offset points", size=9)
     axes.set(xscale="log", xlabel="Images a second, on two cores", ylabel="mAP on VOC 2007 test")
@@ -40,7 +41,7 @@ def plot() -> None:
     axes.minorticks_off()
     axes.margins(0.12)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, fontsize=9)
     figure.savefig(PLOT)
 
 

@@ -1,6 +1,7 @@
 """Infers what separates the labels within a cell, once for all the cells."""
 
 import re
+import sys
 from collections import Counter
 from itertools import chain, pairwise
 
@@ -105,7 +106,8 @@ def _refuse_rivals(texts: list[str], joined: str, word: str) -> None:
 def _spaces_split(texts: list[str]) -> bool:
     """Tells "cat dog" from "red wine". Cells that share no word are kept whole."""
     split = splitter("space")
-    cells = {tuple(split(text.casefold())): text for text in reversed(texts)}
+    # A million cells hold few distinct words, so each word is kept once.
+    cells = {tuple(map(sys.intern, split(text.casefold()))): text for text in reversed(texts)}
     counts = Counter(chain.from_iterable(cells))
     several = [cell for cell in reversed(cells) if len(cell) > 1]
     if not several or all(map(str.isdecimal, counts)):
@@ -114,8 +116,11 @@ def _spaces_split(texts: list[str]) -> bool:
         return False
 
     choose = "choose with --delimiter space or --delimiter none, or put | between the labels"
-    for (first, second), count in Counter(chain.from_iterable(map(pairwise, several))).items():
-        if 2 < count == counts[first] == counts[second] and not (first + second).isdecimal():
+    followers = dict(chain.from_iterable(map(pairwise, several)))  # a phrase's word has only one
+    likely = {pair for pair in followers.items() if 2 < counts[pair[0]] == counts[pair[1]]}
+    pairs = filter(likely.__contains__, chain.from_iterable(map(pairwise, several)))
+    for (first, second), count in Counter(pairs if likely else ()).items():
+        if count == counts[first] and not (first + second).isdecimal():
             cell, phrase = next(c for c in several if first in c), f"{first} {second}"
             raise BadCell(cells[cell], f"has {phrase!r}, which may be one label or two; {choose}")
     if len(cells) > len(counts) and counts.total() > 2 * len(cells):
