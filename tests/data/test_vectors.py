@@ -75,5 +75,5 @@ def test_any_other_name_is_a_sentence_encoder(monkeypatch):
     monkeypatch.setitem(sys.modules, "sentence_transformers", module)
     assert label_vectors("some/encoder-v1.5", ["cat", "hot_dog"])[0].tolist() == [[0], [1]]
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
-    with pytest.raises(ValueError, match=r"pip install 'mlic-fast\[text\]'"):
+    with pytest.raises(ValueError, match=r'pip install "mlic-fast\[text\]"'):
         label_vectors("some/encoder-v1.5", ["cat"])
