@@ -13,8 +13,8 @@ from benchmarks.jobs.commands import Commands
 from benchmarks.jobs.default import DefaultJobs
 from benchmarks.jobs.measures import CONVOLUTIONAL, DINO, RESNET, Jobs
 from benchmarks.jobs.quantisers import compared
-from benchmarks.jobs.tables import RESULTS, all_rows, publish
-from benchmarks.recording import record
+from benchmarks.jobs.tables import RESULTS, publish
+from benchmarks.recording import read_rows, record
 from benchmarks.results import machine
 from mlic_fast.training import load_recipe
 
@@ -56,7 +56,8 @@ def main() -> None:
         "onnxruntime": version("onnxruntime"),
     }
     for name in given.only or steps:
-        if (name, facts["device"]) not in {(r["step"], r["machine"]["device"]) for r in all_rows()}:
+        done = {(row["step"], row["machine"]["device"]) for row in read_rows(RESULTS)}
+        if (name, facts["device"]) not in done:
             record(RESULTS, [{"step": name} | row | {"machine": facts} for row in steps[name]])
     publish()
 

@@ -1,11 +1,11 @@
 """The tables of the README and the manual that come from benchmarks/jobs/results.jsonl."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from benchmarks.publish import processor, table, threads, write
+from benchmarks.recording import read_rows
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 STEPS = {
@@ -34,13 +34,8 @@ WORDS = {
 }
 
 
-def all_rows() -> list[dict[str, Any]]:
-    lines = RESULTS.read_text("utf-8").splitlines() if RESULTS.exists() else []
-    return list(map(json.loads, lines))
-
-
 def rows_with(key: str) -> list[dict[str, Any]]:
-    return [row for row in all_rows() if key in row]
+    return [row for row in read_rows(RESULTS) if key in row]
 
 
 def _job(row: dict[str, Any]) -> list[str]:
@@ -129,7 +124,7 @@ def blocks() -> dict[str, str]:
         "Its own loses",
         "Speed-up",
     ]
-    timed = [row for row in all_rows() if "trained_on" not in row]
+    timed = [row for row in read_rows(RESULTS) if "trained_on" not in row]
     return {
         "processors": "\n".join(dict.fromkeys(map(_described, timed))),
         "jobs": _timed("job", job, _job),

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import mlic_fast as mf
+from benchmarks.accuracy.sets import drawn
 from benchmarks.jobs.commands import Commands, points
 from mlic_fast._progress import untracked
 from mlic_fast.training import naming
@@ -46,7 +46,7 @@ class Named:
 
     def trained(self, pool: mf.LabelSet, images: int, start: str, seed: int) -> dict[str, Any]:
         """On a draw from ``pool``. The ``start`` is ``names``, ``meaningless`` or ``nothing``."""
-        data = pool.subset(np.sort(np.random.default_rng(seed).permutation(len(pool))[:images]))
+        data = drawn(pool, images, seed)
         named = self.run(meaningless=start == "meaningless")
         recipe = mf.training.load_recipe(seed=seed, backbone=named.recipe["backbone"])
         with tempfile.TemporaryDirectory() as folder:
@@ -57,8 +57,7 @@ class Named:
     def speed(self, images: int, rounds: int = 3) -> dict[str, Any]:
         """Whole processes, in turns. The peer takes the batch size at which it is quickest."""
         run, commands, out = self.run(), Commands(self.work), self.work / "peer.pt"
-        rows = np.random.default_rng(0).permutation(len(self.test))[:images]
-        data, head = self.test.subset(np.sort(rows)), commands.head_of(run.folder)
+        data, head = drawn(self.test, images), commands.head_of(run.folder)
 
         def peer(size: int, count: int = images) -> float:
             flags = [_location(run), head, out, *data.paths[:count], "--batch-size", size]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import mlic_fast as mf
+from benchmarks.accuracy.sets import drawn
 
 _FEWEST_EXAMPLES = 5  # a label with so many must be predicted somewhere
 
@@ -22,7 +23,7 @@ class Trials:
     settings: dict[str, Any] = field(default_factory=dict)
 
     def scores(self, images: int, seed: int) -> dict[str, Any]:
-        data, targets = self._drawn(images, seed), self.unseen.targets
+        data, targets = drawn(self.pool, images, seed), self.unseen.targets
         with tempfile.TemporaryDirectory() as folder:
             run = self._train(data, folder, seed)
             logits = run.logits(self.unseen.paths, feature_cache=self.cache)
@@ -42,7 +43,7 @@ class Trials:
 
     def audit(self, images: int, seed: int, flips: int = 20) -> dict[str, Any]:
         """Half of the ``flips`` take a label away, and half add one."""
-        data, random = self._drawn(images, seed), np.random.default_rng(seed)
+        data, random = drawn(self.pool, images, seed), np.random.default_rng(seed)
         targets = data.targets.clone()
         places = [random.permutation(np.flatnonzero(targets == y))[: flips // 2] for y in (0, 1)]
         targets.view(-1)[flipped := np.concatenate(places)] ^= 1
@@ -60,10 +61,6 @@ class Trials:
             run = self._train(data, folder, seed)
             found = mf.analysis.audit(run, data, feature_cache=self.cache)
         return [(each["image"], each["label"]) for each in found["suspects"]]
-
-    def _drawn(self, images: int, seed: int) -> mf.LabelSet:
-        rows = np.random.default_rng(seed).permutation(len(self.pool))[:images]
-        return self.pool.subset(np.sort(rows))
 
     def _train(self, data: mf.LabelSet, folder: str, seed: int) -> mf.inference.Run:
         recipe = mf.training.load_recipe(seed=seed, **self.settings)
