@@ -62,7 +62,7 @@ def review(
             server_of(page_of(work)).run([listener])
         finally:
             work.is_stopped = True
-            _close(work)
+            _close(work, feature_cache)
             scoring.join()
 
 
@@ -97,7 +97,7 @@ def _has_windows() -> bool:
     return sys.platform != "linux" or bool({"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys())
 
 
-def _close(work: "Review") -> None:
+def _close(work: "Review", cache: Path | None) -> None:
     """A run that began from names does so again, if the table has all that it learned from."""
     from mlic_fast._system import shell_words
     from mlic_fast.data.names import counted
@@ -111,6 +111,8 @@ def _close(work: "Review") -> None:
     ):
         names = run.summary.get("names_from")
         start = f"--init {shell_words(names)}" if names and Path(names).is_dir() else "--use-names"
+    if cache is not None:
+        start += f" --feature-cache {shell_words(cache)}"
     if count := int(work.answers.reviewed.sum()):
         console.result(f"{table} has {counted(count, 'answer')}. To learn from them, run:")
         console.result(f"mlic-fast train {table} {start} --out NEW_RUN")

@@ -86,8 +86,9 @@ def test_a_second_round_of_review_starts_from_the_names_again(
     table.save([Answer(0, 0, 1)])
     run = train(mf.read_labels(table.file), tmp_path / "a", load_recipe(**BRIEF), init=named.folder)
     monkeypatch.setattr("uvicorn.Server.run", lambda *_: time.sleep(1))
-    outcome = cli("review", run.folder, squares.parent, "--table", table.file)
-    assert f"--init {named.folder} " in outcome.out
+    flags = "--table", table.file, "--feature-cache", tmp_path / "cache"
+    outcome = cli("review", run.folder, squares.parent, *flags)
+    assert f"--init {named.folder} --feature-cache {tmp_path / 'cache'} " in outcome.out
 
 
 def test_so_does_one_that_is_negative_in_every_picture(data, tmp_path):

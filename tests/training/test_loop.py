@@ -7,6 +7,7 @@ from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
 from mlic_fast.data import Preprocessing, eval_transform, read_labels
+from mlic_fast.inference.devices import check_compiling
 from mlic_fast.models import create_model
 from mlic_fast.training import Recipe, loop
 from mlic_fast.training.batches import FeatureBatches, ImageBatches
@@ -88,6 +89,7 @@ def test_a_large_jpeg_is_decoded_at_reduced_size(tmp_path):
 @pytest.mark.slow
 def test_compiled_training_takes_the_same_steps(model, data):
     plain = head_trainer(copy.deepcopy(model), data, batch_size=8)
+    check_compiling()
     compiled = Trainer(model, plain.batches, plain.recipe, compile=True)
     traced = []
     model.head.register_forward_hook(lambda *_: traced.append(torch.compiler.is_compiling()))

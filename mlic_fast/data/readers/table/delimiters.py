@@ -1,7 +1,6 @@
 """Infers what separates the labels within a cell, once for all the cells."""
 
 import re
-import sys
 from collections import Counter
 from itertools import chain, pairwise
 
@@ -105,14 +104,16 @@ def _refuse_rivals(texts: list[str], joined: str, word: str) -> None:
 
 def _spaces_split(texts: list[str]) -> bool:
     """Tells "cat dog" from "red wine". Cells that share no word are kept whole."""
-    split = splitter("space")
-    # A million cells hold few distinct words, so each word is kept once.
-    cells = {tuple(map(sys.intern, split(text.casefold()))): text for text in reversed(texts)}
+    split, kept, cells = splitter("space"), dict[str, str](), dict[tuple[str, ...], str]()
+    for text in reversed(texts):
+        words = split(text.casefold())
+        # A million cells hold few distinct words, so each word is kept once.
+        cells[tuple(map(kept.setdefault, words, words))] = text
     counts = Counter(chain.from_iterable(cells))
     several = [cell for cell in reversed(cells) if len(cell) > 1]
     if not several or all(map(str.isdecimal, counts)):
         return bool(several)
-    if len(counts) == sum(len(set(cell)) for cell in cells):
+    if len(several) <= len(counts) == sum(len(set(cell)) for cell in cells):
         return False
 
     choose = "choose with --delimiter space or --delimiter none, or put | between the labels"
