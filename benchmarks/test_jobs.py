@@ -5,12 +5,12 @@ import timm
 import torch
 
 import mlic_fast as mf
-from benchmarks.jobs import upkeep
-from benchmarks.jobs.backbone import beside_float32, step_times
+from benchmarks.jobs import closeness, upkeep
+from benchmarks.jobs.backbone import step_times
 from benchmarks.jobs.commands import Commands
 from benchmarks.jobs.default import DefaultJobs
 from benchmarks.jobs.forms import FORMS
-from benchmarks.jobs.measures import Jobs
+from benchmarks.jobs.measures import Jobs, enlarged
 from benchmarks.jobs.tables import STEPS
 from tests.fixtures import make_squares
 from tests.inference.common import SMALL
@@ -53,8 +53,17 @@ def test_no_step_is_quicker_than_its_floor(jobs, tmp_path):
     for row in step_times(run.folder, data.paths[:5]):
         assert row["ms"].keys() == STEPS.keys()
         assert all(0 < floor < row["ms"][name] for name, floor in row["floors"].items())
-    (row,) = beside_float32(run.folder, data)
-    assert 0 < row["moved"][0] <= row["moved"][1] < 0.2
+    rows = list(closeness.beside_float32(run.folder, data))
+    assert all(0 < row["moved"][0] <= row["moved"][1] < 0.2 for row in rows)
+    assert len({tuple(row["moved"]) for row in rows}) == len(closeness.KINDS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_large", [False, True])
+def test_only_large_files_are_moved_by_reduced_decoding(jobs, tmp_path, is_large):
+    data = enlarged(jobs[0].test, tmp_path / "copies", (400, 400) if is_large else (40, 40))
+    (row,) = closeness.beside_whole_decoding(data, data, **SMALL)
+    assert (row["moved"][1] > 1e-5) == is_large
 
 
 def test_every_form_is_timed(tmp_path):

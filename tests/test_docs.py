@@ -47,6 +47,21 @@ def test_the_published_figures_are_those_of_the_results_files():
     assert sorted([*in_manual, *set(shown[0]) - set(in_manual)]) == sorted(chain(*parts))
 
 
+def test_the_readme_repeats_the_accuracy_of_the_results():
+    def figure(block, start, column):
+        line = next(line for line in block.splitlines() if line.startswith(f"| {start} |"))
+        return round(float(line.split("|")[column].split()[0]), 1)
+
+    measured = [
+        figure(tables.blocks()["models"], "`linear`", 2),
+        figure(names.blocks()["names"], "VOC | The names | 0", 4),
+        figure(names.blocks()["names"], "COCO | The names | 0", 4),
+        float(many_labels.blocks()["many_speed"].splitlines()[-1].split("|")[4]),
+    ]
+    shown = PAGES[0].read_text().partition("## Accuracy")[2].partition("<!--")[0]
+    assert list(map(float, re.findall(r"\| ([\d.]+) \|$", shown, re.MULTILINE))) == measured
+
+
 def test_a_merged_row_is_published_with_its_own_machine(tmp_path):
     results = publish.read_results()
     rows = [{k: v for k, v in row.items() if k != "machine"} for row in results["rows"]]

@@ -17,6 +17,11 @@ def drawn(data: LabelSet, images: int, seed: int = 0) -> LabelSet:
     return data.subset(np.sort(np.random.default_rng(seed).permutation(len(data))[:images]))
 
 
+def shuffled(data: LabelSet, images: int) -> LabelSet:
+    """So many of its images, in a random order, so that any part of them is a fair sample."""
+    return data.subset(np.random.default_rng(0).permutation(len(data))[:images])
+
+
 @dataclass(frozen=True)
 class Voc:
     """The data set in ``folder``. Features and altered images are kept in ``scratch``."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import timm
 import torch
 
-from benchmarks.jobs import backbone, upkeep
+from benchmarks.jobs import backbone, closeness, upkeep
 from benchmarks.jobs.commands import Commands
 from benchmarks.jobs.default import DefaultJobs
 from benchmarks.jobs.measures import CONVOLUTIONAL, DINO, RESNET, Jobs
@@ -17,6 +17,8 @@ from benchmarks.jobs.tables import RESULTS, publish
 from benchmarks.recording import read_rows, record
 from benchmarks.results import machine
 from mlic_fast.training import load_recipe
+
+RAM_DISK = Path("/dev/shm")  # a real disk takes most of an hour over the millions of small files
 
 
 def main() -> None:
@@ -30,22 +32,19 @@ def main() -> None:
     os.environ["MLIC_FAST_CACHE"] = str(given.work.resolve() / "graphs")
     jobs = Jobs(given.voc.resolve(), Commands(given.work.resolve()))
     default = DefaultJobs(jobs.data, jobs.commands)
-    train, val, some = (
-        default.drawn("train"),
-        default.drawn("val"),
-        default.drawn("test").paths[:64],
-    )
-    upkeeping = load_recipe(val_fraction=0.2)
+    train, val, test = map(default.drawn, ("train", "val", "test"))
+    some, upkeeping = test.paths[:64], load_recipe(val_fraction=0.2)
     steps = {  # the first makes the run that most of the others use
         "default": default.whole_jobs(),
         "steps": backbone.step_times(default.run, some),
         "alone": backbone.beside_peers(default.run, some),
-        "closeness": backbone.beside_float32(default.run, jobs.test),
+        "closeness": closeness.beside_float32(default.run, test),
+        "decoding": closeness.beside_whole_decoding(train, test, image_size=112),
         "quantisers": (row for name in CONVOLUTIONAL for row in compared(train, val, name)),
         "resnet": jobs.predict(RESNET),
         "more_labels": upkeep.more_labels(jobs, upkeeping),
         "library": upkeep.library(jobs, default.run),
-        "reading": upkeep.reading(jobs.commands.work),
+        "reading": upkeep.reading(RAM_DISK),
     }
     for name in (RESNET, DINO):
         timm.create_model(name, pretrained=True)  # downloads it, so that no timed command does

@@ -1,4 +1,4 @@
-"""The fused transformer alone: its steps' times, its rate beside other engines, and its error."""
+"""The fused transformer alone: its steps' times, and its rate beside other engines."""
 
 import io
 import statistics
@@ -19,7 +19,6 @@ import torch
 from PIL import Image
 
 import mlic_fast as mf
-from benchmarks.jobs.commands import points
 from benchmarks.jobs.measures import Rows
 from benchmarks.publish import ROOT
 from mlic_fast.inference.engines.choice import float_graph
@@ -108,20 +107,6 @@ def beside_peers(folder: Path, paths: Sequence[Path]) -> Rows:
     rates = {key: statistics.median(each[key] for each in rounds) for key in ways}
     for name in dict.fromkeys(name for name, _ in ways):
         yield {"alone": name, "rate": round(max(v for k, v in rates.items() if k[0] == name), 1)}
-
-
-def beside_float32(folder: Path, test: mf.LabelSet) -> Rows:
-    """How far a run's answers move from ONNX Runtime's in float32."""
-    fused, exact = (mf.load(folder, engine=engine) for engine in ("fused", "onnx"))
-    ours, true = fused.logits(test.paths), exact.logits(test.paths)
-    moved = (ours.sigmoid() - true.sigmoid()).abs().amax(1)
-    changed = ((ours > fused.cuts) != (true > fused.cuts)).any(1)
-    yield {
-        "compared": len(test),
-        "mAP": [points(ours, test), points(true, test)],
-        "changed": float(changed.float().mean()),
-        "moved": [float(moved.median()), float(moved.max())],
-    }
 
 
 def _median_ms(function: Callable[[Any], object], items: Sequence[Any]) -> float:

@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import mlic_fast as mf
 from benchmarks.accuracy.sets import drawn
@@ -41,14 +40,13 @@ class DefaultJobs:
             shutil.rmtree(self.run, ignore_errors=True)
             return commands.ours("train", table, "--out", self.run, *self.flags, cache="empty")[0]
 
+        def their_training() -> float:
+            return commands.peer("fit", self.backbone, train, *best)[0]
+
         def race(
-            job: str,
-            data: mf.LabelSet,
-            ours: Callable[[], float],
-            peer: list[Any],
-            flags: list[Any],
+            job: str, data: mf.LabelSet, flags: list[object], *sides: Callable[[], float]
         ) -> Rows:
-            sides = ours, lambda: commands.peer(peer[0], self.backbone, data, *peer[1:], *flags)[0]
+            """The ``sides`` are ours and the peer's, and each gives its seconds."""
             times = [[side() for side in sides] for _ in range(self.rounds)]
             seconds, theirs = map(statistics.median, zip(*times, strict=True))
             row = {"default": job, "images": len(data), "seconds": seconds, "peer_seconds": theirs}
@@ -58,9 +56,13 @@ class DefaultJobs:
             def ours() -> float:
                 return commands.ours("predict", self.run, *data.paths)[0]
 
-            return race(job, data, ours, ["predict", "--head", commands.head_of(self.run)], flags)
+            def theirs() -> float:
+                return commands.peer("predict", self.backbone, data, "--head", head, *flags)[0]
 
-        yield from race("`train`", train, our_training, ["fit"], best)
+            head = commands.head_of(self.run)
+            return race(job, data, flags, ours, theirs)
+
+        yield from race("`train`", train, best, our_training, their_training)
         yield from predicting("`predict`", test, best)
         yield from predicting("`predict`", test.subset([0]), best)
         large = enlarged(test.subset(range(len(test) // 4)), commands.work / "large", self.camera)

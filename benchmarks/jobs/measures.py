@@ -8,20 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
 import mlic_fast as mf
+from benchmarks.accuracy.sets import shuffled
 from benchmarks.jobs.commands import Commands, points
 
 RESNET, DINO = "resnet50.a1_in1k", "vit_small_patch14_dinov2.lvd142m"
-CONVOLUTIONAL = {
-    "resnet18.a1_in1k": "ResNet-18",
-    RESNET: "ResNet-50",
-    "convnext_tiny.in12k_ft_in1k": "ConvNeXt-T",
-}
-NAMES = CONVOLUTIONAL | {DINO: "DINOv2-S"}
+CONVNEXT, DINO_BASE = "convnext_tiny.in12k_ft_in1k", "vit_base_patch14_dinov2.lvd142m"
+CONVOLUTIONAL = {"resnet18.a1_in1k": "ResNet-18", RESNET: "ResNet-50", CONVNEXT: "ConvNeXt-T"}
+NAMES = CONVOLUTIONAL | {DINO: "DINOv2-S", DINO_BASE: "DINOv2-B"}
 Rows = Iterator[dict[str, Any]]
 
 
@@ -37,10 +34,7 @@ class Jobs:
 
     @property
     def test(self) -> mf.LabelSet:
-        whole = mf.read_labels(self.data, split="test")
-        return whole.subset(
-            np.random.default_rng(0).permutation(len(whole))[: self.rounds * self.images]
-        )
+        return shuffled(mf.read_labels(self.data, split="test"), self.rounds * self.images)
 
     def _train(self, backbone: str) -> None:
         arguments = [self.data, "--split", "train", "--out", self.commands.work / "runs" / backbone]

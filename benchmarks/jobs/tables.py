@@ -72,14 +72,9 @@ def _steps() -> str:
     return table(["Step", *names], lines)
 
 
-def _closeness(row: dict[str, Any]) -> str:
-    (fused, exact), (median, worst) = row["mAP"], row["moved"]
-    return (
-        f"On {row['compared']:,} photographs of VOC `test`, the default job's run has an mAP of "
-        f"{fused:.2f} fused and {exact:.2f} in float32, and {row['changed']:.1%} of the pictures "
-        "get another label. The probability that moves most in a picture moves by "
-        f"{median:.3f} at the median, and by {worst:.2f} at the worst."
-    )
+def _closeness(row: dict[str, Any]) -> list[str]:
+    scores, (median, worst) = (f"{each:.2f}" for each in row["mAP"]), row["moved"]
+    return [row["shortcut"], *scores, f"{row['changed']:.1%}", f"{median:.3f}", f"{worst:.2f}"]
 
 
 def _library(row: dict[str, Any]) -> list[str]:
@@ -130,7 +125,10 @@ def blocks() -> dict[str, str]:
         "jobs": _timed("job", job, _job),
         "default_jobs": _timed("default", ["Command", *job[1:-1]], _default),
         "steps": _steps(),
-        "closeness": "\n".join(map(_closeness, rows_with("compared"))),
+        "closeness": table(
+            ["Shortcut", "mAP", "Without it", "Other tags", "Median move", "Worst move"],
+            list(map(_closeness, rows_with("shortcut"))),
+        ),
         "alone": _timed("alone", ["Engine", "Images a second"], lambda r: [f"{r['rate']:.0f}"]),
         "quantisers": _timed("quantisers", quantisers, _quantisers),
         "library": _timed("library", library, _library),

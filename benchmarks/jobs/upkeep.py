@@ -4,13 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 import mlic_fast as mf
+from benchmarks.accuracy.sets import shuffled
 from benchmarks.jobs.commands import points
 from benchmarks.jobs.forms import FORMS
 from benchmarks.jobs.measures import Jobs, Rows
@@ -35,11 +35,11 @@ def reading(work: Path, sizes: Sequence[int] = (50_000, 500_000)) -> Rows:
         for size in sizes:
             labels = {f"{i}.jpg": [f"a{i % 13}", f"b{i % 7}"] for i in range(size)}
             in_folder = form in ("yolo", "folders", "txt", "xmp")
-            source = write(work / "form", labels, put if in_folder else lambda *_: None)
-            started = time.process_time()
-            data = mf.read_labels(source)
-            seconds[size] = round(time.process_time() - started, 2)
-            shutil.rmtree(work / "form")
+            with tempfile.TemporaryDirectory(dir=work) as folder:
+                source = write(Path(folder, "form"), labels, put if in_folder else lambda *_: None)
+                started = time.process_time()
+                data = mf.read_labels(source)
+                seconds[size] = round(time.process_time() - started, 2)
             if (len(data), int(data.counts.sum())) != (size, 2 * size):
                 raise ValueError(f"{form} was misread as {data}")
         yield {"form": form, "seconds": seconds}
@@ -76,7 +76,7 @@ def more_labels(jobs: Jobs, recipe: mf.training.Recipe, added: int = 5, images: 
     whole, val = (mf.read_labels(jobs.data, split=split) for split in ("train", "val"))
     old_names, new_names = whole.names[:-added], whole.names[-added:]
     old = whole.aligned(old_names)
-    new = val.subset(np.random.default_rng(0).permutation(len(val))[:images]).aligned(new_names)
+    new = shuffled(val, images).aligned(new_names)
     shutil.rmtree(runs := work / "more", ignore_errors=True)
     steps = {"The first run": old, "The new images alone": new, "Both together": old + new}
     first = None

@@ -50,7 +50,7 @@ class Named:
         named = self.run(meaningless=start == "meaningless")
         recipe = mf.training.load_recipe(seed=seed, backbone=named.recipe["backbone"])
         with tempfile.TemporaryDirectory() as folder:
-            init, cache = None if start == "nothing" else named, self.work / "cache"
+            init, cache = None if start == "nothing" else named, self.work / "features"
             run = mf.training.train(data, folder, recipe, init=init, feature_cache=cache)
             return self._scored(run) | {"start": start, "images": images, "seed": seed}
 
@@ -74,7 +74,7 @@ class Named:
         return {"timed": len(data), "seconds": seconds, "peer_seconds": theirs} | scores
 
     def _logits(self, run: mf.inference.Run, data: mf.LabelSet) -> Tensor:
-        return run.logits(data.paths, feature_cache=self.work / "cache")
+        return run.logits(data.paths, feature_cache=self.work / "features")
 
     def _scored(self, run: mf.inference.Run) -> dict[str, Any]:
         test, rule = self.test.aligned(run.labels), run.decision_rule() | {"probabilities": False}

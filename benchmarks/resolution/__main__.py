@@ -5,8 +5,9 @@ from pathlib import Path
 
 import mlic_fast as mf
 from benchmarks.accuracy.sets import drawn
+from benchmarks.jobs.measures import NAMES
 from benchmarks.recording import read_rows, record
-from benchmarks.resolution.measures import BACKBONES, SETTINGS, measure
+from benchmarks.resolution.measures import SETTINGS, measure
 from benchmarks.resolution.tables import RESULTS, publish
 
 
@@ -16,9 +17,10 @@ def main() -> None:
     voc = parser.parse_args().voc
 
     train, test = (drawn(mf.read_labels(voc, split=split), 1000) for split in ("train", "test"))
-    for name, size in SETTINGS:
+    for backbone, size in SETTINGS:
+        name = NAMES[backbone]
         if (name, size) not in {(row["backbone"], row["size"]) for row in read_rows(RESULTS)}:
-            found = measure(train, test, backbone=BACKBONES[name], image_size=size)
+            found = measure(train, test, backbone=backbone, image_size=size)
             record(RESULTS, [{"backbone": name, "size": size} | found])
     publish()
 

@@ -8,17 +8,12 @@ import torch
 
 import mlic_fast as mf
 from benchmarks.jobs.commands import points
+from benchmarks.jobs.measures import CONVNEXT, DINO, DINO_BASE, RESNET
 from benchmarks.results import machine
 
-BACKBONES = {
-    "DINOv2-S": "vit_small_patch14_dinov2.lvd142m",
-    "DINOv2-B": "vit_base_patch14_dinov2.lvd142m",
-    "ConvNeXt-T": "convnext_tiny.in12k_ft_in1k",
-    "ResNet-50": "resnet50.a1_in1k",
-}
 SETTINGS = [
-    *(("DINOv2-S", size) for size in (112, 224, 336, 448)),
-    *((name, 224) for name in list(BACKBONES)[1:]),
+    *((DINO, size) for size in (112, 224, 336, 448)),
+    *((backbone, 224) for backbone in (DINO_BASE, CONVNEXT, RESNET)),
 ]
 
 

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import mlic_fast as mf
+from benchmarks.accuracy.sets import shuffled
 from benchmarks.papers.arms import SEEDS
 from benchmarks.papers.sets import COCO, VOC, Sets
 from benchmarks.recording import read_rows, record
@@ -25,9 +25,9 @@ def main() -> None:
     given = parser.parse_args()
 
     work = given.work.resolve()
-    sets, cache = Sets(given.data.resolve(), work), work / "cache"
+    sets, cache = Sets(given.data.resolve(), work), work / "features"
     train, test = (mf.read_labels(sets.source(VOC), split=split) for split in ("train", "test"))
-    some = drawn(test, 2000)
+    some = shuffled(test, 2000)
 
     def run_on(name: str, data: mf.LabelSet, **settings: Any) -> mf.inference.Run:
         recipe = mf.training.load_recipe(**settings)
@@ -38,7 +38,7 @@ def main() -> None:
         kinds = {"VOC `test`": some.paths, "COCO": sets.pair(COCO)[1].paths[:300]}
         kinds |= {"The tutorial's scenes": scenes.paths[150:]}
         kinds |= {"The demo's digits": unfamiliar.digits(work), **unfamiliar.empty_frames(100)}
-        runs = {f"{count:,} of VOC": drawn(train, count) for count in (1000, 100)}
+        runs = {f"{count:,} of VOC": shuffled(train, count) for count in (1000, 100)}
         for name, data in (runs | {"150 scenes": scenes.subset(range(150))}).items():
             yield {
                 "trained on": name,
@@ -46,9 +46,9 @@ def main() -> None:
             }
 
     def speeds() -> Rows:
-        run, facts = run_on("1,000 of VOC", drawn(train, 1000)), machine(torch.device("cpu"))
+        run, facts = run_on("1,000 of VOC", shuffled(train, 1000)), machine(torch.device("cpu"))
         tiny = {"backbone": "test_vit", "pretrained": False, "freeze_backbone": True}
-        small = run_on("small", drawn(train, 100), **tiny, image_size=48)
+        small = run_on("small", shuffled(train, 100), **tiny, image_size=48)
         yield servers.screens(run.folder, some.paths[:200], 100_000, work) | {"machine": facts}
         yield servers.rates(run.folder, some.paths[:400]) | {"machine": facts}
         yield servers.memory(small.folder, some.paths[0], 10_000)
@@ -65,10 +65,6 @@ def main() -> None:
         if name not in {row["step"] for row in read_rows(RESULTS)}:
             record(RESULTS, [{"step": name} | row for row in steps[name]])
     publish()
-
-
-def drawn(data: mf.LabelSet, count: int) -> mf.LabelSet:
-    return data.subset(np.random.default_rng(0).permutation(len(data))[:count])
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ class Person:
 
     @property
     def _cache(self) -> Path:
-        return self.work / "cache"
+        return self.work / "features"
 
     def _both_orders(
         self, run: mf.inference.Run, pool: mf.LabelSet, count: int, seed: int

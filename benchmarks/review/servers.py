@@ -39,7 +39,7 @@ def screens(run: Path, pictures: Sequence[Path], count: int, work: Path) -> dict
             (folder := library / f"{at // 1000:03}").mkdir(parents=True, exist_ok=True)
             (folder / f"{at:06}.jpg").symlink_to(pictures[at % len(pictures)])
     command, rounds = (
-        ("review", run, library, "--table", table, "--feature-cache", work / "cache"),
+        ("review", run, library, "--table", table, "--feature-cache", work / "features"),
         [],
     )
     for _ in range(4):
