@@ -110,6 +110,14 @@ def machine(facts: dict[str, Any], floor: list[Row]) -> str:
     )
 
 
+def _copies(row: Row) -> str:
+    seconds = sum(row[f"{step}_seconds"] for step in ("mark", "pair", "group"))
+    return (
+        f"The search for copies takes {seconds:.1f} processor seconds "
+        f"for {row['rows']:,} rows of {row['shape']}."
+    )
+
+
 def blocks(results: dict[str, Any]) -> dict[str, str]:
     """The text of each generated block, by its name."""
 
@@ -139,6 +147,7 @@ def blocks(results: dict[str, Any]) -> dict[str, str]:
         for op in dict.fromkeys(row["op"] for row in sizes[0])
     ]
     return {
+        "copies": _copies(max(section("copies"), key=lambda row: row["rows"])),
         "machine": machine(results["machine"], section("floor")),
         "ops": measured(whole, ops, with_memory),
         "headlines": measured(header, headlines, race),

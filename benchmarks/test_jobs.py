@@ -59,11 +59,13 @@ def test_no_step_is_quicker_than_its_floor(jobs, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_large", [False, True])
-def test_only_large_files_are_moved_by_reduced_decoding(jobs, tmp_path, is_large):
-    data = enlarged(jobs[0].test, tmp_path / "copies", (400, 400) if is_large else (40, 40))
+def test_only_the_files_that_are_reduced_count_for_reduced_decoding(jobs, tmp_path):
+    data = jobs[0].test
+    small = enlarged(data.subset(range(8)), tmp_path / "small", (40, 40))
+    large = enlarged(data.subset(range(8, 20)), tmp_path / "large", (400, 400))
+    data = mf.LabelSet.from_targets([*small.paths, *large.paths], data.targets, data.names)
     (row,) = closeness.beside_whole_decoding(data, data, **SMALL)
-    assert (row["moved"][1] > 1e-5) == is_large
+    assert row["images"] == 12 and row["moved"][0] > 0
 
 
 def test_every_form_is_timed(tmp_path):

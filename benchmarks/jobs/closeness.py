@@ -17,9 +17,9 @@ from mlic_fast.inference import Run
 Change = Callable[[Image.Image], Image.Image]
 KINDS: dict[str, Change] = {
     "photographs": lambda image: image,
-    "the same in grey": ImageOps.grayscale,
-    "the same, saturated": lambda image: ImageEnhance.Color(image).enhance(4),
-    "the same in a white frame": lambda image: ImageOps.expand(image, image.width // 4, "white"),
+    "grey photographs": ImageOps.grayscale,
+    "saturated photographs": lambda image: ImageEnhance.Color(image).enhance(4),
+    "photographs in a white frame": lambda image: ImageOps.expand(image, image.width // 4, "white"),
 }
 _AT_ONCE = 100
 
@@ -33,12 +33,17 @@ def beside_float32(folder: Path, test: mf.LabelSet) -> Rows:
 
 
 def beside_whole_decoding(train: mf.LabelSet, test: mf.LabelSet, **settings: Any) -> Rows:
-    """Both sides are in float32. The run's size must be so small that the files are reduced."""
+    """Both sides are in float32. Only the files that are large enough to be reduced count."""
     with tempfile.TemporaryDirectory() as folder:
         mf.training.train(train, folder, mf.training.load_recipe(**settings))
         run = mf.load(folder, engine="onnx")
+        test = test.subset([at for at, path in enumerate(test.paths) if _is_reduced(path, run)])
         ours, true = run.logits(test.paths), _decoded_whole(run, test, KINDS["photographs"])
     yield _compared(f"Reduced decoding, at {run.preprocessing.size} px", ours, true, run.cuts, test)
+
+
+def _is_reduced(path: Path, run: Run) -> bool:
+    return mf.load_image(path, min_side=run.preprocessing.min_side).size != mf.load_image(path).size
 
 
 def _decoded_whole(run: Run, test: mf.LabelSet, change: Change) -> Tensor:

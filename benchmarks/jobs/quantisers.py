@@ -1,7 +1,6 @@
 """The quantiser behind ``quantize`` beside ONNX Runtime's own, on a convolutional backbone."""
 
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +30,9 @@ def compared(train: mf.LabelSet, val: mf.LabelSet, backbone: str, **settings: An
     graphs |= {method: _static(exact.graph, seen, method) for method in ("MinMax", "Percentile")}
     row: dict[str, Any] = {"quantisers": NAMES.get(backbone, backbone)}
     for name, graph in graphs.items():
-        (converted := Converted(graph, exact.facts)).session(1)
+        converted = Converted(graph, exact.facts)
         extractor = OnnxExtractor(head=head, preprocessing=steps, converted=converted)
-        started = time.perf_counter()
-        logits = image_logits(extractor, val.paths, len(val.names))
-        rate = round(len(val) / (time.perf_counter() - started), 1)
-        row[name] = {"mAP": points(logits, val), "rate": rate}
+        row[name] = {"mAP": points(image_logits(extractor, val.paths, len(val.names)), val)}
     yield row
 
 

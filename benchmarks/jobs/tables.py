@@ -50,13 +50,8 @@ def _default(row: dict[str, Any]) -> list[str]:
 
 
 def _quantisers(row: dict[str, Any]) -> list[str]:
-    library = max(row["MinMax"], row["Percentile"], key=lambda each: each["mAP"])
-    exact = row["float32"]
-    return [f"{exact['mAP']:.2f}"] + [
-        cell
-        for each in (row["ours"], library)
-        for cell in (f"{exact['mAP'] - each['mAP']:.2f}", f"{each['rate'] / exact['rate']:.1f}×")
-    ]
+    exact, theirs = row["float32"]["mAP"], max(row[key]["mAP"] for key in ("MinMax", "Percentile"))
+    return [f"{each:.2f}" for each in (exact, exact - row["ours"]["mAP"], exact - theirs)]
 
 
 def _steps() -> str:
@@ -73,8 +68,9 @@ def _steps() -> str:
 
 
 def _closeness(row: dict[str, Any]) -> list[str]:
-    scores, (median, worst) = (f"{each:.2f}" for each in row["mAP"]), row["moved"]
-    return [row["shortcut"], *scores, f"{row['changed']:.1%}", f"{median:.3f}", f"{worst:.2f}"]
+    (ours, exact), (median, worst) = row["mAP"], row["moved"]
+    changes = f"{ours - exact:+.2f}", f"{row['changed']:.1%}", f"{median:.3f}", f"{worst:.2f}"
+    return [f"{row['images']:,}", *changes]
 
 
 def _library(row: dict[str, Any]) -> list[str]:
@@ -111,24 +107,15 @@ def _timed(
 def blocks() -> dict[str, str]:
     job = ["Job", "Images", "Seconds", "The script's", "Speed-up", "mAP lost"]
     library = ["Pictures", "New to the cache", "First run, s", "Second run, s", "Peak MB"]
-    quantisers = [
-        "Backbone",
-        "mAP in float32",
-        "Ours loses",
-        "Speed-up",
-        "Its own loses",
-        "Speed-up",
-    ]
+    quantisers = ["Backbone", "mAP in float32", "Ours loses", "Its own loses"]
+    closeness = ["Shortcut", "Images", "Change in mAP", "Other tags", "Median move", "Worst move"]
     timed = [row for row in read_rows(RESULTS) if "trained_on" not in row]
     return {
         "processors": "\n".join(dict.fromkeys(map(_described, timed))),
         "jobs": _timed("job", job, _job),
         "default_jobs": _timed("default", ["Command", *job[1:-1]], _default),
         "steps": _steps(),
-        "closeness": table(
-            ["Shortcut", "mAP", "Without it", "Other tags", "Median move", "Worst move"],
-            list(map(_closeness, rows_with("shortcut"))),
-        ),
+        "closeness": _timed("shortcut", closeness, _closeness),
         "alone": _timed("alone", ["Engine", "Images a second"], lambda r: [f"{r['rate']:.0f}"]),
         "quantisers": _timed("quantisers", quantisers, _quantisers),
         "library": _timed("library", library, _library),

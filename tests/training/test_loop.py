@@ -89,7 +89,7 @@ def test_a_large_jpeg_is_decoded_at_reduced_size(tmp_path):
 @pytest.mark.slow
 def test_compiled_training_takes_the_same_steps(model, data):
     plain = head_trainer(copy.deepcopy(model), data, batch_size=8)
-    check_compiling()
+    check_compiling()  # the trial must not refuse a machine that can compile
     compiled = Trainer(model, plain.batches, plain.recipe, compile=True)
     traced = []
     model.head.register_forward_hook(lambda *_: traced.append(torch.compiler.is_compiling()))

@@ -113,6 +113,7 @@ def _spaces_split(texts: list[str]) -> bool:
     several = [cell for cell in reversed(cells) if len(cell) > 1]
     if not several or all(map(str.isdecimal, counts)):
         return bool(several)
+    # Cells that share no word are no more than the words, which is quicker to test.
     if len(several) <= len(counts) == sum(len(set(cell)) for cell in cells):
         return False
 
