@@ -110,6 +110,6 @@ def test_the_examples_run(page, users_files, own_registries, cli):
             outcome = cli(*example)
             is_goal = {"--recall", "--precision"} & {*example}
             if page.name == "using.md" and is_goal:  # these are 16 images
-                assert "That promise needs" in outcome.err
+                assert re.search(r"That promise needs.*'\w+' \(\d+\)", outcome.err, re.S)
                 continue
             assert outcome.code == 0 and outcome.out, (example, outcome.err)

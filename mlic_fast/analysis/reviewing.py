@@ -77,6 +77,11 @@ class Review:
     def can_undo(self) -> bool:
         return bool(self._undoing)
 
+    @property
+    def open_doubts(self) -> int:
+        """How many of the doubted labels have had no answer."""
+        return np.count_nonzero(self.doubted.T & ~self._reviewed)
+
     def score(self) -> None:
         try:
             started = time.monotonic()

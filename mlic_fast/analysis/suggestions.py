@@ -50,7 +50,8 @@ def suggest(
         rows += indices
         parts.append(summary)
     if not rows:
-        raise ValueError(f"there is no new image {'that can be read' if paths else 'to label'}")
+        lacking = "to label; review asks for any labels that these still lack"
+        raise ValueError(f"there is no new image {'that can be read' if paths else lacking}")
     summaries = torch.cat(parts)[torch.tensor(rows).argsort()]
     kept = min(_DOUBTFUL_LABELS, len(run.labels))
     entropies, labels, vectors = summaries.tensor_split([kept, 2 * kept], dim=1)

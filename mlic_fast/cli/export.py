@@ -50,6 +50,9 @@ def export(
         f"{precision}. {gap}"
     )
     if run.uses_fused and not written.int8:
-        console.note("The gap comes from the fused engine, with which predict computes in int8.")
+        console.note(
+            "The gap comes from the fused engine, with which predict computes in int8. "
+            "It can change a tag that is near its threshold, and hardly changes mAP."
+        )
     if run.uses_int8 and not written.int8:
         console.note("predict uses int8, and this file does not. An .onnx file can hold int8.")

@@ -113,6 +113,8 @@ def _close(work: "Review", cache: Path | None) -> None:
         start = f"--init {shell_words(names)}" if names and Path(names).is_dir() else "--use-names"
     if cache is not None:
         start += f" --feature-cache {shell_words(cache)}"
+    if doubts := work.open_doubts:
+        console.note(f"{counted(doubts, 'doubted label')} had no answer. The same command goes on.")
     if count := int(work.answers.reviewed.sum()):
         console.result(f"{table} has {counted(count, 'answer')}. To learn from them, run:")
         console.result(f"mlic-fast train {table} {start} --out NEW_RUN")

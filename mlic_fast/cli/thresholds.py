@@ -147,11 +147,11 @@ def _shortfalls(result: dict[str, Any], measure: str, *, unused: bool) -> list[s
 
     left = {name: row["positives"] for name, row in result["labels"].items() if not row["set"]}
     needed, notes = result["positives_needed"], []
-    if few := [f"{name} ({count})" for name, count in left.items() if count < needed]:
+    if few := {name: count for name, count in left.items() if count < needed}:
         more = " Give the training set as DATA, and its images count too." if unused else ""
         notes.append(
             f"That promise needs {needed:,} images with the label. These have fewer, and keep "
-            f"their thresholds: {listing(few, 20)}.{more}"
+            f"their thresholds: {listing(few, 20, counts=few)}.{more}"
         )
     if weak := [name for name, count in left.items() if count >= needed]:
         notes.append(

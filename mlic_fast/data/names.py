@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from string import ascii_lowercase
 
@@ -23,10 +23,14 @@ def name_key(text: str) -> str:
     return tidy(unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY).casefold())
 
 
-def listing(names: Iterable[str], limit: int = 8) -> str:
-    """Quote the first few names for a message, and count the rest."""
+def listing(names: Iterable[str], limit: int = 8, counts: Mapping[str, int] | None = None) -> str:
+    """Quote the first few names for a message, each with any ``counts``, and count the rest."""
     names = list(names)
-    shown = ", ".join(repr(name if len(name) <= 60 else name[:59] + "…") for name in names[:limit])
+    shown = ", ".join(
+        repr(name if len(name) <= 60 else name[:59] + "…")
+        + (f" ({counts[name]:,})" if counts else "")
+        for name in names[:limit]
+    )
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 

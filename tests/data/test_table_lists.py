@@ -22,6 +22,12 @@ def test_every_separator_gives_the_same_labels(read, separator):
     assert data.names == ["bird", "cat", "dog"]
     assert labels_of(data) == PETS
     assert "Kept 1 image with no positive label" in notes_of(data)
+    assert "unknown" not in notes_of(data)
+
+
+def test_an_image_with_unknown_labels_is_not_said_to_lack_them(read):
+    data = read("image,cat,dog\na.jpg,1,0\nb.jpg,0,1\nc.jpg,0,-100\n")
+    assert "no positive label. An unknown label does not count as absent." in notes_of(data)
 
 
 @pytest.mark.parametrize(

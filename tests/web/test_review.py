@@ -85,6 +85,9 @@ def test_a_wrong_label_comes_first_as_it_was_given(learned, tmp_path):
     client = TestClient(page_of(review), "http://localhost")
     first = client.get(client.get("/start").json()["api"] + "/screen?label=1").json()["cards"][0]
     assert (first["row"], first["answer"], first["doubted"]) == (row, "no", True)
+    doubts = review.open_doubts
+    review.answers.save([Answer(row, 1, 1)])
+    assert review.open_doubts == doubts - 1 == review.doubted.sum() - 1
 
 
 def test_what_predict_wrote_is_no_answer(cli, learned, pool, tmp_path):

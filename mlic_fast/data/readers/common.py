@@ -276,7 +276,8 @@ def count_notes(data: LabelSet) -> list[str]:
     """What stands out among the targets of all that was read."""
     notes = []
     if bare := np.count_nonzero(np.diff(data.positive_matrix().indptr) == 0):
-        notes.append(f"Kept {counted(int(bare), 'image')} with no positive label.")
+        unknown = " An unknown label does not count as absent." if data.unknown_counts.any() else ""
+        notes.append(f"Kept {counted(int(bare), 'image')} with no positive label.{unknown}")
     if never := [data.names[index] for index in np.flatnonzero(data.counts.numpy() == 0)]:
         notes.append(f"Never positive: {listing(never)}.")
     known = len(data) - data.unknown_counts
