@@ -80,7 +80,7 @@ class Review:
     @property
     def open_doubts(self) -> int:
         """How many of the doubted labels have had no answer."""
-        return np.count_nonzero(self.doubted.T & ~self._reviewed)
+        return int(np.count_nonzero(self.doubted.T & ~self._reviewed))
 
     def score(self) -> None:
         try:
