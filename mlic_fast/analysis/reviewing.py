@@ -80,7 +80,7 @@ class Review:
     @property
     def open_doubts(self) -> int:
         """How many of the doubted labels have had no answer."""
-        return int(np.count_nonzero(self.doubted.T & ~self._reviewed))
+        return int(self._doubts_left.sum())
 
     def score(self) -> None:
         try:
@@ -155,11 +155,16 @@ class Review:
     def _reviewed(self) -> np.ndarray:
         return self.answers.reviewed[: self.answers.given, : len(self.logits)]
 
+    @property
+    def _doubts_left(self) -> np.ndarray:
+        """[C]: each label's doubts that have had no answer."""
+        labels, rows = self.doubted.nonzero()
+        return np.bincount(labels[~self._reviewed[rows, labels]], minlength=len(self.doubted))
+
     def _next_label(self) -> int:
         """That with the most doubts left. After those, the least answered, and then the rarest."""
         answered = np.count_nonzero(self._reviewed, 0)
-        scored, (labels, rows) = ~np.isnan(self.logits[0]), self.doubted.nonzero()
-        doubts = np.bincount(labels[~self._reviewed[rows, labels]], minlength=len(answered))
+        scored, doubts = ~np.isnan(self.logits[0]), self._doubts_left
         new = np.count_nonzero((self._targets == UNKNOWN) & ~self._reviewed & scored[:, None], 0)
         is_done = np.count_nonzero(self._reviewed[scored], 0) == scored.sum()
         positives = np.count_nonzero(self._targets == 1, 0)
